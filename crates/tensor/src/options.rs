@@ -1,0 +1,84 @@
+//! The choices that a request makes.
+
+use serde::{Deserialize, Serialize};
+use strum::{Display, EnumString, VariantNames};
+
+/// A kind of device, in order of preference.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    Display,
+    EnumString,
+    VariantNames,
+)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+#[non_exhaustive]
+pub enum Backend {
+    /// Rockchip's NPU.
+    Npu,
+    /// A GPU, through Vulkan.
+    Vulkan,
+    /// The CPU, which can run everything.
+    Cpu,
+}
+
+/// How close a float product must be to the exact one.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    Hash,
+    Serialize,
+    Deserialize,
+    Display,
+    EnumString,
+    VariantNames,
+)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+#[non_exhaustive]
+pub enum Precision {
+    /// Activations may be quantised to 8 bits: under 2% relative RMS error on random data.
+    #[default]
+    Auto,
+    /// Under 0.2% relative RMS error.
+    High,
+}
+
+impl Precision {
+    /// The largest relative RMS error that this precision allows.
+    pub fn tolerance(self) -> f64 {
+        match self {
+            Self::Auto => 2e-2,
+            Self::High => 2e-3,
+        }
+    }
+}
+
+/// What an operation does with its weight.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Display,
+)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+#[non_exhaustive]
+pub enum OpKind {
+    /// `Y = X * W^T`.
+    Matmul,
+    /// Each token's rows against the experts that it names.
+    MatmulId,
+    /// Rows of the weight, decoded to f32.
+    GetRows,
+}

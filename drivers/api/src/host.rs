@@ -1,0 +1,61 @@
+//! What the daemon lends a driver while it works.
+
+/// The work is no longer wanted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Cancelled;
+
+/// The one pool of CPU threads, which also does the accelerators' host work.
+pub trait Workers: Sync {
+    /// The most threads that [`Workers::run`] uses, the caller's included.
+    fn threads(&self) -> usize;
+
+    /// Calls `job` once for each index below `jobs`, and returns when all are done.
+    ///
+    /// The caller works too, and alone if the pool is busy. A job's panic resumes in the caller.
+    fn run(&self, jobs: usize, job: &(dyn Fn(usize) + Sync));
+}
+
+/// Workers that are just the calling thread.
+#[derive(Clone, Copy, Debug)]
+pub struct Inline;
+
+impl Workers for Inline {
+    fn threads(&self) -> usize {
+        1
+    }
+
+    fn run(&self, jobs: usize, job: &(dyn Fn(usize) + Sync)) {
+        (0..jobs).for_each(job);
+    }
+}
+
+/// Threads to compute on, and a place to be interrupted.
+#[derive(Clone, Copy)]
+pub struct Host<'a> {
+    /// The threads.
+    pub workers: &'a dyn Workers,
+    checkpoint: &'a dyn Fn() -> Result<(), Cancelled>,
+}
+
+impl<'a> Host<'a> {
+    /// A host whose checkpoints call `checkpoint`.
+    pub fn new(
+        workers: &'a dyn Workers,
+        checkpoint: &'a dyn Fn() -> Result<(), Cancelled>,
+    ) -> Self {
+        Self { workers, checkpoint }
+    }
+
+    /// A host that never interrupts.
+    pub fn uninterrupted(workers: &'a dyn Workers) -> Self {
+        Self::new(workers, &|| Ok(()))
+    }
+
+    /// Lets other clients' work overtake. Call it every millisecond or two on the CPU, and between
+    /// jobs on a device.
+    ///
+    /// Other calls to the same driver may run before it returns, so hold nothing that they need.
+    pub fn checkpoint(&self) -> Result<(), Cancelled> {
+        (self.checkpoint)()
+    }
+}

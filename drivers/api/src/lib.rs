@@ -1,0 +1,23 @@
+//! The interface between the daemon and its drivers.
+//!
+//! The router asks every [`Driver`] to [`plan`](Driver::plan) a [`Shape`], has the winner
+//! [`prepare`](Driver::prepare) its copy of the weight if it needs one, and then lets it
+//! [`run`](Driver::run) the [`Task`]s.
+
+mod driver;
+mod fault;
+mod host;
+mod kernel;
+mod matrix;
+mod plan;
+mod task;
+mod weight;
+
+pub use driver::{Claim, Description, Driver, SelfTest, SelfTestStep};
+pub use fault::Fault;
+pub use host::{Cancelled, Host, Inline, Workers};
+pub use kernel::Kernel;
+pub use matrix::{DmaBufRange, Input, Layout, Output};
+pub use plan::{CopyNeed, Decline, Facts, Plan, Residency, Shape};
+pub use task::{Op, Routes, Task};
+pub use weight::{DeviceCopy, PlainWeight, WeightSource};

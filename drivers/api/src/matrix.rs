@@ -1,0 +1,229 @@
+//! Strided views of operands.
+//!
+//! Their memory is usually shared with a client, which can change it at any time. Every bit pattern
+//! is a valid element, so that can only spoil the client's own numbers, provided that no index,
+//! length or health check is ever derived from what these views hold.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+use std::os::fd::BorrowedFd;
+use std::ptr::NonNull;
+use std::slice;
+
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+use ork_tensor::{Element, ElementType};
+
+/// Where a matrix's elements lie, relative to the first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Layout {
+    /// The elements' type.
+    pub element: ElementType,
+    /// Rows.
+    pub rows: usize,
+    /// Elements in a row.
+    pub columns: usize,
+    /// Bytes from one row to the next: a whole number of elements, and at least a row's.
+    pub stride: usize,
+}
+
+impl Layout {
+    /// Bytes from the first element to the end of the last.
+    pub fn span(&self) -> usize {
+        self.rows
+            .checked_sub(1)
+            .map_or(0, |gaps| gaps * self.stride + self.columns * self.element.bytes())
+    }
+
+    fn of_slice<T: Element>(values: &[T], rows: usize, columns: usize, stride: usize) -> Self {
+        let layout = Self { element: T::TYPE, rows, columns, stride: stride * size_of::<T>() };
+        assert!(
+            stride >= columns && layout.span() <= size_of_val(values),
+            "{layout:?} does not fit"
+        );
+        layout
+    }
+
+    /// The offset in bytes of some columns of a row, which must exist and be of type `T`.
+    #[inline]
+    fn offset<T: Element>(&self, row: usize, columns: &Range<usize>) -> usize {
+        assert!(T::TYPE == self.element && row < self.rows);
+        assert!(columns.start <= columns.end && columns.end <= self.columns);
+        row * self.stride + columns.start * size_of::<T>()
+    }
+}
+
+/// Where an operand starts in a client's dma-buf, which a device may use in place.
+#[derive(Clone, Copy, Debug)]
+pub struct DmaBufRange<'a> {
+    /// Names the dma-buf until [`Driver::forget_dma_buf`](crate::Driver::forget_dma_buf). Never reused.
+    pub id: u64,
+    /// The dma-buf.
+    pub fd: BorrowedFd<'a>,
+    /// Its whole size.
+    pub len: usize,
+    /// The offset of the operand's first element.
+    pub offset: usize,
+}
+
+/// A matrix to read.
+#[derive(Clone, Copy, Debug)]
+pub struct Input<'a> {
+    start: NonNull<u8>,
+    layout: Layout,
+    dma_buf: Option<DmaBufRange<'a>>,
+}
+
+// SAFETY: an `Input` acts as a shared slice of plain numbers.
+unsafe impl Send for Input<'_> {}
+// SAFETY: as above.
+unsafe impl Sync for Input<'_> {}
+
+impl<'a> Input<'a> {
+    /// Rows of `columns` elements, end to end.
+    pub fn dense<T: Element>(values: &'a [T], columns: usize) -> Self {
+        Self::strided(values, values.len() / columns, columns, columns)
+    }
+
+    /// Rows that start `stride` elements apart.
+    pub fn strided<T: Element>(
+        values: &'a [T],
+        rows: usize,
+        columns: usize,
+        stride: usize,
+    ) -> Self {
+        let layout = Layout::of_slice(values, rows, columns, stride);
+        Self { start: NonNull::from(values).cast(), layout, dma_buf: None }
+    }
+
+    /// A view of mapped memory.
+    ///
+    /// # Safety
+    /// `start` is aligned for the element, and `layout.span()` bytes from it stay mapped for `'a`.
+    pub unsafe fn from_raw(
+        start: NonNull<u8>,
+        layout: Layout,
+        dma_buf: Option<DmaBufRange<'a>>,
+    ) -> Self {
+        Self { start, layout, dma_buf }
+    }
+
+    /// Its type, shape and stride.
+    #[inline]
+    pub fn layout(&self) -> Layout {
+        self.layout
+    }
+
+    /// The first element.
+    #[inline]
+    pub fn as_ptr(&self) -> *const u8 {
+        self.start.as_ptr()
+    }
+
+    /// The dma-buf that it lies in, if any.
+    pub fn dma_buf(&self) -> Option<DmaBufRange<'a>> {
+        self.dma_buf
+    }
+
+    /// Whether both view the same elements, so that one conversion serves both.
+    pub fn is_same(&self, other: &Input) -> bool {
+        self.start == other.start && self.layout == other.layout
+    }
+
+    /// One row, whose type must be `T`.
+    #[inline]
+    pub fn row<T: Element>(&self, row: usize) -> &'a [T] {
+        let offset = self.layout.offset::<T>(row, &(0..0));
+        // SAFETY: `offset` checked the row and the type, and the constructors vouch for the span.
+        unsafe {
+            slice::from_raw_parts(self.start.add(offset).cast().as_ptr(), self.layout.columns)
+        }
+    }
+
+    /// One row of floats as f32: in place, or widened into `scratch`.
+    pub fn row_as_f32<'s>(&'s self, row: usize, scratch: &'s mut Vec<f32>) -> &'s [f32] {
+        if self.layout.element == ElementType::F32 {
+            return self.row(row);
+        }
+        scratch.resize(self.layout.columns, 0.0);
+        match self.layout.element {
+            ElementType::F16 => self.row::<f16>(row).convert_to_f32_slice(scratch),
+            _ => self.row::<bf16>(row).convert_to_f32_slice(scratch),
+        }
+        scratch
+    }
+}
+
+/// A matrix to write.
+#[derive(Debug)]
+pub struct Output<'a> {
+    view: Input<'a>,
+    exclusive: PhantomData<&'a mut [u8]>,
+}
+
+impl<'a> Output<'a> {
+    /// Rows of `columns` elements, end to end.
+    pub fn dense<T: Element>(values: &'a mut [T], columns: usize) -> Self {
+        Self::strided(values, values.len() / columns, columns, columns)
+    }
+
+    /// Rows that start `stride` elements apart.
+    pub fn strided<T: Element>(
+        values: &'a mut [T],
+        rows: usize,
+        columns: usize,
+        stride: usize,
+    ) -> Self {
+        let layout = Layout::of_slice(values, rows, columns, stride);
+        // SAFETY: the layout fits the slice, which is borrowed exclusively for `'a`.
+        unsafe { Self::from_raw(NonNull::from(values).cast(), layout, None) }
+    }
+
+    /// A view of mapped memory.
+    ///
+    /// # Safety
+    /// As [`Input::from_raw`]; the memory is writable, and no other view has these elements.
+    pub unsafe fn from_raw(
+        start: NonNull<u8>,
+        layout: Layout,
+        dma_buf: Option<DmaBufRange<'a>>,
+    ) -> Self {
+        Self { view: Input { start, layout, dma_buf }, exclusive: PhantomData }
+    }
+
+    /// Its type, shape and stride.
+    #[inline]
+    pub fn layout(&self) -> Layout {
+        self.view.layout
+    }
+
+    /// The first element.
+    #[inline]
+    pub fn as_mut_ptr(&self) -> *mut u8 {
+        self.view.start.as_ptr()
+    }
+
+    /// The dma-buf that it lies in, if any.
+    pub fn dma_buf(&self) -> Option<DmaBufRange<'a>> {
+        self.view.dma_buf
+    }
+
+    /// One row, whose type must be `T`.
+    #[inline]
+    pub fn row_mut<T: Element>(&mut self, row: usize) -> &mut [T] {
+        // SAFETY: `&mut self` rules out any other segment.
+        unsafe { self.segment_mut(row, 0..self.layout().columns) }
+    }
+
+    /// Part of a row, for workers that each own a tile.
+    ///
+    /// # Safety
+    /// No other live segment overlaps this one.
+    #[inline]
+    #[allow(clippy::mut_from_ref, reason = "the caller vouches for exclusive use")]
+    pub unsafe fn segment_mut<T: Element>(&self, row: usize, columns: Range<usize>) -> &mut [T] {
+        let offset = self.view.layout.offset::<T>(row, &columns);
+        // SAFETY: `offset` checked the range and the type, and the caller vouches for exclusive use.
+        unsafe { slice::from_raw_parts_mut(self.as_mut_ptr().add(offset).cast(), columns.len()) }
+    }
+}

@@ -1,0 +1,1 @@
+//! The Ork daemon.

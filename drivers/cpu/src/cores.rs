@@ -1,0 +1,76 @@
+//! Which cores are the big ones.
+
+use std::fs;
+
+use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+use nix::unistd::Pid;
+
+/// The part numbers of the Cortex-A53 and A55.
+const LITTLE_PARTS: [u64; 2] = [0xd03, 0xd05];
+
+/// The cores that this process may use.
+#[derive(Clone, Debug)]
+pub struct Cores {
+    pub allowed: Vec<usize>,
+    pub big: Vec<usize>,
+}
+
+impl Cores {
+    pub fn detect() -> Self {
+        let mask = sched_getaffinity(Pid::this()).unwrap_or_default();
+        let allowed = (0..CpuSet::count()).filter(|&core| mask.is_set(core) == Ok(true)).collect();
+        Self::classify(allowed, |core, file| {
+            fs::read_to_string(format!("/sys/devices/system/cpu/cpu{core}/{file}")).ok()
+        })
+    }
+
+    /// `read` gives the contents of one of a core's files in sysfs.
+    fn classify(allowed: Vec<usize>, read: impl Fn(usize, &str) -> Option<String>) -> Self {
+        let capacity = |&core: &usize| read(core, "cpu_capacity")?.trim().parse::<u64>().ok();
+        let capacity_by_part = |&core: &usize| {
+            let midr = read(core, "regs/identification/midr_el1")?;
+            let midr = u64::from_str_radix(midr.trim().trim_start_matches("0x"), 16).ok()?;
+            Some(u64::from(!LITTLE_PARTS.contains(&(midr >> 4 & 0xfff))))
+        };
+        let capacities: Vec<u64> = (allowed.iter().map(capacity).collect::<Option<_>>())
+            .or_else(|| allowed.iter().map(capacity_by_part).collect())
+            .unwrap_or_else(|| vec![0; allowed.len()]);
+        // The two big clusters of an RK3588 differ by a few percent.
+        let enough = capacities.iter().max().map_or(0, |largest| (largest * 3).div_ceil(4));
+        let big = allowed.iter().zip(capacities).filter(|&(_, capacity)| capacity >= enough);
+        Self { big: big.map(|(&core, _)| core).collect(), allowed }
+    }
+
+    /// Keeps the calling thread on the big cores, if there is one for a thread of this `rank`.
+    pub fn place(&self, rank: usize) {
+        if self.big.len() == self.allowed.len() {
+            return;
+        }
+        let cores = if rank < self.big.len() { &self.big } else { &self.allowed };
+        let mut mask = CpuSet::new();
+        // Placement is a preference: a sandbox that forbids it costs only speed.
+        let _ = (cores.iter().try_for_each(|&core| mask.set(core)))
+            .and_then(|()| sched_setaffinity(Pid::from_raw(0), &mask));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn big(allowed: &[usize], name: &str, contents: &[&str]) -> Vec<usize> {
+        let read = |core: usize, file: &str| file.ends_with(name).then(|| contents[core].into());
+        Cores::classify(allowed.to_vec(), read).big
+    }
+
+    #[test]
+    fn big_cores_are_found_by_capacity_or_part_within_the_mask() {
+        let capacities = ["414\n", "414\n", "1002\n", "1024\n"];
+        assert_eq!(big(&[0, 1, 2, 3], "cpu_capacity", &capacities), [2, 3]);
+        assert_eq!(big(&[0, 1], "cpu_capacity", &capacities), [0, 1]);
+        let parts = ["0x00000000412fd050\n", "0x00000000414fd0b0\n"];
+        assert_eq!(big(&[0, 1], "midr_el1", &parts), [1]);
+        assert_eq!(big(&[0], "midr_el1", &parts), [0]);
+        assert_eq!(big(&[0, 1], "nothing", &[]), [0, 1]);
+    }
+}

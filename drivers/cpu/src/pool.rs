@@ -1,0 +1,222 @@
+//! The thread pool.
+//!
+//! Jobs are claimed one at a time from a counter, so a caller waits only for jobs that are under
+//! way, and never for a worker that is asleep or has no core.
+
+use std::any::Any;
+use std::cell::UnsafeCell;
+use std::hint::spin_loop;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use ork_driver_api::{Inline, Workers};
+use parking_lot::{Condvar, Mutex};
+
+use crate::cores::Cores;
+
+const MAX_THREADS: usize = 256;
+/// How long a thread waits awake. It spans the gaps between the products of one token.
+const PATIENCE: Duration = Duration::from_micros(500);
+/// Polls between offers of the core to another thread: a few microseconds' worth.
+const POLLS_PER_YIELD: usize = if cfg!(target_arch = "x86_64") { 128 } else { 32 };
+
+type Job<'a> = &'a (dyn Fn(usize) + Sync);
+
+/// The calling thread and some workers.
+pub struct Pool {
+    shared: Arc<Shared>,
+    workers: Mutex<Vec<JoinHandle<()>>>,
+    /// Held by the caller whose jobs are on the board.
+    turn: Mutex<()>,
+}
+
+struct Shared {
+    board: Board,
+    /// Threads in use, counting the caller. Zero tells the workers to end.
+    threads: AtomicUsize,
+    cores: Cores,
+    work_posted: Signal,
+    work_done: Signal,
+    resized: Signal,
+    panic: Mutex<Option<Box<dyn Any + Send>>>,
+    panicked: AtomicBool,
+}
+
+/// The current jobs, alone in their cache line.
+#[repr(align(128))]
+struct Board {
+    unclaimed: AtomicUsize,
+    unfinished: AtomicUsize,
+    /// The number of jobs and their function, which lives until `unfinished` is zero.
+    posted: UnsafeCell<(usize, *const (dyn Fn(usize) + Sync))>,
+}
+
+// SAFETY: `posted` is written only while no job is unfinished, and read only under a claim.
+unsafe impl Sync for Board {}
+// SAFETY: the pointer is to a `Sync` function.
+unsafe impl Send for Board {}
+
+/// A place to sleep that costs the waker one load while nobody does.
+#[derive(Default)]
+struct Signal {
+    sleepers: AtomicUsize,
+    lock: Mutex<()>,
+    changed: Condvar,
+}
+
+impl Signal {
+    /// Returns once `ready`, which must read with `SeqCst` what the waker wrote with it.
+    fn wait(&self, patience: Duration, ready: impl Fn() -> bool) {
+        let mut since = None;
+        while !(0..POLLS_PER_YIELD).any(|_| ready() || pause()) {
+            if since.get_or_insert_with(Instant::now).elapsed() >= patience {
+                let mut guard = self.lock.lock();
+                self.sleepers.fetch_add(1, SeqCst);
+                if !ready() {
+                    self.changed.wait(&mut guard);
+                }
+                self.sleepers.fetch_sub(1, SeqCst);
+                since = None;
+            } else {
+                thread::yield_now();
+            }
+        }
+    }
+
+    fn wake(&self) {
+        if self.sleepers.load(SeqCst) > 0 {
+            drop(self.lock.lock());
+            self.changed.notify_all();
+        }
+    }
+}
+
+/// Always false, so that it can follow a failed poll.
+fn pause() -> bool {
+    spin_loop();
+    false
+}
+
+impl Pool {
+    pub fn new(threads: Option<usize>) -> Self {
+        let nothing: Job<'static> = &|_| {};
+        let shared = Shared {
+            board: Board {
+                unclaimed: AtomicUsize::new(0),
+                unfinished: AtomicUsize::new(0),
+                posted: UnsafeCell::new((0, nothing)),
+            },
+            threads: AtomicUsize::new(1),
+            cores: Cores::detect(),
+            work_posted: Signal::default(),
+            work_done: Signal::default(),
+            resized: Signal::default(),
+            panic: Mutex::new(None),
+            panicked: AtomicBool::new(false),
+        };
+        let pool = Self { shared: shared.into(), workers: Mutex::default(), turn: Mutex::new(()) };
+        pool.resize(threads);
+        pool
+    }
+
+    pub fn cores(&self) -> &Cores {
+        &self.shared.cores
+    }
+
+    /// Uses `threads` threads, or as many as the system will start.
+    pub fn resize(&self, threads: Option<usize>) {
+        let wanted = threads.unwrap_or_else(|| {
+            // This one knows of a control group's CPU quota.
+            let quota = thread::available_parallelism().map_or(1, usize::from);
+            self.cores().big.len().min(quota)
+        });
+        let wanted = wanted.clamp(1, MAX_THREADS);
+        let mut workers = self.workers.lock();
+        for rank in workers.len() + 1..wanted {
+            let shared = Arc::clone(&self.shared);
+            let builder = thread::Builder::new().name(format!("ork-cpu-{rank}"));
+            let Ok(worker) = builder.spawn(move || shared.serve(rank)) else { break };
+            workers.push(worker);
+        }
+        self.shared.set_threads(wanted.min(workers.len() + 1));
+    }
+}
+
+impl Workers for Pool {
+    fn threads(&self) -> usize {
+        self.shared.threads.load(Relaxed)
+    }
+
+    fn run(&self, jobs: usize, job: Job) {
+        let turn = (jobs > 1 && self.threads() > 1).then(|| self.turn.try_lock()).flatten();
+        let Some(_turn) = turn else { return Inline.run(jobs, job) };
+        let Shared { board, work_posted, work_done, panic, panicked, .. } = &*self.shared;
+        // SAFETY: the last turn's jobs are finished, so nobody reads `posted`. The lifetime can be
+        // erased because this call neither returns nor unwinds until its own jobs are finished.
+        unsafe { *board.posted.get() = (jobs, std::mem::transmute::<Job, Job<'static>>(job)) };
+        board.unfinished.store(jobs, Relaxed);
+        board.unclaimed.store(jobs, SeqCst);
+        work_posted.wake();
+        self.shared.work();
+        work_done.wait(PATIENCE, || board.unfinished.load(SeqCst) == 0);
+        if panicked.load(Relaxed) {
+            panicked.store(false, Relaxed);
+            resume_unwind(panic.lock().take().expect("stored before the flag"));
+        }
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.shared.set_threads(0);
+        for worker in self.workers.get_mut().drain(..) {
+            // Workers catch their jobs' panics, so there is no error to pass on.
+            let _ = worker.join();
+        }
+    }
+}
+
+impl Shared {
+    fn set_threads(&self, threads: usize) {
+        self.threads.store(threads, SeqCst);
+        self.work_posted.wake();
+        self.resized.wake();
+    }
+
+    /// A worker's life.
+    fn serve(&self, rank: usize) {
+        self.cores.place(rank);
+        let threads = || self.threads.load(SeqCst);
+        while threads() > 0 {
+            if rank < threads() {
+                self.work();
+                let ready = || self.board.unclaimed.load(SeqCst) > 0 || rank >= threads();
+                self.work_posted.wait(PATIENCE, ready);
+            } else {
+                self.resized.wait(Duration::ZERO, || !(1..=rank).contains(&threads()));
+            }
+        }
+    }
+
+    /// Runs jobs until none is left to claim.
+    fn work(&self) {
+        let Board { unclaimed, unfinished, posted } = &self.board;
+        let mut finished = 0;
+        while let Ok(left) = unclaimed.fetch_update(Acquire, Relaxed, |left| left.checked_sub(1)) {
+            // SAFETY: the claim counts as unfinished until below, which keeps the caller waiting.
+            let (jobs, job) = unsafe { ((*posted.get()).0, &*(*posted.get()).1) };
+            if let Err(payload) = catch_unwind(AssertUnwindSafe(|| job(jobs - left))) {
+                *self.panic.lock() = Some(payload);
+                self.panicked.store(true, Relaxed);
+            }
+            finished += 1;
+        }
+        if finished > 0 && unfinished.fetch_sub(finished, SeqCst) == finished {
+            self.work_done.wake();
+        }
+    }
+}

@@ -1,0 +1,38 @@
+//! safetensors files.
+
+use ork_tensor::WeightType;
+use safetensors::{Dtype, SafeTensorError, SafeTensors};
+
+use crate::error::{Malformed, malformed};
+use crate::tensor::Storage;
+use crate::{Tensor, Unusable};
+
+/// The header's length comes first, as a u64.
+const LENGTH_BYTES: usize = 8;
+
+pub(crate) fn tensors(file: &Storage) -> Result<Vec<Tensor>, Malformed> {
+    let (header_bytes, header) =
+        SafeTensors::read_metadata((**file).as_ref()).map_err(|error| match error {
+            SafeTensorError::MetadataIncompleteBuffer | SafeTensorError::InvalidHeaderLength => {
+                malformed!("the file's length does not match its header; download it again")
+            }
+            _ => malformed!("bad safetensors header: {}", error.to_string().escape_debug()),
+        })?;
+    let data = LENGTH_BYTES + header_bytes;
+    let mut entries: Vec<_> = header.tensors().into_iter().collect();
+    entries.sort_by_key(|(_, info)| info.data_offsets);
+    let tensors = entries.into_iter().map(|(name, info)| {
+        let type_name = info.dtype.to_string().to_lowercase();
+        let range = data + info.data_offsets.0..data + info.data_offsets.1;
+        let blocks = match info.dtype {
+            Dtype::I8 => Ok((WeightType::I8, range)),
+            Dtype::F16 => Ok((WeightType::F16, range)),
+            Dtype::BF16 => Ok((WeightType::BF16, range)),
+            Dtype::F32 => Ok((WeightType::F32, range)),
+            _ => Err(Unusable::Type(type_name.clone())),
+        };
+        let shape = info.shape.clone();
+        Tensor { name, type_name, shape, blocks, storage: file.clone(), rotation: None }
+    });
+    Ok(tensors.collect())
+}

@@ -1,0 +1,74 @@
+//! One tensor of a file, and whether it can serve as a weight.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use ork_tensor::{SpecError, WeightSpec, WeightType};
+
+use crate::{Error, Rotation};
+
+/// A mapped file, or values that had to be converted.
+pub(crate) type Storage = Arc<dyn AsRef<[u8]> + Send + Sync>;
+
+/// A named tensor, which may or may not be one that Ork can multiply.
+#[non_exhaustive]
+pub struct Tensor {
+    /// The name as the file gives it, which may hold control characters.
+    pub name: String,
+    /// The type's name in lower case, also for types that Ork cannot use.
+    pub type_name: String,
+    /// Slowest dimension first, as numpy and PyTorch give it.
+    pub shape: Vec<usize>,
+    pub(crate) blocks: Result<(WeightType, Range<usize>), Unusable>,
+    pub(crate) storage: Storage,
+    pub(crate) rotation: Option<Rotation>,
+}
+
+/// A tensor that is ready to be loaded into the daemon.
+#[derive(Clone, Copy)]
+#[non_exhaustive]
+pub struct Weight<'a> {
+    /// Its type and shape.
+    pub spec: WeightSpec,
+    /// Its blocks, row after row.
+    pub bytes: &'a [u8],
+    /// If set, products and rows are wrong unless this is applied.
+    pub rotation: Option<&'a Rotation>,
+}
+
+/// Why a well-formed tensor is not a weight.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages say it")]
+#[non_exhaustive]
+pub enum Unusable {
+    #[error("Ork has no kernels for {0}; convert it to f16, q8_0 or another supported type")]
+    Type(String),
+    #[error("it is too small to show which of the two layouts of GGUF type 42 it has")]
+    AmbiguousType,
+    #[error("it is not a matrix")]
+    NotAMatrix,
+    #[error("it has {0} dimensions, and a weight has 2, or 3 for experts")]
+    Rank(usize),
+    #[error(transparent)]
+    Shape(#[from] SpecError),
+}
+
+impl Tensor {
+    /// The tensor as a weight.
+    pub fn weight(&self) -> Result<Weight<'_>, Error> {
+        self.usable().map_err(|cause| Error::Unusable { name: self.name.clone(), cause })
+    }
+
+    /// The same as [`Tensor::weight`], with an error that does not repeat the name.
+    pub fn usable(&self) -> Result<Weight<'_>, Unusable> {
+        let (ty, range) = self.blocks.clone()?;
+        let spec = match self.shape[..] {
+            [] | [_] => return Err(Unusable::NotAMatrix),
+            [n, k] => WeightSpec::new(ty, n, k)?,
+            [experts, n, k] | [1, experts, n, k] => WeightSpec::stacked(ty, experts, n, k)?,
+            _ => return Err(Unusable::Rank(self.shape.len())),
+        };
+        let bytes = &(*self.storage).as_ref()[range];
+        Ok(Weight { spec, bytes, rotation: self.rotation.as_ref() })
+    }
+}

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use ork_tensor::{ElementType, OpKind, Precision, WeightSpec};
+use ork_tensor::{ElementType, OpKind, Precision, WeightSpec, WeightType};
 
 use crate::Claim;
 
@@ -21,11 +21,30 @@ pub struct Shape {
     pub m: usize,
     /// The type of X: i8 only with i8 weights, and f32 for `get_rows`.
     pub input: ElementType,
-    /// The precision. The daemon asks for `High` with f32 weights.
+    /// The precision, which is `High` wherever [`Shape::new`] leaves no choice.
     pub precision: Precision,
 }
 
 impl Shape {
+    /// A shape whose precision is `High` for f32 weights, integer products and `get_rows`.
+    pub fn new(
+        op: OpKind,
+        weight: WeightSpec,
+        m: usize,
+        input: ElementType,
+        precision: Precision,
+    ) -> Self {
+        let no_choice =
+            weight.ty == WeightType::F32 || input == ElementType::I8 || op == OpKind::GetRows;
+        Self {
+            op,
+            weight,
+            m,
+            input,
+            precision: if no_choice { Precision::High } else { precision },
+        }
+    }
+
     /// The kind of work that this is.
     pub fn claim(&self) -> Claim {
         Claim { op: self.op, weight: self.weight.ty, input: self.input, precision: self.precision }

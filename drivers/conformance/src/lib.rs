@@ -1,0 +1,14 @@
+//! One test suite for every driver, generated from what the driver claims.
+//!
+//! Each [`Case`] runs with strided operands, a poisoned output and guard bytes around every row,
+//! and is compared with the f64 reference. A wrong result panics. The suites return a [`Report`],
+//! whose count the caller asserts, so that a missing kernel cannot look like a pass.
+
+mod case;
+mod harness;
+mod operands;
+mod suites;
+
+pub use case::{Activations, Case};
+pub use harness::{Harness, Outcome};
+pub use suites::Report;

@@ -1,0 +1,43 @@
+//! Multiply matrices through the Ork daemon.
+//!
+//! Load a weight once, then multiply by it as often as you like:
+//!
+//! ```
+//! use ork_client::{Client, WeightSpec, WeightType};
+//!
+//! # let daemon = ork_daemon::Daemon::private(Default::default())?;
+//! # let socket = daemon.socket();
+//! let client = Client::options().socket(socket).connect()?; // or just `Client::connect()`
+//! let spec = WeightSpec::new(WeightType::F32, 2, 3)?; // two rows of three
+//! let weight = client.load(spec, &[1.0f32, 0.0, 0.0, 1.0, 1.0, 1.0])?;
+//!
+//! assert_eq!(weight.matmul(&[2.0f32, 3.0, 4.0])?, [2.0, 9.0]);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! [`Weight::matmul`] copies its operands. To avoid that, or to run many operations in one round
+//! trip, keep them in a [`Region`] and call [`Client::run`].
+//!
+//! Every call blocks. Handles release what they name when dropped, and may be shared between
+//! threads; one client's calls then take turns.
+
+mod client;
+mod connect;
+mod error;
+mod op;
+mod region;
+mod weight;
+
+pub use client::Client;
+pub use connect::ConnectOptions;
+pub use error::{Error, Result};
+pub use half::{bf16, f16};
+pub use op::{Op, Options};
+pub use ork_protocol::{
+    BackendStatus, Candidate, ClientStatus, DeclineCount, Declined, ErrorKind, Explanation, Facts,
+    MAX_BATCH_OPS, MemoryStatus, OpReport, Priority, SelfTestReport, SelfTestStep, Status,
+    TacticProfile,
+};
+pub use ork_tensor::{Backend, Element, ElementType, Precision, SpecError, WeightSpec, WeightType};
+pub use region::{Operand, Region};
+pub use weight::{Product, Upload, Weight};

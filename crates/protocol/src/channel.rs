@@ -1,0 +1,88 @@
+//! One end of a session: one message format over two carriers.
+
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::frame;
+use crate::mailbox::Mailbox;
+
+/// Real messages nest a few levels deep. The bound keeps a forged one off the stack.
+const MAX_DEPTH: usize = 32;
+
+/// Sends and receives messages, strictly in turn.
+#[derive(Debug)]
+pub struct Channel {
+    socket: Arc<UnixStream>,
+    mailbox: Option<Mailbox>,
+    message: Vec<u8>,
+}
+
+/// Why a message did not get through. Only after `Garbled` can the channel still be used.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages say it")]
+pub enum ChannelError {
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error("a message of {0} bytes is over the limit of {max}", max = frame::MAX_BYTES)]
+    TooLong(usize),
+    #[error("a frame carried more than one descriptor, or the receiver has none to spare")]
+    TooManyDescriptors,
+    #[error("a frame declared {declared} descriptors and carried {received}")]
+    DescriptorCount { declared: usize, received: usize },
+    #[error("the mailbox claims a message of {0} bytes, which it cannot hold")]
+    Mailbox(usize),
+    #[error("a message could not be read: {0}")]
+    Garbled(#[from] rmp_serde::decode::Error),
+}
+
+impl Channel {
+    /// A channel that uses the socket alone.
+    pub fn new(socket: impl Into<Arc<UnixStream>>) -> Self {
+        Self { socket: socket.into(), mailbox: None, message: Vec::new() }
+    }
+
+    /// The socket.
+    pub fn socket(&self) -> &UnixStream {
+        &self.socket
+    }
+
+    /// Uses the mailbox from now on, whenever the peer is awake.
+    pub fn attach(&mut self, mailbox: Mailbox) {
+        self.mailbox = Some(mailbox);
+    }
+
+    /// Sends a message, and with it a descriptor if one is given.
+    pub fn send(
+        &mut self,
+        message: &impl Serialize,
+        fd: Option<BorrowedFd>,
+    ) -> Result<(), ChannelError> {
+        self.message.clear();
+        rmp_serde::encode::write_named(&mut self.message, message).map_err(io::Error::other)?;
+        if let Some(mailbox) = &self.mailbox {
+            // Listen first, so that even the quickest answer finds this side awake.
+            mailbox.listen();
+            if fd.is_none() && mailbox.post(&self.message) {
+                return Ok(());
+            }
+            mailbox.divert();
+        }
+        frame::send(&self.socket, &self.message, fd)
+    }
+
+    /// Waits for the next message. A peer that has died ends the wait.
+    pub fn receive<T: DeserializeOwned>(&mut self) -> Result<(T, Option<OwnedFd>), ChannelError> {
+        let fd = match &self.mailbox {
+            Some(mailbox) if mailbox.collect(&mut self.message)? => None,
+            _ => frame::receive(&self.socket, &mut self.message)?,
+        };
+        let mut decoder = rmp_serde::Deserializer::from_read_ref(&self.message);
+        decoder.set_max_depth(MAX_DEPTH);
+        Ok((T::deserialize(&mut decoder)?, fd))
+    }
+}

@@ -1,0 +1,83 @@
+//! Frames on the socket: a length, a count of descriptors, and the message.
+//!
+//! This uses rustix because it closes the descriptors of a truncated control message.
+
+use std::io::{self, IoSlice, IoSliceMut, Read};
+use std::mem::MaybeUninit;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+
+use rustix::io::retry_on_intr;
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
+};
+
+use crate::ChannelError;
+
+/// The longest message.
+pub const MAX_BYTES: usize = 1 << 20;
+
+const HEADER_BYTES: usize = 8;
+
+/// Sends one frame. A dead peer is an error, never a `SIGPIPE`.
+pub fn send(
+    socket: &UnixStream,
+    message: &[u8],
+    fd: Option<BorrowedFd>,
+) -> Result<(), ChannelError> {
+    let len = u32::try_from(message.len()).ok().filter(|_| message.len() <= MAX_BYTES);
+    let header = [len.ok_or(ChannelError::TooLong(message.len()))?, fd.is_some().into()]
+        .map(u32::to_le_bytes);
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if fd.is_some() {
+        control.push(SendAncillaryMessage::ScmRights(fd.as_slice()));
+    }
+    let mut unsent = &mut [IoSlice::new(header.as_flattened()), IoSlice::new(message)][..];
+    while !unsent.is_empty() {
+        let sent = retry_on_intr(|| sendmsg(socket, unsent, &mut control, SendFlags::NOSIGNAL));
+        IoSlice::advance_slices(&mut unsent, sent.map_err(io::Error::from)?);
+        control.clear();
+    }
+    Ok(())
+}
+
+/// Receives one frame into `message`, and returns its descriptor if it has one.
+pub fn receive(
+    mut socket: &UnixStream,
+    message: &mut Vec<u8>,
+) -> Result<Option<OwnedFd>, ChannelError> {
+    let mut header = [[0; 4]; 2];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let first = retry_on_intr(|| {
+        recvmsg(
+            socket,
+            &mut [IoSliceMut::new(header.as_flattened_mut())],
+            &mut control,
+            RecvFlags::CMSG_CLOEXEC,
+        )
+    });
+    let first = first.map_err(io::Error::from)?;
+    let mut fds = Vec::new();
+    for control_message in control.drain() {
+        if let RecvAncillaryMessage::ScmRights(received) = control_message {
+            fds.extend(received);
+        }
+    }
+    if first.flags.contains(ReturnFlags::CTRUNC) || fds.len() > 1 {
+        return Err(ChannelError::TooManyDescriptors);
+    }
+    socket.read_exact(&mut header.as_flattened_mut()[first.bytes..HEADER_BYTES])?;
+    let [len, declared] = header.map(|field| u32::from_le_bytes(field) as usize);
+    if len > MAX_BYTES {
+        return Err(ChannelError::TooLong(len));
+    }
+    if declared != fds.len() {
+        return Err(ChannelError::DescriptorCount { declared, received: fds.len() });
+    }
+    message.resize(len, 0);
+    socket.read_exact(message)?;
+    Ok(fds.pop())
+}

@@ -1,0 +1,38 @@
+//! What travels between the daemon and its clients. `docs/protocol.md` describes the bytes.
+//!
+//! The wire format is stable. This crate's Rust interface is not: programs use `ork-client`.
+
+mod channel;
+pub mod frame;
+pub mod mailbox;
+mod memory;
+mod message;
+mod report;
+mod text;
+
+pub use channel::{Channel, ChannelError};
+pub use memory::{Access, MemoryError, SharedMemory};
+pub use message::{
+    Batch, ErrorKind, Hello, Op, Operand, Priority, Question, Refusal, RegionId, Reply, Request,
+    WeightId, Welcome,
+};
+pub use report::{
+    BackendStatus, Candidate, ClientStatus, DeclineCount, Declined, Explanation, Facts,
+    MemoryStatus, OpReport, SelfTestReport, SelfTestStep, Status, TacticProfile,
+};
+pub use text::plain_text;
+
+/// The newest version of the protocol. A daemon serves every version up to its own.
+pub const VERSION: u32 = 1;
+
+/// Where the daemon listens unless `ORK_SOCKET` says otherwise.
+pub const DEFAULT_SOCKET: &str = "/run/ork/ork.sock";
+
+/// The most operations in one batch.
+pub const MAX_BATCH_OPS: usize = 1024;
+
+/// The most expert and row ids in one batch.
+pub const MAX_BATCH_IDS: usize = 1 << 22;
+
+/// The most bytes of a weight in one `write`: room for the longest row.
+pub const MAX_CHUNK_BYTES: usize = 4 * ork_tensor::MAX_K;

@@ -1,0 +1,133 @@
+//! Memory that a client and the daemon both map: a sealed memfd or a dma-buf.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::ptr::NonNull;
+
+use memmap2::{MmapOptions, MmapRaw};
+use rustix::fs::{self, MemfdFlags, SealFlags, SeekFrom};
+use rustix::io::Errno;
+use rustix::ioctl::{Opcode, Setter, Updater, ioctl, opcode};
+
+const TMPFS_MAGIC: fs::FsWord = 0x0102_1994;
+const DMA_BUF_MAGIC: fs::FsWord = 0x444d_4142;
+const SYSTEM_HEAP: &str = "/dev/dma_heap/system";
+
+/// A mapping that its other owners cannot shrink, so touching it never raises `SIGBUS`.
+#[derive(Debug)]
+pub struct SharedMemory {
+    mapping: MmapRaw,
+    is_dma_buf: bool,
+}
+
+/// Why a descriptor cannot be shared memory.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages say it")]
+pub enum MemoryError {
+    #[error("the descriptor is neither a dma-buf nor a memfd of ordinary pages")]
+    WrongKind,
+    #[error("the memory is not sealed against shrinking: use a memfd and add F_SEAL_SHRINK")]
+    Unsealed,
+    #[error("shared memory must hold at least one byte")]
+    Empty,
+    #[error("a mailbox is a memfd of {expected} bytes, not {0}", expected = crate::mailbox::BYTES)]
+    NotAMailbox(usize),
+    #[error("cannot map shared memory for reading and writing: {0}")]
+    Io(#[from] io::Error),
+}
+
+impl From<Errno> for MemoryError {
+    fn from(errno: Errno) -> Self {
+        Self::Io(errno.into())
+    }
+}
+
+/// The two ends of a spell of CPU access to a dma-buf.
+#[derive(Clone, Copy, Debug)]
+#[repr(u64)]
+pub enum Access {
+    /// Before the CPU reads or writes: drops what a device has made stale.
+    Begin = 3,
+    /// After it: writes the CPU's changes back for devices.
+    End = 7,
+}
+
+impl Access {
+    /// Syncs a whole dma-buf's cache lines.
+    pub fn sync(self, dma_buf: BorrowedFd) -> io::Result<()> {
+        const SYNC: Opcode = opcode::write::<u64>(b'b', 0);
+        loop {
+            // SAFETY: the request reads one u64 of flags, and only dma-bufs know its number.
+            match unsafe { ioctl(dma_buf, Setter::<SYNC, u64>::new(self as u64)) } {
+                Err(Errno::INTR | Errno::AGAIN) => {}
+                result => return Ok(result?),
+            }
+        }
+    }
+}
+
+impl SharedMemory {
+    /// A new memfd of zeros, sealed at its size.
+    pub fn new_memfd(bytes: usize) -> io::Result<OwnedFd> {
+        let fd = fs::memfd_create("ork", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        fs::ftruncate(&fd, bytes as u64)?;
+        fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW)?;
+        Ok(fd)
+    }
+
+    /// A new dma-buf from the system heap, which many users may not open.
+    pub fn new_dma_buf(bytes: usize) -> io::Result<OwnedFd> {
+        #[repr(C)]
+        struct Allocation {
+            len: u64,
+            fd: i32,
+            fd_flags: u32,
+            heap_flags: u64,
+        }
+        const ALLOCATE: Opcode = opcode::read_write::<Allocation>(b'H', 0);
+        let fd_flags = (fs::OFlags::RDWR | fs::OFlags::CLOEXEC).bits();
+        let mut allocation = Allocation { len: bytes as u64, fd: 0, fd_flags, heap_flags: 0 };
+        let heap = File::open(SYSTEM_HEAP)?;
+        // SAFETY: the struct is the kernel's, and on success it holds a descriptor that is ours.
+        unsafe {
+            ioctl(&heap, Updater::<ALLOCATE, _>::new(&mut allocation))?;
+            Ok(std::os::fd::FromRawFd::from_raw_fd(allocation.fd))
+        }
+    }
+
+    /// Maps all of a sealed memfd or a dma-buf. The size is the kernel's word, not the sender's.
+    pub fn map(fd: impl AsFd) -> Result<Self, MemoryError> {
+        let fd = fd.as_fd();
+        let is_dma_buf = match fs::fstatfs(fd)?.f_type {
+            DMA_BUF_MAGIC => true,
+            TMPFS_MAGIC
+                if fs::fcntl_get_seals(fd).is_ok_and(|seals| seals.contains(SealFlags::SHRINK)) =>
+            {
+                false
+            }
+            TMPFS_MAGIC => return Err(MemoryError::Unsealed),
+            _ => return Err(MemoryError::WrongKind),
+        };
+        let size = usize::try_from(fs::seek(fd, SeekFrom::End(0))?).map_err(io::Error::other)?;
+        if size == 0 {
+            return Err(MemoryError::Empty);
+        }
+        Ok(Self { mapping: MmapOptions::new().len(size).map_raw(&fd)?, is_dma_buf })
+    }
+
+    /// The first byte, which is page-aligned.
+    pub fn start(&self) -> NonNull<u8> {
+        NonNull::new(self.mapping.as_mut_ptr()).expect("a mapping is never at address 0")
+    }
+
+    /// The size in bytes.
+    pub fn size(&self) -> usize {
+        self.mapping.len()
+    }
+
+    /// Whether devices can use it in place.
+    pub fn is_dma_buf(&self) -> bool {
+        self.is_dma_buf
+    }
+}

@@ -1,0 +1,223 @@
+//! Requests and replies. Fields go by name, and a reader ignores those it does not know.
+
+use ork_tensor::{Backend, ElementType, OpKind, Precision, WeightSpec};
+use serde::{Deserialize, Serialize};
+use strum::{Display, EnumString};
+
+use crate::{Explanation, OpReport, SelfTestReport, Status};
+
+/// A session's name for memory that it shares with the daemon.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct RegionId(pub u64);
+
+/// A session's name for a weight.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct WeightId(pub u64);
+
+/// What a client asks. Each request gets exactly one [`Reply`].
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[allow(missing_docs, reason = "the variants describe their fields")]
+pub enum Request {
+    /// The first request of a session.
+    Hello(Hello),
+    /// Makes the attached memfd this session's mailbox.
+    OpenMailbox {},
+    /// Registers the attached sealed memfd or dma-buf.
+    Register {},
+    /// Forgets a region.
+    Unregister { region: RegionId },
+    /// Sets memory aside for a weight.
+    Reserve(WeightSpec),
+    /// Gives a reserved weight its next whole rows. The last of them completes it.
+    Write { weight: WeightId, region: RegionId, offset: usize, bytes: usize },
+    /// Forgets a weight, complete or not.
+    Release { weight: WeightId },
+    /// Runs operations.
+    Run(Batch),
+    /// Asks how a shape would run.
+    Explain(Question),
+    /// Asks what the daemon is doing.
+    Status {},
+    /// Runs every device's full self-test.
+    SelfTest {},
+}
+
+/// What the daemon answers.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[allow(missing_docs, reason = "the variants describe their fields")]
+pub enum Reply {
+    /// To `Hello`.
+    Welcome(Welcome),
+    /// To a request that has nothing to return.
+    Done {},
+    /// To `Register`.
+    Registered { region: RegionId },
+    /// To `Reserve`.
+    Reserved { weight: WeightId },
+    /// To `Run`: one report for each operation.
+    Ran { ops: Vec<OpReport> },
+    /// To `Explain`.
+    Explanation(Explanation),
+    /// To `Status`.
+    Status(Box<Status>),
+    /// To `SelfTest`.
+    SelfTest { backends: Vec<SelfTestReport> },
+    /// To any request that failed.
+    Refused(Refusal),
+}
+
+/// How a client introduces itself.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Hello {
+    /// The newest protocol version that it speaks.
+    pub version: u32,
+    /// What `status` calls it.
+    #[serde(default)]
+    pub name: String,
+    /// Its share of the devices.
+    #[serde(default)]
+    pub priority: Priority,
+}
+
+/// How the daemon introduces itself.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Welcome {
+    /// The protocol version of this session.
+    pub version: u32,
+    /// The daemon's release.
+    pub daemon: String,
+    /// The operations and optional features that it has.
+    pub capabilities: Vec<String>,
+}
+
+/// A session's share of a busy device, beside its user's other sessions.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, Display, EnumString,
+)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+#[non_exhaustive]
+pub enum Priority {
+    /// Four times the normal share.
+    Interactive,
+    /// The normal share.
+    #[default]
+    Normal,
+    /// A quarter of the normal share, beside other users too.
+    Batch,
+}
+
+/// Operations that run as if in order.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Batch {
+    /// The operations.
+    pub ops: Vec<Op>,
+    /// Whether each report lists why other backends did not run it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub declines: bool,
+}
+
+/// One operation.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Op {
+    /// What to do.
+    pub op: OpKind,
+    /// The weight.
+    pub weight: WeightId,
+    /// The activations of a product.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub x: Option<Operand>,
+    /// The experts of `matmul_id`, a row for each token, or the rows of `get_rows`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub ids: Option<Operand>,
+    /// The result.
+    pub y: Operand,
+    /// How close the result must be.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub precision: Precision,
+    /// Where it must run. If absent, the daemon chooses.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub backend: Option<Backend>,
+}
+
+/// A matrix in a region.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Operand {
+    /// The region.
+    pub region: RegionId,
+    /// Bytes before the first element.
+    pub offset: usize,
+    /// The elements' type.
+    #[serde(rename = "type")]
+    pub element: ElementType,
+    /// Rows.
+    pub rows: usize,
+    /// Elements in a row.
+    pub columns: usize,
+    /// Bytes from one row to the next. If absent, rows lie end to end.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub stride: Option<usize>,
+}
+
+/// A shape to explain.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Question {
+    /// The operation.
+    pub op: OpKind,
+    /// The weight's type and shape.
+    pub weight: WeightSpec,
+    /// Rows of the result.
+    pub m: usize,
+    /// The type of X.
+    pub input: ElementType,
+    /// How close the result must be.
+    #[serde(default)]
+    pub precision: Precision,
+}
+
+/// Why a request failed.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[error("{message}")]
+pub struct Refusal {
+    /// What a program can act on.
+    pub kind: ErrorKind,
+    /// The cause, and the cure if there is one.
+    pub message: String,
+}
+
+/// The kinds of failure.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The request is wrong: a shape, a type, a handle or a range.
+    Invalid,
+    /// A quota or the memory budget has no room for it.
+    Limit,
+    /// The backend that it names cannot run it.
+    Declined,
+    /// The device failed, and no other could take over.
+    Fault,
+    /// The daemon cannot be reached, or has gone. Connecting again may help.
+    Disconnected,
+    /// A message could not be understood.
+    Protocol,
+    /// Anything else, such as a kind from a later release.
+    #[serde(other)]
+    Other,
+}
+
+impl ErrorKind {
+    /// A refusal of this kind.
+    pub fn because(self, message: impl ToString) -> Refusal {
+        Refusal { kind: self, message: message.to_string() }
+    }
+}
+
+/// Defaults are left out, since every field costs time on the hot path.
+pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}

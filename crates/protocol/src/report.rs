@@ -1,0 +1,223 @@
+//! What the daemon tells of its work. The command line prints these as JSON.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+
+use ork_tensor::Backend;
+use serde::{Deserialize, Serialize};
+
+use crate::Priority;
+use crate::message::is_default;
+
+/// Named values for people to read. The names may change between releases.
+pub type Facts = BTreeMap<String, String>;
+
+/// Gives each report the same derives, and room for more fields.
+macro_rules! reports {
+    ($($report:item)*) => {$(
+        #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+        #[cfg_attr(not(feature = "daemon"), non_exhaustive)]
+        $report
+    )*};
+}
+
+reports! {
+    /// How one operation ran.
+    pub struct OpReport {
+        /// Where it ran.
+        pub backend: Backend,
+        /// The tactic's name; `empty` if there was nothing to compute.
+        pub tactic: Cow<'static, str>,
+        /// Time on the device's own clock, if it has one.
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub device_seconds: Option<f64>,
+        /// The device is simulated, so no time of it is a measurement.
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub simulated: bool,
+        /// Why other backends or tactics did not run it, if that was asked for.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        pub declined: Vec<Declined>,
+    }
+
+    /// Why a backend, or its faster tactic, did not run something.
+    pub struct Declined {
+        /// The backend.
+        pub backend: Backend,
+        /// The condition that failed.
+        pub clause: String,
+        /// The values that failed it, and the cure if there is one.
+        pub detail: String,
+    }
+
+    /// How a shape would run.
+    pub struct Explanation {
+        /// The plans that the router would try, first choice first.
+        pub candidates: Vec<Candidate>,
+        /// Why the other backends have none.
+        pub declined: Vec<Declined>,
+    }
+
+    /// One backend's plan.
+    pub struct Candidate {
+        /// The backend.
+        pub backend: Backend,
+        /// The tactic's name.
+        pub tactic: String,
+        /// The estimated time.
+        pub seconds: f64,
+        /// The estimate is for a simulated device.
+        pub simulated: bool,
+        /// The size of the device's own copy of the weight; 0 if the plan needs none.
+        pub copy_bytes: usize,
+        /// It runs only when a request names the backend.
+        pub only_by_name: bool,
+        /// Tiles, tasks and bytes moved.
+        pub facts: Facts,
+    }
+
+    /// What the daemon is doing.
+    pub struct Status {
+        /// The daemon's release.
+        pub version: String,
+        /// The name of the board's profile.
+        pub board: String,
+        /// Time since it started.
+        pub uptime_seconds: f64,
+        /// CPU threads that compute.
+        pub threads: usize,
+        /// The NPU, Vulkan and the CPU, in that order.
+        pub backends: Vec<BackendStatus>,
+        /// Connected sessions.
+        pub clients: Vec<ClientStatus>,
+        /// Memory in use.
+        pub memory: MemoryStatus,
+        /// Requests that were refused.
+        pub refusals: u64,
+    }
+
+    /// One backend's health and counters.
+    pub struct BackendStatus {
+        /// The backend.
+        pub name: Backend,
+        /// `starting`, `ready`, `testing`, `quarantined` or `unavailable`.
+        pub state: String,
+        /// Why it is not ready, or why it runs only when named.
+        pub reason: Option<String>,
+        /// One line that names the device.
+        pub device: String,
+        /// The device is simulated, so no time of it is a measurement.
+        pub simulated: bool,
+        /// Operations that it ran.
+        pub ops: u64,
+        /// Their multiplications and additions.
+        pub arithmetic: f64,
+        /// Sessions that wait for their turn on it.
+        pub queued: usize,
+        /// Times that it failed.
+        pub faults: u64,
+        /// The cause of the latest failure.
+        pub last_fault: Option<String>,
+        /// Operations that it gave up, and another backend was asked to run.
+        pub fallbacks: u64,
+        /// Bytes in its own copies of weights.
+        pub copy_bytes: usize,
+        /// Calls and time by tactic.
+        pub tactics: Vec<TacticProfile>,
+        /// Declines by clause.
+        pub declines: Vec<DeclineCount>,
+        /// Versions, clocks and features.
+        pub facts: Facts,
+    }
+
+    /// What one tactic has run.
+    #[derive(Default)]
+    pub struct TacticProfile {
+        /// The tactic's name.
+        pub tactic: String,
+        /// Operations.
+        pub calls: u64,
+        /// Their multiplications and additions.
+        pub arithmetic: f64,
+        /// Wall time. Operations that ran together share it by their estimated costs.
+        pub seconds: f64,
+        /// Time on the device's own clock; wall time if it has none.
+        pub device_seconds: f64,
+    }
+
+    /// How often one clause has failed.
+    #[derive(Default)]
+    pub struct DeclineCount {
+        /// The condition that failed.
+        pub clause: String,
+        /// How many operations it turned away.
+        pub count: u64,
+        /// The values of the latest.
+        pub detail: String,
+    }
+
+    /// One session.
+    pub struct ClientStatus {
+        /// Counts sessions since the daemon started.
+        pub session: u64,
+        /// The name that it gave, as plain text.
+        pub name: String,
+        /// Its user.
+        pub uid: u32,
+        /// Its process; 0 if that is in another PID namespace.
+        pub pid: i32,
+        /// Its priority.
+        pub priority: Priority,
+        /// Operations run for it.
+        pub ops: u64,
+        /// Time that it has had on devices.
+        pub busy_seconds: f64,
+        /// Bytes in its weights, shared or not.
+        pub weight_bytes: usize,
+        /// Bytes in its regions.
+        pub region_bytes: usize,
+    }
+
+    /// The daemon's memory.
+    pub struct MemoryStatus {
+        /// The most that weights, reservations and copies may take.
+        pub budget_bytes: usize,
+        /// What they take now.
+        pub used_bytes: usize,
+        /// Distinct weights.
+        pub weights: usize,
+        /// Bytes in their master copies.
+        pub weight_bytes: usize,
+        /// Those of them that no session holds.
+        pub idle_bytes: usize,
+        /// Bytes in all sessions' regions.
+        pub region_bytes: usize,
+    }
+
+    /// What one backend's self-test found.
+    pub struct SelfTestReport {
+        /// The backend.
+        pub backend: Backend,
+        /// `passed`, `failed` or `unavailable`.
+        pub outcome: String,
+        /// Why it did not pass.
+        pub reason: Option<String>,
+        /// One line that names the device.
+        pub device: String,
+        /// The device is simulated, so no time of it is a measurement.
+        pub simulated: bool,
+        /// The checks, in order.
+        pub steps: Vec<SelfTestStep>,
+        /// Versions, clocks and timings.
+        pub facts: Facts,
+    }
+
+    /// One known-answer check.
+    pub struct SelfTestStep {
+        /// What it checks.
+        pub name: String,
+        /// `passed`, `failed` or `skipped`.
+        pub outcome: String,
+        /// The reason for a failure or a skip.
+        pub detail: String,
+    }
+}

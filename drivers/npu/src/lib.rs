@@ -1,0 +1,3 @@
+//! The driver for the RK3588's NPU.
+
+pub mod program;

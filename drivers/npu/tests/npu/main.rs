@@ -1,0 +1,3 @@
+//! The NPU driver, from its command words up to whole products on the simulated kernels.
+
+mod programs;

@@ -32,7 +32,7 @@ fn check(rotation: Option<Rotation>, order: [u8; 12], signs: [i32; 12]) {
         .map(|row| {
             let term = |column: usize| {
                 let at = row / 4 * 4 + column;
-                let h = [0.5, -0.5][(row % 4 & column).count_ones() as usize % 2];
+                let h = [0.5, -0.5][(row & column).count_ones() as usize % 2];
                 h * signs[at] as f32 * input[usize::from(order[at])]
             };
             (0..4).map(term).sum()

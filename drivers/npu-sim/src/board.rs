@@ -1,0 +1,158 @@
+//! The simulated board as a driver and a test see it.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::os::fd::RawFd;
+use std::path::{Path, PathBuf};
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ork_driver_api::Kernel;
+use parking_lot::{Condvar, Mutex};
+
+use crate::kernel::{Call, Request, State};
+use crate::violation::Record;
+use crate::{Injection, Profile, Violation};
+
+/// What a board has been asked to do so far.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counters {
+    /// Submit requests.
+    pub submits: usize,
+    /// Programs in the jobs that were accepted.
+    pub tasks: usize,
+    /// Jobs that each core was given.
+    pub core_jobs: [usize; 3],
+    /// Bytes of weights that those programs stream.
+    pub weight_bytes: usize,
+    /// The sum of the jobs' modelled times.
+    pub modelled_time: Duration,
+    /// Cache syncs, one for each direction of a request.
+    pub syncs: usize,
+    /// Bytes that those syncs covered.
+    pub synced_bytes: usize,
+    /// Buffers created.
+    pub creates: usize,
+    /// Foreign dma-bufs mapped for the NPU.
+    pub imports: usize,
+    /// Resets, requested or after a timeout.
+    pub resets: usize,
+    /// Bytes that are mapped for the NPU now.
+    pub live_bytes: usize,
+    /// Jobs that are queued or running now.
+    pub jobs_in_flight: usize,
+}
+
+/// A Rockchip board's kernel and NPU.
+pub struct Board {
+    profile: Profile,
+    state: Mutex<State>,
+    healed: Condvar,
+    record: Record,
+}
+
+impl Board {
+    /// A healthy board that has just booted.
+    pub fn new(profile: Profile) -> Arc<Self> {
+        let state = Mutex::new(State::new(profile));
+        Arc::new(Self { profile, state, healed: Condvar::new(), record: Record::default() })
+    }
+
+    /// What is being simulated.
+    pub fn profile(&self) -> Profile {
+        self.profile
+    }
+
+    /// Brings a fault about. Several that strike one job each take turns.
+    pub fn inject(&self, fault: Injection) {
+        self.inject_after(0, fault);
+    }
+
+    /// Brings a fault about once `jobs` more jobs have been submitted.
+    pub fn inject_after(&self, jobs: u64, fault: Injection) {
+        self.state.lock().faults.add(jobs, fault);
+    }
+
+    /// Withdraws every fault, and lets delayed jobs go on. Violations stay on record.
+    pub fn heal(&self) {
+        self.state.lock().heal();
+        self.healed.notify_all();
+    }
+
+    /// Stops treating a reset request as a violation.
+    pub fn allow_reset(&self) {
+        self.state.lock().reset_allowed = true;
+    }
+
+    /// The violations so far, up to the first thousand. Each was also logged as an error.
+    pub fn violations(&self) -> Vec<Violation> {
+        self.record.all()
+    }
+
+    /// Panics if there has been any violation.
+    #[track_caller]
+    pub fn assert_clean(&self) {
+        if let all @ [first, ..] = self.violations().as_slice() {
+            panic!("{} violations on {}, the first being {first}", all.len(), self.profile);
+        }
+    }
+
+    /// The totals so far.
+    pub fn counters(&self) -> Counters {
+        self.state.lock().counters()
+    }
+
+    /// The banks given to A and to B by the tasks since the last call.
+    pub fn take_bank_splits(&self) -> BTreeSet<(usize, usize)> {
+        std::mem::take(&mut self.state.lock().bank_splits)
+    }
+
+    fn enter(&self) -> Call<'_> {
+        let (profile, state) = (self.profile, self.state.lock());
+        Call { profile, state, healed: &self.healed, record: &self.record }
+    }
+}
+
+impl Kernel for Board {
+    fn is_simulated(&self) -> bool {
+        true
+    }
+
+    fn read_dir(&self, path: &Path) -> io::Result<Vec<PathBuf>> {
+        Ok(self.enter().tree().read_dir(path)?)
+    }
+
+    fn read_link(&self, path: &Path) -> io::Result<PathBuf> {
+        Ok(self.enter().tree().read_link(path)?)
+    }
+
+    fn read(&self, path: &Path) -> io::Result<Vec<u8>> {
+        Ok(self.enter().tree().read(path)?)
+    }
+
+    fn open(&self, path: &Path) -> io::Result<RawFd> {
+        self.enter().open(path)
+    }
+
+    unsafe fn close(&self, fd: RawFd) {
+        self.enter().close(fd);
+    }
+
+    unsafe fn ioctl(&self, fd: RawFd, request: u32, argument: &mut [u8]) -> io::Result<i32> {
+        // SAFETY: The caller vouches for the argument's pointers.
+        let mut request = unsafe { Request::copy_in(request, argument) }?;
+        let result = self.enter().ioctl(fd, &mut request);
+        request.copy_out(argument);
+        result
+    }
+
+    fn map(&self, fd: RawFd, offset: u64, len: usize) -> io::Result<NonNull<u8>> {
+        self.enter().map(fd, offset, len)
+    }
+
+    unsafe fn unmap(&self, start: NonNull<u8>, _len: usize) {
+        self.enter().unmap(start);
+    }
+}

@@ -1,0 +1,130 @@
+//! Faults that a test can bring about.
+
+use std::time::Duration;
+
+/// Something that goes wrong through no fault of the driver's.
+///
+/// The first six strike one job, the next three one request, and the rest last until
+/// [`Board::heal`](crate::Board::heal).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Injection {
+    /// The job times out with half its output written. `rocket` reports success all the same.
+    Timeout,
+    /// Another process resets the NPU: `EINVAL` from `rknpu`, a lost job on `rocket`.
+    BystanderReset,
+    /// Other users hold the cores for three timeouts, played a hundred times faster. `rknpu` then
+    /// gives `EINVAL`. On `rocket` waits time out meanwhile, and the job runs afterwards.
+    Stall,
+    /// The job writes its output only after this long, or once the board is healed. Until then
+    /// `rknpu` blocks, to end in `ETIMEDOUT`, and `rocket`'s waits time out.
+    LateWrite(Duration),
+    /// The job reports success and writes nothing.
+    NothingWritten,
+    /// The job reports success, but one element of each task's output is wrong.
+    WrongAnswer,
+    /// A signal interrupts the next request that can be interrupted.
+    Interrupted,
+    /// A create fails with `ENOMEM`.
+    OutOfMemory {
+        /// Which create from now, the next being 1.
+        nth: u64,
+    },
+    /// A create fails as in a full address window: `EFAULT` on `rknpu`, `ENOSPC` on `rocket`.
+    OutOfAddresses {
+        /// Which create from now, the next being 1.
+        nth: u64,
+    },
+    /// Every job times out with nothing written.
+    Dead,
+    /// This core gives wrong answers. On `rocket`, open files take the cores in turn.
+    BadCore(usize),
+    /// Other processes fill `rknpu`'s address window. On `rocket`, pages run out instead.
+    WindowTaken {
+        /// The bytes that this process can hold in all.
+        free: usize,
+    },
+    /// Another process has switched `rknpu` to its own IOMMU domain, where imports then land.
+    ForeignDomain,
+    /// Opening the node gives `EACCES`, as a wrong group does.
+    OpenDenied,
+    /// Opening the node gives `EPERM`, as a unit's device policy does.
+    OpenForbidden,
+    /// The kernel driver has not probed yet.
+    NodeMissing,
+    /// Syncs to the device are lost, as if the driver had left them out.
+    DropSyncsToDevice,
+    /// Syncs from the device are lost, as if the driver had left them out.
+    DropSyncsFromDevice,
+}
+
+impl Injection {
+    fn strikes_one_job(self) -> bool {
+        use Injection::*;
+        matches!(
+            self,
+            Timeout | BystanderReset | Stall | LateWrite(_) | NothingWritten | WrongAnswer
+        )
+    }
+}
+
+/// The faults in force, and those that are waiting for their turn.
+#[derive(Default)]
+pub(crate) struct Faults {
+    active: Vec<Injection>,
+    /// Each with the number of jobs still to pass before it becomes active.
+    delayed: Vec<(u64, Injection)>,
+}
+
+impl Faults {
+    pub fn add(&mut self, after_jobs: u64, fault: Injection) {
+        match (after_jobs, fault) {
+            (0, _) => self.active.push(fault),
+            _ => self.delayed.push((after_jobs, fault)),
+        }
+    }
+
+    pub fn has(&self, fault: Injection) -> bool {
+        self.active.contains(&fault)
+    }
+
+    /// Uses up the first active fault that `matches`.
+    pub fn take(&mut self, matches: impl Fn(Injection) -> bool) -> Option<Injection> {
+        let index = self.active.iter().position(|&fault| matches(fault))?;
+        Some(self.active.remove(index))
+    }
+
+    pub fn interrupts(&mut self) -> bool {
+        self.take(|fault| fault == Injection::Interrupted).is_some()
+    }
+
+    /// Counts a job, and returns the fault that strikes it.
+    pub fn next_job(&mut self) -> Option<Injection> {
+        let dead = self.has(Injection::Dead).then_some(Injection::Dead);
+        let fault = dead.or_else(|| self.take(Injection::strikes_one_job));
+        for (jobs, delayed) in std::mem::take(&mut self.delayed) {
+            self.add(jobs - 1, delayed);
+        }
+        fault
+    }
+
+    /// Counts a create, and returns the fault that strikes it.
+    pub fn next_create(&mut self) -> Option<Injection> {
+        use Injection::{OutOfAddresses, OutOfMemory};
+        for fault in &mut self.active {
+            if let OutOfMemory { nth } | OutOfAddresses { nth } = fault {
+                *nth = nth.saturating_sub(1);
+            }
+        }
+        self.take(|fault| matches!(fault, OutOfMemory { nth: 0 } | OutOfAddresses { nth: 0 }))
+    }
+
+    /// The most bytes that this process can hold.
+    pub fn allowance(&self) -> usize {
+        let limits = self.active.iter().map(|fault| match fault {
+            Injection::WindowTaken { free } => *free,
+            _ => usize::MAX,
+        });
+        limits.min().unwrap_or(usize::MAX)
+    }
+}

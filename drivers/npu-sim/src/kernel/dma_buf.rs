@@ -1,0 +1,114 @@
+//! dma-bufs, which here are memfds that the stand-in knows by name, and their fences.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::{IntoRawFd, OwnedFd, RawFd};
+use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
+
+use nix::errno::Errno;
+
+use super::{Call, Descriptor, Request};
+use crate::Check;
+use crate::memory::{Buffer, PAGE, Window, memfd};
+
+const READ: usize = 1;
+const WRITE: usize = 2;
+const END: usize = 4;
+
+/// Allocates what every [`Board`](crate::Board), in any process, takes for a dma-buf from the system
+/// heap: a sealed memfd named `dma-buf`, in whole pages.
+pub fn dma_buf(len: usize) -> io::Result<OwnedFd> {
+    let len = len.checked_next_multiple_of(PAGE).filter(|&len| len > 0).ok_or(Errno::EINVAL)?;
+    Ok(memfd("dma-buf", len)?.into())
+}
+
+pub(super) fn allocate(request: &mut Request) -> io::Result<()> {
+    let fd = dma_buf(request.u64(0))?;
+    request.set_i32(8, fd.into_raw_fd());
+    Ok(())
+}
+
+/// Opens the dma-buf behind a descriptor that the caller owns.
+pub(super) fn reopen(fd: RawFd) -> io::Result<File> {
+    let path = format!("/proc/self/fd/{fd}");
+    match fs::read_link(&path).map_err(|_| Errno::EBADF)?.to_str() {
+        Some("/memfd:dma-buf (deleted)" | "/memfd:npu-buffer (deleted)") => {
+            File::options().read(true).write(true).open(path)
+        }
+        _ => Err(Errno::EINVAL.into()),
+    }
+}
+
+impl Call<'_> {
+    /// The NPU's buffer for a dma-buf that it has imported or exported.
+    pub(super) fn buffer_behind(&self, dma_buf: &File) -> Option<Arc<Buffer>> {
+        let inode = |file: &File| file.metadata().ok().map(|metadata| metadata.ino());
+        let wanted = inode(dma_buf);
+        self.state.windows().flat_map(Window::buffers).find(|buffer| inode(&buffer.file) == wanted)
+    }
+
+    pub(super) fn close_dma_buf(&self, fd: RawFd) {
+        if reopen(fd).and_then(|_| Ok(nix::unistd::close(fd)?)).is_err() {
+            self.violate(Check::Lifetime, format!("descriptor {fd} is not open"));
+        }
+    }
+
+    pub(super) fn dma_buf_ioctl(&mut self, fd: RawFd, request: &mut Request) -> io::Result<()> {
+        let buffer = self.buffer_behind(&reopen(fd).map_err(|_| Errno::ENOTTY)?);
+        let pending = buffer.as_ref().and_then(|buffer| self.last_writer(buffer));
+        match request.command() {
+            (b'b', 0) => {
+                let flags = request.u64(0);
+                if flags & (READ | WRITE) == 0 || flags > READ | WRITE | END {
+                    Err(Errno::EINVAL)?;
+                } else if self.state.faults.interrupts() {
+                    Err(Errno::EINTR)?;
+                }
+                if let Some(job) = pending {
+                    self.wait_for(job, None);
+                }
+                // A heap syncs for the devices that have the buffer mapped, and an export for none.
+                if let Some(buffer) = buffer.filter(|buffer| self.is_imported(buffer)) {
+                    if flags & (END | WRITE) == END | WRITE {
+                        self.sync_to_device(&buffer, &buffer.span);
+                    } else if flags & (END | READ) == READ {
+                        self.sync_from_device(&buffer, &buffer.span);
+                    }
+                }
+            }
+            (b'b', 2) => {
+                // `/dev/null` always polls as ready; asking for the status is what runs the job.
+                let fence =
+                    self.state.install(File::open("/dev/null")?, Descriptor::Fence(pending));
+                request.set_i32(4, fence);
+            }
+            _ => Err(Errno::ENOTTY)?,
+        }
+        Ok(())
+    }
+
+    fn is_imported(&self, buffer: &Arc<Buffer>) -> bool {
+        let mut objects = self.state.files.values().flat_map(|file| file.objects.values());
+        !self.profile.is_rocket()
+            && objects.any(|object| object.imported && Arc::ptr_eq(&object.buffer, buffer))
+    }
+
+    pub(super) fn fence_info(
+        &mut self,
+        job: Option<usize>,
+        request: &mut Request,
+    ) -> io::Result<()> {
+        if request.command() != (b'>', 4) {
+            Err(Errno::ENOTTY)?;
+        }
+        let status = match job {
+            Some(job) if !self.wait_for(job, Some(std::time::Duration::ZERO)) => 0,
+            Some(job) if self.state.cancelled.contains(&job) => -(Errno::ECANCELED as i32),
+            _ => 1,
+        };
+        request.set_i32(32, status);
+        request.set_u32(40, 1);
+        Ok(())
+    }
+}

@@ -1,0 +1,177 @@
+//! The tasks that one core runs for one job.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::multiply::multiply;
+use super::program::{Link, Program, fetched_words};
+use super::task::Task;
+use crate::memory::{Buffer, Span, Window, overlap};
+use crate::violation::{Check, Record, Violation, require};
+
+/// What becomes of a chain's output.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Outcome {
+    Right,
+    Wrong,
+    HalfWritten,
+    Unwritten,
+}
+
+/// The addresses that a task uses in one buffer.
+pub(crate) struct Access {
+    pub buffer: Arc<Buffer>,
+    pub runs: Vec<Span>,
+    extent: Span,
+}
+
+impl Access {
+    fn new(window: &Window, runs: Vec<Span>, what: &str) -> Result<Self, Violation> {
+        let extent = runs[0].start..runs.iter().map(|run| run.end).max().unwrap_or(0);
+        Ok(Self { buffer: window.resolve(&extent, what)?, runs, extent })
+    }
+
+    fn read<T>(&self, record: &Record, read: impl FnOnce(&[u8]) -> T) -> T {
+        self.buffer.npu_read(&self.extent, &self.runs, record, read)
+    }
+
+    fn shared_with(&self, other: &Self) -> Option<Span> {
+        if !Arc::ptr_eq(&self.buffer, &other.buffer) {
+            return None;
+        }
+        let both = overlap(&self.extent, &other.extent)?;
+        let mut inside = self.runs.iter().filter_map(|run| overlap(run, &both));
+        inside.find_map(|run| other.runs.iter().find_map(|theirs| overlap(&run, theirs)))
+    }
+}
+
+struct Step {
+    task: Task,
+    program: Access,
+    a: Access,
+    b: Access,
+    c: Access,
+}
+
+impl Step {
+    fn run(&self, rows: usize, wrong: bool, record: &Record) {
+        let task = &self.task;
+        let a = self.a.read(record, |memory| task.a.gather(memory));
+        let mut c = self.b.read(record, |b| multiply(task, &a, b));
+        let words_per_row = task.c.row_bytes() / 4;
+        // Flipping the exponent's top bit makes a float as plainly wrong as an integer.
+        let spoil = |word: &mut u32| *word ^= 0x4000_4000;
+        c[task.sound_rows() * words_per_row..].iter_mut().for_each(spoil);
+        if wrong {
+            spoil(&mut c[0]);
+        }
+        self.c.buffer.npu_write(&self.c.extent, &task.c.runs(rows), record, |memory| {
+            task.c.scatter(bytemuck::cast_slice(&c), rows, memory);
+        });
+    }
+}
+
+/// One core's tasks, fetched, decoded and checked against the address window.
+pub(crate) struct Chain {
+    pub core: usize,
+    steps: Vec<Step>,
+}
+
+impl Chain {
+    pub fn new(core: usize) -> Self {
+        Self { core, steps: Vec::new() }
+    }
+
+    /// Appends `count` tasks, starting with the program of `words` words at `address` and following
+    /// the links. An error is one that hangs the core.
+    pub fn fetch(
+        &mut self,
+        window: &Window,
+        address: usize,
+        words: usize,
+        count: usize,
+        record: &Record,
+    ) -> Result<(), Violation> {
+        let mut next = Some(Link { address, amount: words.div_ceil(2).wrapping_sub(1) });
+        for done in 0..count {
+            let Link { address, amount } = next.ok_or_else(|| {
+                Check::Program.broken(format!("the links end after {done} of {count} tasks"))
+            })?;
+            require!(address % 16 == 0, Program, "a program at {address:#x} is misaligned");
+            let span = address..address + 8 * fetched_words(amount);
+            let program = Access::new(window, vec![span], "a program")?;
+            let registers = program.read(record, Program::parse)?;
+            let task = Task::decode(&registers)?;
+            record.note(task.check_banks());
+            let a = Access::new(window, task.a.runs(task.a.rows()), "A")?;
+            let b = Access::new(window, vec![task.b.clone()], "B")?;
+            let c = Access::new(window, task.c.runs(task.c.rows()), "C")?;
+            self.steps.push(Step { task, program, a, b, c });
+            next = registers.link;
+        }
+        Ok(())
+    }
+
+    pub fn run(&self, outcome: Outcome, record: &Record) {
+        let rows: usize = self.steps.iter().map(|step| step.task.c.rows()).sum();
+        let mut rows_left = match outcome {
+            Outcome::Right | Outcome::Wrong => rows,
+            Outcome::HalfWritten => rows / 2,
+            Outcome::Unwritten => 0,
+        };
+        for step in &self.steps {
+            let rows = step.task.c.rows().min(rows_left);
+            if rows > 0 {
+                step.run(rows, outcome == Outcome::Wrong, record);
+            }
+            rows_left -= rows;
+        }
+    }
+
+    pub fn tasks(&self) -> usize {
+        self.steps.len()
+    }
+
+    pub fn weight_bytes(&self) -> usize {
+        self.steps.iter().map(|step| step.task.b.len()).sum()
+    }
+
+    pub fn bank_splits(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.steps.iter().map(|step| (step.task.data_banks, step.task.weight_banks))
+    }
+
+    pub fn modelled_time(&self, clock_hz: usize) -> Duration {
+        self.steps.iter().map(|step| step.task.modelled_time(clock_hz)).sum()
+    }
+
+    pub fn reads(&self) -> impl Iterator<Item = &Access> {
+        self.steps.iter().flat_map(|step| [&step.program, &step.a, &step.b])
+    }
+
+    pub fn writes(&self) -> impl Iterator<Item = &Access> {
+        self.steps.iter().map(|step| &step.c)
+    }
+
+    pub fn accesses(&self) -> impl Iterator<Item = &Access> {
+        self.reads().chain(self.writes())
+    }
+
+    pub fn fp16_weights(&self) -> impl Iterator<Item = &Arc<Buffer>> {
+        self.steps.iter().filter(|step| step.task.precision.is_float()).map(|step| &step.b.buffer)
+    }
+
+    /// Checks that this chain can run at the same time as `other`.
+    pub fn check_independent(&self, other: &Self) -> Result<(), Violation> {
+        for (writer, user) in [(self, other), (other, self)] {
+            for written in writer.writes() {
+                if let Some(span) = user.accesses().find_map(|used| written.shared_with(used)) {
+                    let (writer, user) = (writer.core, user.core);
+                    let detail =
+                        format!("core {writer} writes {span:#x?} while core {user} uses it");
+                    return Err(Check::Race.broken(detail));
+                }
+            }
+        }
+        Ok(())
+    }
+}

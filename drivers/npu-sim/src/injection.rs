@@ -44,6 +44,11 @@ pub enum Injection {
         /// The bytes that this process can hold in all.
         free: usize,
     },
+    /// Free addresses lie in small holes, so that larger creates fail as with `WindowTaken`.
+    Fragmented {
+        /// The bytes in the largest hole.
+        largest: usize,
+    },
     /// Another process has switched `rknpu` to its own IOMMU domain, where imports then land.
     ForeignDomain,
     /// Opening the node gives `EACCES`, as a wrong group does.
@@ -119,12 +124,12 @@ impl Faults {
         self.take(|fault| matches!(fault, OutOfMemory { nth: 0 } | OutOfAddresses { nth: 0 }))
     }
 
-    /// The most bytes that this process can hold.
-    pub fn allowance(&self) -> usize {
-        let limits = self.active.iter().map(|fault| match fault {
-            Injection::WindowTaken { free } => *free,
-            _ => usize::MAX,
-        });
-        limits.min().unwrap_or(usize::MAX)
+    /// Whether other processes leave room for `len` more bytes, when this one holds `held`.
+    pub fn leave_room(&self, len: usize, held: usize) -> bool {
+        self.active.iter().all(|&fault| match fault {
+            Injection::WindowTaken { free } => len <= free.saturating_sub(held),
+            Injection::Fragmented { largest } => len <= largest,
+            _ => true,
+        })
     }
 }

@@ -45,7 +45,10 @@ impl Call<'_> {
     pub(super) fn buffer_behind(&self, dma_buf: &File) -> Option<Arc<Buffer>> {
         let inode = |file: &File| file.metadata().ok().map(|metadata| metadata.ino());
         let wanted = inode(dma_buf);
-        self.state.windows().flat_map(Window::buffers).find(|buffer| inode(&buffer.file) == wanted)
+        // An export may outlive its handle, and an import may be in another domain's window.
+        let named = self.state.objects().map(|object| object.buffer.clone());
+        let mut buffers = named.chain(self.state.windows().flat_map(Window::buffers));
+        buffers.find(|buffer| inode(&buffer.file) == wanted)
     }
 
     pub(super) fn close_dma_buf(&self, fd: RawFd) {
@@ -89,7 +92,7 @@ impl Call<'_> {
     }
 
     fn is_imported(&self, buffer: &Arc<Buffer>) -> bool {
-        let mut objects = self.state.files.values().flat_map(|file| file.objects.values());
+        let mut objects = self.state.objects();
         !self.profile.is_rocket()
             && objects.any(|object| object.imported && Arc::ptr_eq(&object.buffer, buffer))
     }

@@ -42,6 +42,10 @@ impl State {
         self.files.get(&fd)?.objects.get(&handle).cloned()
     }
 
+    pub(super) fn objects(&self) -> impl Iterator<Item = &Object> {
+        self.files.values().flat_map(|file| file.objects.values())
+    }
+
     /// The window through which this file's jobs see memory.
     pub(super) fn window(&mut self, fd: RawFd) -> &mut Window {
         self.files.get_mut(&fd).and_then(|file| file.window.as_mut()).unwrap_or(&mut self.window)
@@ -138,9 +142,7 @@ impl Call<'_> {
         match self.state.faults.next_create() {
             Some(Injection::OutOfMemory { .. }) => Err(Errno::ENOMEM)?,
             Some(_) => Err(full)?,
-            None if len > self.state.faults.allowance().saturating_sub(self.state.live_bytes()) => {
-                Err(taken)?;
-            }
+            None if !self.state.faults.leave_room(len, self.state.live_bytes()) => Err(taken)?,
             None => {}
         }
         let Some(span) = self.state.window(fd).find_room(len, placement) else {

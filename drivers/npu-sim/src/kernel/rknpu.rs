@@ -110,8 +110,7 @@ impl Call<'_> {
         if pointer == 0 {
             Err(Errno::EINVAL)?;
         }
-        let mut objects = self.state.files.values().flat_map(|file| file.objects.values());
-        let object = objects.find(|object| object.pointer == pointer).cloned();
+        let object = self.state.objects().find(|object| object.pointer == pointer).cloned();
         object.ok_or_else(|| self.refuse(Check::StaleObject, "obj_addr names no live buffer"))
     }
 

@@ -1,0 +1,111 @@
+//! Sessions and weights.
+
+use std::cell::RefCell;
+use std::ffi::{CString, OsStr, c_char, c_void};
+use std::mem::MaybeUninit;
+use std::os::unix::ffi::OsStrExt;
+use std::sync::{Arc, Mutex};
+
+use ::ork_client::{Client, Region, Weight, WeightSpec};
+
+use crate::boundary::{guard, input, invalid, ork_result, parse, remember, required, string};
+
+/// A session with the daemon.
+pub struct ork_client(Arc<Session>);
+
+/// A weight that the daemon holds.
+pub struct ork_weight {
+    pub(crate) weight: Weight,
+    pub(crate) session: Arc<Session>,
+}
+
+pub(crate) struct Session {
+    pub client: Client,
+    /// Carries each call's operands, and grows to fit the largest.
+    pub staging: Mutex<Option<Region>>,
+}
+
+thread_local! {
+    static STATUS: RefCell<CString> = RefCell::default();
+}
+
+/// Opens a session. A NULL `socket` means $ORK_SOCKET, or else /run/ork/ork.sock.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ork_connect(
+    socket: *const c_char,
+    client: Option<&mut MaybeUninit<Option<Box<ork_client>>>>,
+) -> ork_result {
+    guard(|| {
+        let handle = required(client, "client")?.write(None);
+        // SAFETY: the header's rules for pointers.
+        let client = match unsafe { string(socket) } {
+            Some(socket) => {
+                Client::options().socket(OsStr::from_bytes(socket.to_bytes())).connect()
+            }
+            None => Client::connect(),
+        }?;
+        *handle =
+            Some(Box::new(ork_client(Arc::new(Session { client, staging: Mutex::default() }))));
+        Ok(())
+    })
+}
+
+/// Frees a client, if it is not NULL. The session lasts until its weights are freed too.
+#[unsafe(no_mangle)]
+pub extern "C" fn ork_client_free(client: Option<Box<ork_client>>) {
+    free(client);
+}
+
+/// Gives what `ork-client status --json` prints. Valid until this thread asks again.
+#[unsafe(no_mangle)]
+pub extern "C" fn ork_status_json(
+    client: Option<&ork_client>,
+    json: Option<&mut MaybeUninit<*const c_char>>,
+) -> ork_result {
+    guard(|| {
+        let json = required(json, "json")?.write(std::ptr::null());
+        let status = required(client, "client")?.0.client.status()?;
+        *json = remember(&STATUS, serde_json::to_string(&status).map_err(invalid)?);
+        Ok(())
+    })
+}
+
+/// Copies a weight into the daemon: `experts` matrices (1 if it is dense) of `n` rows of `k`.
+///
+/// `weight_type` is "i8", "f32", "f16", "bf16" or a GGUF name such as "q4_k". `data` holds `bytes`
+/// bytes, laid out as in a GGUF file.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ork_load(
+    client: Option<&ork_client>,
+    weight_type: *const c_char,
+    experts: usize,
+    n: usize,
+    k: usize,
+    data: *const c_void,
+    bytes: usize,
+    weight: Option<&mut MaybeUninit<Option<Box<ork_weight>>>>,
+) -> ork_result {
+    guard(|| {
+        let handle = required(weight, "weight")?.write(None);
+        let session = required(client, "client")?.0.clone();
+        // SAFETY: the header's rules for pointers.
+        let (ty, data) = unsafe { (string(weight_type), input("data", data.cast(), &[bytes])?) };
+        let spec =
+            WeightSpec::stacked(parse("weight_type", ty)?, experts, n, k).map_err(invalid)?;
+        *handle = Some(Box::new(ork_weight { weight: session.client.load(spec, data)?, session }));
+        Ok(())
+    })
+}
+
+/// Frees a weight, if it is not NULL.
+#[unsafe(no_mangle)]
+pub extern "C" fn ork_weight_free(weight: Option<Box<ork_weight>>) {
+    free(weight);
+}
+
+fn free<T>(handle: T) {
+    guard(|| {
+        drop(handle);
+        Ok(())
+    });
+}

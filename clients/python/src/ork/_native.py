@@ -1,0 +1,79 @@
+"""libork, through ctypes, which releases the GIL for each call."""
+
+import ctypes
+import importlib.util
+import weakref
+from collections.abc import Callable
+from ctypes import c_char_p, c_size_t, c_uint32, c_void_p
+
+from ._errors import DeclinedError, DisconnectedError, Error, FaultError, InvalidError, LimitError
+
+BACKEND_FLAGS = {"auto": 0, "npu": 0x1, "vulkan": 0x2, "cpu": 0x4}
+PRECISION_FLAGS = {"auto": 0, "high": 0x100}
+_ERRORS = {1: InvalidError, 2: LimitError, 3: DeclinedError, 4: FaultError, 5: DisconnectedError}
+
+
+def _open() -> ctypes.CDLL:
+    bundled = importlib.util.find_spec("._libork", __package__)
+    try:
+        return ctypes.CDLL(bundled.origin if bundled else "libork.so.0")
+    except OSError as error:
+        cure = "install Ork's package, or install this one again where cargo can build libork"
+        raise ImportError(f"{error}; {cure}") from error
+
+
+_library = _open()
+
+
+def _text(name: str) -> Callable[[], str]:
+    function = _library[name]
+    function.argtypes, function.restype = [], c_char_p
+    return lambda: str(function(), "utf-8")
+
+
+def _free(name: str) -> Callable[[int], None]:
+    function = _library[name]
+    function.argtypes, function.restype = [c_void_p], None
+    return function
+
+
+def _fallible(name: str, *argtypes: type) -> Callable[..., None]:
+    function = _library[name]
+    function.argtypes = argtypes
+
+    def call(*arguments: object) -> None:
+        if code := function(*arguments):
+            raise _ERRORS.get(code, Error)(last_error())
+
+    return call
+
+
+_pointer, _size = c_void_p, c_size_t
+last_error = _text("ork_last_error")
+last_backend = _text("ork_last_backend")
+last_tactic = _text("ork_last_tactic")
+client_free = _free("ork_client_free")
+weight_free = _free("ork_weight_free")
+connect = _fallible("ork_connect", c_char_p, _pointer)
+status_json = _fallible("ork_status_json", _pointer, _pointer)
+load = _fallible("ork_load", _pointer, c_char_p, _size, _size, _size, _pointer, _size, _pointer)
+matmul = _fallible("ork_matmul", _pointer, c_char_p, _pointer, _size, _pointer, c_uint32)
+matmul_id = _fallible(
+    "ork_matmul_id", _pointer, c_char_p, _pointer, _size, _pointer, _size, _size, _pointer, c_uint32
+)
+get_rows = _fallible("ork_get_rows", _pointer, _pointer, _size, _pointer, c_uint32)
+
+
+class Handle:
+    """A pointer that is freed with its last reference, so never under another thread's call."""
+
+    def __init__(
+        self, free: Callable[[int], None], create: Callable[..., None], *arguments: object
+    ) -> None:
+        self._as_parameter_ = c_void_p()
+        create(*arguments, ctypes.byref(self._as_parameter_))
+        # At exit other threads may still be in a call, and the session ends anyway.
+        weakref.finalize(self, free, self._as_parameter_.value or 0).atexit = False
+
+    def __reduce__(self) -> str:
+        raise TypeError("Ork's handles belong to one session, and cannot be copied or pickled")

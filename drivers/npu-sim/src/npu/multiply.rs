@@ -174,13 +174,14 @@ mod x86 {
 
     #[target_feature(enable = "avx512f")]
     pub fn float_dots_512(a: [&[f32]; 4], b: [&[f32]; COLUMNS]) -> [[f32; COLUMNS]; 4] {
-        let steps = a[0].len() / 16;
-        let [a, b] = [a, b].map(|lines| lines.map(|line| &line.as_chunks::<16>().0[..steps]));
+        assert!(a.iter().chain(&b).all(|line| line.len() == a[0].len()));
         let mut lanes = [[_mm512_setzero_ps(); COLUMNS]; 4];
-        for step in 0..steps {
+        for step in 0..a[0].len() / 16 {
+            let load = |line: &[f32]| bytemuck::cast(line.as_chunks::<16>().0[step]);
+            let columns = [load(b[0]), load(b[1]), load(b[2]), load(b[3])];
             for (lanes, row) in lanes.iter_mut().zip(a) {
-                for (sum, column) in lanes.iter_mut().zip(b) {
-                    let (x, y) = (bytemuck::cast(row[step]), bytemuck::cast(column[step]));
+                let x = load(row);
+                for (sum, y) in lanes.iter_mut().zip(columns) {
                     *sum = _mm512_fmadd_ps(x, y, *sum);
                 }
             }

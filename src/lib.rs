@@ -1,1 +1,24 @@
-//! The Ork daemon.
+//! The Ork daemon. Programs that want matrices multiplied use the `ork-client` library instead.
+//!
+//! A request's way: `session` validates it, `router` finds the cheapest plan, `scheduler` decides
+//! whose turn it is, and a `backend`'s driver runs it on a weight from the `store`.
+
+mod backend;
+mod board;
+mod config;
+mod daemon;
+mod devices;
+mod memory;
+mod quota;
+mod router;
+mod scheduler;
+mod server;
+mod service;
+mod session;
+mod status;
+mod store;
+
+pub use board::Board;
+pub use config::{Config, ConfigError, CpuConfig, Limits, LogLevel, UserLimits};
+pub use daemon::{Daemon, StartError};
+pub use devices::Devices;

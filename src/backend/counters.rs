@@ -1,0 +1,62 @@
+//! What a backend has run, declined and failed.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ork_driver_api::Decline;
+use ork_protocol::{DeclineCount, TacticProfile};
+
+/// The lists hold a handful of entries each, so searching beats hashing.
+#[derive(Clone, Debug, Default)]
+pub struct Counters {
+    pub tactics: Vec<TacticProfile>,
+    /// The latest decline under each clause, and the count.
+    declines: Vec<(Arc<Decline>, u64)>,
+    pub faults: u64,
+    pub last_fault: Option<String>,
+    pub fallbacks: u64,
+}
+
+impl Counters {
+    pub fn ran(
+        &mut self,
+        tactic: &str,
+        multiply_adds: usize,
+        wall: Duration,
+        device: Option<Duration>,
+    ) {
+        let index =
+            self.tactics.iter().position(|profile| profile.tactic == tactic).unwrap_or_else(|| {
+                self.tactics
+                    .push(TacticProfile { tactic: tactic.into(), ..TacticProfile::default() });
+                self.tactics.len() - 1
+            });
+        let profile = &mut self.tactics[index];
+        profile.calls += 1;
+        profile.arithmetic += 2.0 * multiply_adds as f64;
+        profile.seconds += wall.as_secs_f64();
+        profile.device_seconds += device.unwrap_or(wall).as_secs_f64();
+    }
+
+    pub fn declined(&mut self, decline: &Arc<Decline>) {
+        match self.declines.iter_mut().find(|(latest, _)| latest.clause == decline.clause) {
+            Some((latest, count)) if Arc::ptr_eq(latest, decline) => *count += 1,
+            Some(entry) => *entry = (Arc::clone(decline), entry.1 + 1),
+            None => self.declines.push((Arc::clone(decline), 1)),
+        }
+    }
+
+    pub fn fault(&mut self, cause: &str) {
+        self.faults += 1;
+        self.last_fault = Some(cause.into());
+    }
+
+    pub fn declines(&self) -> Vec<DeclineCount> {
+        let count = |(latest, count): &(Arc<Decline>, u64)| DeclineCount {
+            clause: latest.clause.into(),
+            count: *count,
+            detail: latest.detail.clone(),
+        };
+        self.declines.iter().map(count).collect()
+    }
+}

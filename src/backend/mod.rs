@@ -1,0 +1,182 @@
+//! One backend: its device if it has one, that device's health, and its queue.
+
+mod counters;
+mod keeper;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, mpsc};
+use std::time::Instant;
+
+pub use counters::Counters;
+pub use keeper::{Job, Keeper};
+use ork_driver_api::{CopyNeed, Decline, Driver, Fault, Host, SelfTest};
+use ork_tensor::Backend;
+use parking_lot::{Condvar, Mutex, RwLock};
+use tracing::warn;
+
+use crate::quota::{Limit, Meter};
+use crate::scheduler::Turnstile;
+use crate::store::{Copy, CopyKey, Store, Wanted, Weight};
+
+/// A driver that has been opened.
+pub struct Device {
+    pub driver: Arc<dyn Driver>,
+    /// Tells this opening from earlier ones, whose copies it cannot use.
+    opening: u64,
+    pub simulated: bool,
+}
+
+#[derive(Clone)]
+pub enum State {
+    Starting,
+    Ready,
+    Testing,
+    Quarantined(Arc<Decline>),
+    Unavailable(Arc<Decline>),
+}
+
+#[derive(Clone)]
+pub struct Health {
+    pub state: State,
+    pub device: Option<Arc<Device>>,
+    pub self_test: Arc<SelfTest>,
+}
+
+pub struct Lane {
+    pub backend: Backend,
+    pub turnstile: Turnstile,
+    pub counters: Mutex<Counters>,
+    pub copy_bytes: Meter,
+    /// Read-locked around all work on the device, so that a self-test can have it alone.
+    pub in_use: RwLock<()>,
+    health: Mutex<Health>,
+    health_changed: Condvar,
+    /// Counts changes of health, which make cached routes stale.
+    changes: AtomicU64,
+    building: Mutex<()>,
+    keeper: mpsc::Sender<Job>,
+}
+
+impl Lane {
+    pub fn new(index: usize, backend: Backend, keeper: mpsc::Sender<Job>) -> Self {
+        let health =
+            Mutex::new(Health { state: State::Starting, device: None, self_test: Arc::default() });
+        let (counters, copy_bytes, in_use, health_changed, changes, building) = Default::default();
+        let turnstile = Turnstile::new(index);
+        Self {
+            backend,
+            turnstile,
+            counters,
+            copy_bytes,
+            in_use,
+            health,
+            health_changed,
+            changes,
+            building,
+            keeper,
+        }
+    }
+
+    pub fn health(&self) -> Health {
+        self.health.lock().clone()
+    }
+
+    pub fn changes(&self) -> u64 {
+        self.changes.load(Relaxed)
+    }
+
+    /// The device, if it may be given work.
+    pub fn device(&self) -> Result<Arc<Device>, Arc<Decline>> {
+        match self.health() {
+            Health { state: State::Ready, device: Some(device), .. } => Ok(device),
+            Health { state: State::Quarantined(why) | State::Unavailable(why), .. } => Err(why),
+            _ => Err(Decline::new("self-test", "the device is being opened or tested").into()),
+        }
+    }
+
+    /// Waits until the device has been opened and tested, or has turned out to be unusable.
+    pub fn settle(&self, deadline: Instant) {
+        let is_unsettled =
+            |health: &mut Health| matches!(health.state, State::Starting | State::Testing);
+        self.health_changed.wait_while_until(&mut self.health.lock(), is_unsettled, deadline);
+    }
+
+    /// Gives the keeper a job. It is dropped if the daemon is stopping.
+    pub fn ask(&self, job: Job) {
+        let _ = self.keeper.send(job);
+    }
+
+    /// Takes note of a fault, and quarantines the device if it was to blame.
+    pub fn report(&self, fault: &Fault) {
+        let (Fault::Device(cause) | Fault::Runaway(cause)) = fault else { return };
+        warn!("{} fault: {cause}", self.backend);
+        self.counters.lock().fault(cause);
+        // The CPU is what everything falls back to, so it stays in use whatever happens.
+        if self.backend != Backend::Cpu {
+            self.change(|health| {
+                if let State::Ready = health.state {
+                    health.state = State::Quarantined(Decline::new("quarantined", cause).into());
+                    self.ask(Job::Recover);
+                }
+            });
+        }
+    }
+
+    pub fn copy_key(&self, device: &Device, need: CopyNeed) -> CopyKey {
+        CopyKey { backend: self.backend, opening: device.opening, layout: need.layout }
+    }
+
+    /// The device's copy of a weight, built now unless it exists or was lately refused.
+    pub fn build_copy(
+        &self,
+        device: &Device,
+        weight: &Weight,
+        need: CopyNeed,
+        store: &Store,
+        host: &Host,
+    ) -> Result<Arc<Copy>, Arc<Decline>> {
+        let (key, _one_at_a_time) = (self.copy_key(device, need), self.building.lock());
+        match weight.want_copy(key) {
+            Wanted::Ready(copy) => return Ok(copy),
+            Wanted::Refused(why) => return Err(why),
+            Wanted::Missing | Wanted::Building => {}
+        }
+        let key_name = if self.backend == Backend::Npu { "npu.memory" } else { "limits.memory" };
+        let capacity =
+            Limit::Bytes(key_name, device.driver.describe().copy_capacity.unwrap_or(usize::MAX));
+        let built = store
+            .charge_copy(self.backend, need.bytes, &self.copy_bytes, capacity)
+            .and_then(|_charges| {
+                let _in_use = self.in_use.read();
+                let data = contain(|| device.driver.prepare(&weight.master, need.layout, host));
+                let data = data.inspect_err(|fault| self.report(fault));
+                Ok(Arc::new(Copy {
+                    data: data.map_err(|fault| Decline::new("copy-failed", fault.to_string()))?,
+                    _charges,
+                }))
+            });
+        let built = built.map_err(Arc::new);
+        weight.settle_copy(key, built.clone());
+        built
+    }
+
+    fn change(&self, change: impl FnOnce(&mut Health)) {
+        change(&mut self.health.lock());
+        self.changes.fetch_add(1, Relaxed);
+        self.health_changed.notify_all();
+    }
+}
+
+/// Turns a driver's panic into a fault.
+pub fn contain<T>(work: impl FnOnce() -> Result<T, Fault>) -> Result<T, Fault> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+        let message =
+            panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
+        Err(Fault::Device(format!(
+            "a bug in Ork caused a panic: {}",
+            message.unwrap_or("no message")
+        )))
+    })
+}

@@ -1,0 +1,100 @@
+//! `ork-daemon`: runs the daemon as a process, under systemd or by hand.
+
+mod args;
+mod log;
+
+use std::os::fd::FromRawFd;
+use std::os::unix::net::UnixListener;
+use std::path::Path;
+use std::process::ExitCode;
+use std::sync::mpsc;
+use std::thread;
+use std::time::Duration;
+
+use anyhow::Result;
+use args::Args;
+use clap::Parser;
+use nix::sys::prctl;
+use ork_daemon::{Config, ConfigError, Daemon, Devices};
+use ork_protocol::DEFAULT_SOCKET;
+use sd_notify::NotifyState;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+use tracing::{error, info};
+
+fn main() -> ExitCode {
+    run(&Args::parse()).map_or_else(
+        |error| {
+            eprintln!("ork-daemon: {error}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+fn run(args: &Args) -> Result<()> {
+    let config = load_config(args)?;
+    if args.check_config {
+        println!("the configuration is valid");
+        return Ok(());
+    }
+    let log = log::Log::start(config.log);
+    // A core dump would put every client's tensors on disk.
+    prctl::set_dumpable(false)?;
+    let signals = watch_signals()?;
+    let daemon = start(args, &config)?;
+    info!("listening on {}", daemon.socket().display());
+    notify(&[NotifyState::Ready]);
+
+    let watchdog = sd_notify::watchdog_enabled().map_or(Duration::MAX, |timeout| timeout / 3);
+    loop {
+        match signals.recv_timeout(watchdog) {
+            Ok(SIGHUP) => match load_config(args) {
+                Ok(config) => {
+                    daemon.reload(&config);
+                    log.set_level(config.log);
+                    info!("reloaded the configuration");
+                }
+                Err(cause) => error!("keeping the old configuration: {cause}"),
+            },
+            Ok(_) => break,
+            Err(_) if daemon.is_making_progress() => notify(&[NotifyState::Watchdog]),
+            Err(_) => error!("a device is stuck, so the watchdog goes unanswered"),
+        }
+    }
+    info!("stopping");
+    notify(&[NotifyState::Stopping]);
+    Ok(())
+}
+
+fn load_config(args: &Args) -> Result<Config, ConfigError> {
+    let default = Some(Path::new(Config::DEFAULT_PATH)).filter(|path| path.exists());
+    let mut config =
+        args.config.as_deref().or(default).map(Config::load).transpose()?.unwrap_or_default();
+    config.simulate.clone_from(&args.simulate);
+    Ok(config)
+}
+
+fn start(args: &Args, config: &Config) -> Result<Daemon> {
+    let inherited = sd_notify::listen_fds()?.next();
+    let devices = Devices::new(config)?;
+    let socket =
+        args.socket.as_deref().or(config.socket.as_deref()).unwrap_or(Path::new(DEFAULT_SOCKET));
+    Ok(match inherited {
+        // SAFETY: systemd passed the descriptor to this process, and nothing else takes it.
+        Some(fd) => Daemon::serve(unsafe { UnixListener::from_raw_fd(fd) }, devices, config)?,
+        None => Daemon::listen(socket, devices, config)?,
+    })
+}
+
+fn watch_signals() -> Result<mpsc::Receiver<i32>> {
+    let (mut signals, (sender, receiver)) =
+        (Signals::new([SIGHUP, SIGINT, SIGTERM])?, mpsc::channel());
+    thread::spawn(move || signals.forever().try_for_each(|signal| sender.send(signal)));
+    Ok(receiver)
+}
+
+/// Without systemd there is nobody to tell.
+fn notify(state: &[NotifyState]) {
+    let _ = sd_notify::notify(state);
+}

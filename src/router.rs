@@ -1,0 +1,193 @@
+//! Which device runs an operation: the healthy one with the cheapest plan whose weight is at hand.
+
+use std::collections::HashMap;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ork_driver_api::{Decline, Host, Plan, Residency, Shape};
+use ork_tensor::Backend;
+
+use crate::backend::{Device, Job, Lane};
+use crate::service::Service;
+use crate::store::{Copy, Wanted, Weight};
+
+/// Drivers keep their costs current, so a ranking is not trusted for long.
+const RANKING_LIFETIME: Duration = Duration::from_secs(1);
+const MAX_RANKINGS: usize = 1024;
+/// How long a request that names a backend waits for it to be opened and tested.
+const SETTLE: Duration = Duration::from_secs(60);
+
+/// Why some backends did not run an operation.
+pub type Declines<'a> = Vec<(&'a Lane, Arc<Decline>)>;
+
+pub struct Candidate<'a> {
+    pub lane: &'a Lane,
+    pub device: Arc<Device>,
+    pub plan: Plan,
+    pub only_by_name: Option<Arc<Decline>>,
+    /// What to say of it when a cheaper plan runs.
+    slower: Arc<Decline>,
+    passed_over: Option<Arc<Decline>>,
+}
+
+/// Every backend's answer for one shape.
+pub struct Ranking<'a> {
+    /// Cheapest first. Ties go to the NPU, then to Vulkan.
+    pub candidates: Vec<Rc<Candidate<'a>>>,
+    pub declines: Declines<'a>,
+}
+
+pub struct Route<'a> {
+    pub candidate: Rc<Candidate<'a>>,
+    pub copy: Option<Arc<Copy>>,
+}
+
+/// One session's router. It keeps its own cache, so that a warm call contends with nobody.
+pub struct Router<'a> {
+    service: &'a Service,
+    rankings: HashMap<Shape, Ranking<'a>>,
+    ranked_at: Instant,
+    health_changes: u64,
+}
+
+impl<'a> Ranking<'a> {
+    pub fn of(shape: &Shape, lanes: &'a [Lane]) -> Self {
+        let (mut candidates, mut declines) = (Vec::new(), Vec::new());
+        for lane in lanes {
+            match Candidate::all(shape, lane) {
+                Ok(plans) => candidates.extend(plans),
+                Err(why) => declines.push((lane, why)),
+            }
+        }
+        candidates.sort_by_key(|candidate| (candidate.only_by_name.is_some(), candidate.plan.cost));
+        Self { candidates: candidates.into_iter().map(Rc::new).collect(), declines }
+    }
+}
+
+impl<'a> Candidate<'a> {
+    /// The plan with a resident copy, and the one without if that is another.
+    fn all(shape: &Shape, lane: &'a Lane) -> Result<Vec<Self>, Arc<Decline>> {
+        let device = lane.device()?;
+        let resident = device.driver.plan(shape, Residency::Resident)?;
+        let per_call =
+            resident.copy.and_then(|_| device.driver.plan(shape, Residency::PerCall).ok());
+        let only_by_name = device.driver.describe().only_by_name.map(Arc::new);
+        let size = format!("{} {}x{}x{}", shape.weight.ty, shape.m, shape.weight.k, shape.weight.n);
+        let candidate = |plan: Plan| Self {
+            lane,
+            device: Arc::clone(&device),
+            plan,
+            only_by_name: only_by_name.clone(),
+            slower: Decline::new(
+                "slower",
+                format!("{size} would take about {:.1?} with {}", plan.cost, plan.tactic),
+            )
+            .into(),
+            passed_over: plan
+                .passed_over
+                .map(|why| Decline::new(why, format!("{size} ran with {}", plan.tactic)).into()),
+        };
+        Ok([resident].into_iter().chain(per_call).map(candidate).collect())
+    }
+}
+
+impl<'a> Router<'a> {
+    pub fn new(service: &'a Service) -> Self {
+        Self { service, rankings: HashMap::new(), ranked_at: Instant::now(), health_changes: 0 }
+    }
+
+    /// Finds a route, and adds to `declines` why each other backend is not it.
+    ///
+    /// A backend that is already in `declines` is passed by. One that is `named` is the only one
+    /// tried, and the caller waits for its copy of the weight.
+    pub fn route(
+        &mut self,
+        shape: &Shape,
+        weight: &Arc<Weight>,
+        named: Option<Backend>,
+        declines: &mut Declines<'a>,
+    ) -> Option<Route<'a>> {
+        let (service, now) = (self.service, Instant::now());
+        if let Some(backend) = named {
+            service.lane(backend).settle(now + SETTLE);
+        }
+        weight.note_use(now);
+        let ranking = self.ranking(shape, now);
+        let failed = declines.len();
+        let is_eligible = |lane: &Lane, declines: &Declines| {
+            named.is_none_or(|backend| backend == lane.backend) && !has(&declines[..failed], lane)
+        };
+        for (lane, why) in &ranking.declines {
+            if is_eligible(lane, declines) {
+                declines.push((lane, Arc::clone(why)));
+            }
+        }
+        let mut route = None;
+        for candidate in &ranking.candidates {
+            let lane = candidate.lane;
+            if !is_eligible(lane, declines) {
+                continue;
+            }
+            let why = match (&candidate.only_by_name, &route) {
+                (Some(why), _) if named.is_none() => Arc::clone(why),
+                (_, Some(Route { candidate: chosen, .. }))
+                    if chosen.lane.backend == lane.backend =>
+                {
+                    continue;
+                }
+                (_, Some(_)) => Arc::clone(&candidate.slower),
+                (_, None) => match find_copy(service, candidate, weight, named.is_some()) {
+                    Err(why) => why,
+                    Ok(copy) => {
+                        route = Some(Route { candidate: Rc::clone(candidate), copy });
+                        declines.extend(candidate.passed_over.clone().map(|why| (lane, why)));
+                        continue;
+                    }
+                },
+            };
+            if !has(declines, lane) {
+                declines.push((lane, why));
+            }
+        }
+        route
+    }
+
+    fn ranking(&mut self, shape: &Shape, now: Instant) -> &Ranking<'a> {
+        let lanes = &self.service.lanes;
+        let health_changes = lanes.iter().map(Lane::changes).sum();
+        let is_stale =
+            health_changes != self.health_changes || now - self.ranked_at > RANKING_LIFETIME;
+        if is_stale || self.rankings.len() >= MAX_RANKINGS {
+            self.rankings.clear();
+            (self.ranked_at, self.health_changes) = (now, health_changes);
+        }
+        self.rankings.entry(*shape).or_insert_with(|| Ranking::of(shape, lanes))
+    }
+}
+
+fn has(declines: &[(&Lane, Arc<Decline>)], lane: &Lane) -> bool {
+    declines.iter().any(|(other, _)| other.backend == lane.backend)
+}
+
+/// The copy that a plan needs, if any. A missing one is built now, or else in the background.
+fn find_copy(
+    service: &Service,
+    candidate: &Candidate,
+    weight: &Arc<Weight>,
+    wait: bool,
+) -> Result<Option<Arc<Copy>>, Arc<Decline>> {
+    let Candidate { lane, device, plan, .. } = candidate;
+    let Some(need) = plan.copy else { return Ok(None) };
+    match weight.want_copy(lane.copy_key(device, need)) {
+        Wanted::Ready(copy) => return Ok(Some(copy)),
+        Wanted::Refused(why) => return Err(why),
+        _ if wait => {
+            let host = Host::uninterrupted(service.cpu.workers());
+            return lane.build_copy(device, weight, need, &service.store, &host).map(Some);
+        }
+        Wanted::Missing => lane.ask(Job::Build(Arc::downgrade(weight), need)),
+        Wanted::Building => {}
+    }
+    Err(Decline::new("copy-pending", "its copy of the weight is still being built").into())
+}

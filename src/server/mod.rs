@@ -1,0 +1,95 @@
+//! The control plane: accepts clients and keeps house. No request passes through it.
+
+mod socket;
+
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use std::{io, thread};
+
+use ork_protocol::Channel;
+use parking_lot::Mutex;
+pub use socket::bind;
+use tokio::sync::oneshot;
+use tracing::warn;
+
+use crate::service::Service;
+use crate::session::{self, Admission};
+
+const TIDY_EVERY: Duration = Duration::from_secs(2);
+
+/// The thread that accepts clients, until dropped.
+pub struct Server {
+    running: Option<(oneshot::Sender<()>, thread::JoinHandle<()>)>,
+    heartbeat: Arc<Mutex<Instant>>,
+}
+
+impl Server {
+    pub fn start(service: Arc<Service>, listener: UnixListener) -> io::Result<Self> {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        listener.set_nonblocking(true)?;
+        let listener = runtime.block_on(async { tokio::net::UnixListener::from_std(listener) })?;
+        let (stop, stopped) = oneshot::channel();
+        let heartbeat = Arc::new(Mutex::new(Instant::now()));
+        let beat = Arc::clone(&heartbeat);
+        let serve = async move {
+            tokio::select! {
+                () = accept_clients(&service, &listener) => {}
+                () = keep_house(&service, &beat) => {}
+                _ = stopped => {}
+            }
+        };
+        let thread = thread::Builder::new()
+            .name("ork-control".into())
+            .spawn(move || runtime.block_on(serve))?;
+        Ok(Self { running: Some((stop, thread)), heartbeat })
+    }
+
+    /// How long since the loop last came round.
+    pub fn silent_for(&self) -> Duration {
+        self.heartbeat.lock().elapsed()
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        if let Some((stop, thread)) = self.running.take() {
+            drop(stop);
+            let _ = thread.join();
+        }
+    }
+}
+
+async fn accept_clients(service: &Arc<Service>, listener: &tokio::net::UnixListener) {
+    loop {
+        if let Err(error) =
+            listener.accept().await.and_then(|(socket, _)| admit(service, socket.into_std()?))
+        {
+            warn!("cannot accept a client: {error}");
+            // Descriptors or threads have run out, and trying again at once would spin.
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+    }
+}
+
+fn admit(service: &Arc<Service>, socket: UnixStream) -> io::Result<()> {
+    let socket = Arc::new(socket);
+    match Admission::new(service, &socket) {
+        Ok(admission) => {
+            socket.set_nonblocking(false)?;
+            thread::Builder::new()
+                .name("ork-session".into())
+                .spawn(move || session::serve(&admission))?;
+        }
+        Err(refusal) => session::turn_away(service, &mut Channel::new(socket), refusal),
+    }
+    Ok(())
+}
+
+async fn keep_house(service: &Service, heartbeat: &Mutex<Instant>) {
+    loop {
+        tokio::time::sleep(TIDY_EVERY).await;
+        service.tidy();
+        *heartbeat.lock() = Instant::now();
+    }
+}

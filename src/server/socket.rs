@@ -1,0 +1,31 @@
+//! The listening socket's file.
+
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
+
+use crate::StartError;
+
+/// Listens at `path`, for its owner and group. A socket that nobody listens on is replaced.
+///
+/// The directory is never removed or replaced, since containers have it mounted.
+pub fn bind(path: &Path) -> Result<UnixListener, StartError> {
+    let failed = |error| StartError::Listen { path: path.into(), error };
+    match UnixStream::connect(path) {
+        Ok(_) => return Err(StartError::AlreadyRunning(path.into())),
+        Err(error) if error.kind() == io::ErrorKind::ConnectionRefused && is_socket(path) => {
+            fs::remove_file(path).map_err(failed)?;
+        }
+        Err(_) => {}
+    }
+    path.parent().map_or(Ok(()), fs::create_dir_all).map_err(failed)?;
+    let listener = UnixListener::bind(path).map_err(failed)?;
+    fs::set_permissions(path, Permissions::from_mode(0o660)).map_err(failed)?;
+    Ok(listener)
+}
+
+fn is_socket(path: &Path) -> bool {
+    fs::symlink_metadata(path).is_ok_and(|metadata| metadata.file_type().is_socket())
+}

@@ -1,0 +1,108 @@
+//! The state that all of a daemon's threads share.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use ork_cpu::Cpu;
+use ork_tensor::Backend;
+use parking_lot::{Mutex, RwLock};
+
+use crate::backend::Lane;
+use crate::memory::SystemMemory;
+use crate::quota::{Limit, Meter, User, to_usize};
+use crate::session::Peer;
+use crate::store::Store;
+use crate::{Board, Config, Limits};
+
+pub struct Service {
+    pub board: Board,
+    pub started: Instant,
+    pub cpu: Arc<Cpu>,
+    pub store: Arc<Store>,
+    /// The NPU's, Vulkan's and the CPU's.
+    pub lanes: [Lane; 3],
+    pub sessions: Meter,
+    pub region_bytes: Meter,
+    pub refusals: AtomicU64,
+    pub peers: Mutex<BTreeMap<u64, Arc<Peer>>>,
+    users: Mutex<HashMap<u32, Weak<User>>>,
+    limits: RwLock<Limits>,
+    memory_capacity: usize,
+    next_id: AtomicU64,
+    stopping: AtomicBool,
+}
+
+impl Service {
+    pub fn new(config: &Config, board: Board, lanes: [Lane; 3]) -> Self {
+        let cpu = Arc::new(Cpu::new(config.cpu.threads));
+        let memory = SystemMemory::new(Path::new("/"));
+        let service = Self {
+            board,
+            started: Instant::now(),
+            memory_capacity: memory.capacity,
+            store: Store::new(Arc::clone(&cpu), memory),
+            cpu,
+            lanes,
+            sessions: Meter::default(),
+            region_bytes: Meter::default(),
+            refusals: AtomicU64::new(0),
+            peers: Mutex::default(),
+            users: Mutex::default(),
+            limits: RwLock::default(),
+            next_id: AtomicU64::new(1),
+            stopping: AtomicBool::new(false),
+        };
+        service.set_limits(config.limits);
+        service
+    }
+
+    pub fn limits(&self) -> Limits {
+        *self.limits.read()
+    }
+
+    /// What is already over a new limit stays; only new requests are refused.
+    pub fn set_limits(&self, limits: Limits) {
+        self.store.set_budget(limits.memory.map_or(self.memory_capacity / 10 * 7, to_usize));
+        *self.limits.write() = limits;
+    }
+
+    pub fn region_limit(&self) -> Limit {
+        Limit::Bytes(
+            "limits.region_memory",
+            self.limits().region_memory.map_or(self.memory_capacity / 4, to_usize),
+        )
+    }
+
+    pub fn lane(&self, backend: Backend) -> &Lane {
+        self.lanes.iter().find(|lane| lane.backend == backend).expect("every backend has a lane")
+    }
+
+    pub fn user(&self, uid: u32) -> Arc<User> {
+        let mut users = self.users.lock();
+        users.retain(|_, user| user.strong_count() > 0);
+        let user = users.get(&uid).and_then(Weak::upgrade).unwrap_or_default();
+        users.insert(uid, Arc::downgrade(&user));
+        user
+    }
+
+    /// A number that is never given out again.
+    pub fn new_id(&self) -> u64 {
+        self.next_id.fetch_add(1, Relaxed)
+    }
+
+    pub fn tidy(&self) {
+        self.store.tidy(Duration::from_secs(self.limits().keep_idle_seconds.into()));
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.stopping.load(Relaxed)
+    }
+
+    pub fn begin_stopping(&self) {
+        self.stopping.store(true, Relaxed);
+    }
+}

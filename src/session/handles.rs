@@ -1,0 +1,200 @@
+//! The regions and weights that one session holds, and their cost against its user's quotas.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::os::fd::{AsFd, OwnedFd};
+use std::ptr::NonNull;
+
+use ork_driver_api::DmaBufRange;
+use ork_protocol::{Access, ErrorKind, MAX_CHUNK_BYTES, Refusal, RegionId, SharedMemory, WeightId};
+use ork_tensor::WeightSpec;
+
+use super::Peer;
+use crate::quota::{Charge, Limit};
+use crate::service::Service;
+use crate::store::{Held, Loading};
+
+/// Handles count up from 1 within the session, and are never given out twice.
+pub struct Handles<'a> {
+    service: &'a Service,
+    peer: &'a Peer,
+    last: u64,
+    regions: BTreeMap<u64, Region<'a>>,
+    weights: BTreeMap<u64, (WeightState, [Charge; 3])>,
+}
+
+enum WeightState {
+    Loading(Box<Loading>),
+    Ready(Held),
+}
+
+pub struct Region<'a> {
+    memory: SharedMemory,
+    /// A memfd's descriptor is closed at once, so only dma-bufs cost one.
+    dma_buf: Option<DmaBuf<'a>>,
+    _charges: [Charge; 4],
+}
+
+struct DmaBuf<'a> {
+    id: u64,
+    fd: OwnedFd,
+    service: &'a Service,
+}
+
+impl<'a> Handles<'a> {
+    pub fn new(service: &'a Service, peer: &'a Peer) -> Self {
+        Self { service, peer, last: 0, regions: BTreeMap::new(), weights: BTreeMap::new() }
+    }
+
+    pub fn register(&mut self, fd: OwnedFd) -> Result<RegionId, Refusal> {
+        let (service, user, limits) =
+            (self.service, &self.peer.user, self.service.limits().per_user);
+        let memory = SharedMemory::map(&fd).map_err(|error| ErrorKind::Invalid.because(error))?;
+        let size = memory.size();
+        let _charges = [
+            user.regions.charge(1, Limit::Count("limits.per_user.regions", limits.regions))?,
+            user.region_bytes.charge(
+                size,
+                Limit::optional_bytes("limits.per_user.region_memory", limits.region_memory),
+            )?,
+            service.region_bytes.charge(size, service.region_limit())?,
+            self.peer.region_bytes.add(size),
+        ];
+        let dma_buf = memory.is_dma_buf().then(|| DmaBuf { id: service.new_id(), fd, service });
+        self.last += 1;
+        self.regions.insert(self.last, Region { memory, dma_buf, _charges });
+        Ok(RegionId(self.last))
+    }
+
+    pub fn unregister(&mut self, RegionId(id): RegionId) -> Result<(), Refusal> {
+        self.regions.remove(&id).map(drop).ok_or_else(|| unknown("region", id))
+    }
+
+    pub fn region(&self, RegionId(id): RegionId) -> Result<&Region<'a>, Refusal> {
+        self.regions.get(&id).ok_or_else(|| unknown("region", id))
+    }
+
+    pub fn reserve(&mut self, spec: WeightSpec) -> Result<WeightId, Refusal> {
+        let (user, limits, size) = (&self.peer.user, self.service.limits().per_user, spec.bytes());
+        let charges = [
+            user.weights.charge(1, Limit::Count("limits.per_user.weights", limits.weights))?,
+            user.weight_bytes.charge(
+                size,
+                Limit::optional_bytes("limits.per_user.weight_memory", limits.weight_memory),
+            )?,
+            self.peer.weight_bytes.add(size),
+        ];
+        let loading = Box::new(self.service.store.reserve(spec)?);
+        self.last += 1;
+        self.weights.insert(self.last, (WeightState::Loading(loading), charges));
+        Ok(WeightId(self.last))
+    }
+
+    pub fn write(
+        &mut self,
+        WeightId(id): WeightId,
+        region: RegionId,
+        offset: usize,
+        len: usize,
+    ) -> Result<(), Refusal> {
+        if len > MAX_CHUNK_BYTES {
+            return Err(ErrorKind::Limit.because(format!(
+                "a write of {len} bytes is over the limit of {MAX_CHUNK_BYTES}"
+            )));
+        }
+        let region = self.region(region)?;
+        region.acquire();
+        // Hashed and packed from one private copy, so that the identity is always of what is stored.
+        let rows = region.copy(region.range(offset, len)?);
+        match self.weights.get_mut(&id).ok_or_else(|| unknown("weight", id))? {
+            (WeightState::Loading(loading), _) => loading.push(&rows)?,
+            _ => {
+                return Err(
+                    ErrorKind::Invalid.because(format!("weight {id} already has all its rows"))
+                );
+            }
+        }
+        let finished = self.weights.remove(&id).map(|(state, charges)| match state {
+            WeightState::Loading(loading) if loading.is_complete() => {
+                (id, (WeightState::Ready(loading.finish()), charges))
+            }
+            state => (id, (state, charges)),
+        });
+        self.weights.extend(finished);
+        Ok(())
+    }
+
+    pub fn release(&mut self, WeightId(id): WeightId) -> Result<(), Refusal> {
+        self.weights.remove(&id).map(drop).ok_or_else(|| unknown("weight", id))
+    }
+
+    pub fn weight(&self, WeightId(id): WeightId) -> Result<&Held, Refusal> {
+        match self.weights.get(&id).ok_or_else(|| unknown("weight", id))? {
+            (WeightState::Ready(held), _) => Ok(held),
+            _ => {
+                Err(ErrorKind::Invalid
+                    .because(format!("weight {id} has not received all its rows")))
+            }
+        }
+    }
+}
+
+impl Region<'_> {
+    pub fn range(&self, offset: usize, len: usize) -> Result<Range<usize>, Refusal> {
+        let size = self.memory.size();
+        let end = offset.checked_add(len).filter(|&end| end <= size);
+        let outside = || {
+            ErrorKind::Invalid
+                .because(format!("{len} bytes at offset {offset} lie outside a region of {size}"))
+        };
+        Ok(offset..end.ok_or_else(outside)?)
+    }
+
+    /// The first byte of a range that [`Region::range`] gave.
+    pub fn start_of(&self, range: &Range<usize>) -> NonNull<u8> {
+        assert!(range.start <= range.end && range.end <= self.memory.size());
+        // SAFETY: the range lies in the mapping.
+        unsafe { self.memory.start().add(range.start) }
+    }
+
+    pub fn dma_buf_at(&self, offset: usize) -> Option<DmaBufRange<'_>> {
+        let DmaBuf { id, fd, .. } = self.dma_buf.as_ref()?;
+        Some(DmaBufRange { id: *id, fd: fd.as_fd(), len: self.memory.size(), offset })
+    }
+
+    /// Makes a dma-buf fit for the CPU to read, whether the client or a device wrote it last.
+    pub fn acquire(&self) {
+        // Dropping stale lines would also drop the client's unsynced writes, so those go out first.
+        self.publish();
+        self.sync(Access::Begin);
+    }
+
+    /// Makes what the CPU wrote to a dma-buf visible to devices.
+    pub fn publish(&self) {
+        self.sync(Access::End);
+    }
+
+    /// An exporter that refuses has no cache to keep in step.
+    fn sync(&self, access: Access) {
+        if let Some(dma_buf) = &self.dma_buf {
+            let _ = access.sync(dma_buf.fd.as_fd());
+        }
+    }
+
+    fn copy(&self, range: Range<usize>) -> Vec<u8> {
+        // SAFETY: the range lies in the mapping, and the bytes are only copied.
+        unsafe { std::slice::from_raw_parts(self.start_of(&range).as_ptr(), range.len()) }.to_vec()
+    }
+}
+
+impl Drop for DmaBuf<'_> {
+    fn drop(&mut self) {
+        for device in self.service.lanes.iter().filter_map(|lane| lane.health().device) {
+            device.driver.forget_dma_buf(self.id);
+        }
+    }
+}
+
+fn unknown(kind: &str, id: u64) -> Refusal {
+    ErrorKind::Invalid.because(format!("this session has no {kind} {id}"))
+}

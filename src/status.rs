@@ -1,0 +1,129 @@
+//! Answers to `status`, `explain` and `self_test`.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, mpsc};
+
+use ork_driver_api::{Decline, Description, Shape};
+use ork_protocol::{
+    BackendStatus, Candidate, Declined, Explanation, MemoryStatus, SelfTestReport, SelfTestStep,
+    Status,
+};
+
+use crate::backend::{Health, Job, Lane, State};
+use crate::router::Ranking;
+use crate::service::Service;
+
+pub fn status(service: &Service) -> Status {
+    let census = service.store.census();
+    Status {
+        version: env!("CARGO_PKG_VERSION").into(),
+        board: service.board.name.clone(),
+        uptime_seconds: service.started.elapsed().as_secs_f64(),
+        threads: service.cpu.workers().threads(),
+        backends: service.lanes.iter().map(backend_status).collect(),
+        clients: service.peers.lock().values().map(|peer| peer.status()).collect(),
+        memory: MemoryStatus {
+            budget_bytes: service.store.budget(),
+            used_bytes: service.store.used(),
+            weights: census.weights,
+            weight_bytes: census.bytes,
+            idle_bytes: census.idle_bytes,
+            region_bytes: service.region_bytes.used(),
+        },
+        refusals: service.refusals.load(Relaxed),
+    }
+}
+
+pub fn explain(service: &Service, shape: &Shape) -> Explanation {
+    let ranking = Ranking::of(shape, &service.lanes);
+    let candidates = ranking.candidates.iter().map(|candidate| Candidate {
+        backend: candidate.lane.backend,
+        tactic: candidate.plan.tactic.into(),
+        seconds: candidate.plan.cost.as_secs_f64(),
+        simulated: candidate.device.simulated,
+        copy_bytes: candidate.plan.copy.map_or(0, |need| need.bytes),
+        only_by_name: candidate.only_by_name.is_some(),
+        facts: candidate.device.driver.explain(shape, &candidate.plan),
+    });
+    Explanation { candidates: candidates.collect(), declined: declined(&ranking.declines) }
+}
+
+pub fn self_test(service: &Service) -> Vec<SelfTestReport> {
+    // One after another, so that no device's timings disturb another's.
+    let test = |lane: &Lane| {
+        let (done, wait) = mpsc::channel();
+        lane.ask(Job::SelfTest(done));
+        let _ = wait.recv();
+        self_test_report(lane)
+    };
+    service.lanes.iter().map(test).collect()
+}
+
+pub fn declined(declines: &[(&Lane, Arc<Decline>)]) -> Vec<Declined> {
+    let declined = |(lane, why): &(&Lane, Arc<Decline>)| Declined {
+        backend: lane.backend,
+        clause: why.clause.into(),
+        detail: why.detail.clone(),
+    };
+    declines.iter().map(declined).collect()
+}
+
+fn backend_status(lane: &Lane) -> BackendStatus {
+    let (health, counters) = (lane.health(), lane.counters.lock().clone());
+    let Description { device, simulated, only_by_name, facts, .. } = describe(&health);
+    let (state, reason) = match &health.state {
+        State::Starting => ("starting", None),
+        State::Ready => ("ready", only_by_name.as_ref()),
+        State::Testing => ("testing", None),
+        State::Quarantined(why) => ("quarantined", Some(&**why)),
+        State::Unavailable(why) => ("unavailable", Some(&**why)),
+    };
+    BackendStatus {
+        name: lane.backend,
+        state: state.into(),
+        reason: reason.map(Decline::to_string),
+        device,
+        simulated,
+        ops: counters.tactics.iter().map(|tactic| tactic.calls).sum(),
+        arithmetic: counters.tactics.iter().fold(0.0, |sum, tactic| sum + tactic.arithmetic),
+        queued: lane.turnstile.queued(),
+        faults: counters.faults,
+        fallbacks: counters.fallbacks,
+        copy_bytes: lane.copy_bytes.used(),
+        declines: counters.declines(),
+        last_fault: counters.last_fault,
+        tactics: counters.tactics,
+        facts,
+    }
+}
+
+fn self_test_report(lane: &Lane) -> SelfTestReport {
+    let health = lane.health();
+    let Description { device, simulated, mut facts, .. } = describe(&health);
+    facts.extend(health.self_test.facts.clone());
+    let (outcome, reason) = match (&health.state, &health.self_test.failure) {
+        (State::Unavailable(why), _) => ("unavailable", Some(why.to_string())),
+        (State::Quarantined(why), _) => ("failed", Some(why.to_string())),
+        (_, Some(failure)) => ("failed", Some(failure.clone())),
+        (_, None) => ("passed", None),
+    };
+    let steps = health.self_test.steps.iter().cloned();
+    let steps = steps.map(|step| SelfTestStep {
+        name: step.name,
+        outcome: step.outcome,
+        detail: step.detail,
+    });
+    SelfTestReport {
+        backend: lane.backend,
+        outcome: outcome.into(),
+        reason,
+        device,
+        simulated,
+        steps: steps.collect(),
+        facts,
+    }
+}
+
+fn describe(health: &Health) -> Description {
+    health.device.as_ref().map(|device| device.driver.describe()).unwrap_or_default()
+}

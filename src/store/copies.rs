@@ -1,0 +1,159 @@
+//! The devices' own copies of weights, which are only a cache.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ork_driver_api::{Decline, DeviceCopy};
+use ork_tensor::Backend;
+
+use super::{Store, Weight};
+use crate::quota::{Charge, Limit, Meter};
+
+/// A copy gives way to another only once its weight has gone unused for this long. So a model that
+/// is larger than the budget keeps the copies it got first, and does not thrash.
+const STALE: Duration = Duration::from_secs(60);
+/// How long before a copy that could not be built is tried again.
+const RETRY: Duration = Duration::from_secs(10);
+
+/// Names one layout on one opening of a device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CopyKey {
+    pub backend: Backend,
+    pub opening: u64,
+    pub layout: u32,
+}
+
+pub struct Copy {
+    pub data: DeviceCopy,
+    pub _charges: [Charge; 2],
+}
+
+/// What a plan finds when it wants a copy.
+pub enum Wanted {
+    Ready(Arc<Copy>),
+    /// Nobody has asked lately. The caller should have it built.
+    Missing,
+    Building,
+    Refused(Arc<Decline>),
+}
+
+enum Slot {
+    Ready(Arc<Copy>),
+    Building,
+    Refused(Arc<Decline>, Instant),
+}
+
+pub struct Usage {
+    last_used: Instant,
+    slots: Vec<(CopyKey, Slot)>,
+}
+
+impl Default for Usage {
+    fn default() -> Self {
+        Self { last_used: Instant::now(), slots: Vec::new() }
+    }
+}
+
+impl Usage {
+    fn set(&mut self, key: CopyKey, slot: Slot) {
+        self.slots.retain(|(other, _)| *other != key);
+        self.slots.push((key, slot));
+    }
+}
+
+impl Weight {
+    pub fn note_use(&self, now: Instant) {
+        self.usage.lock().last_used = now;
+    }
+
+    /// After `Missing`, others are told `Building` until [`Weight::settle_copy`].
+    pub fn want_copy(&self, key: CopyKey) -> Wanted {
+        let mut usage = self.usage.lock();
+        match usage.slots.iter().find(|(other, _)| *other == key) {
+            Some((_, Slot::Ready(copy))) => Wanted::Ready(Arc::clone(copy)),
+            Some((_, Slot::Building)) => Wanted::Building,
+            Some((_, Slot::Refused(why, when))) if when.elapsed() < RETRY => {
+                Wanted::Refused(Arc::clone(why))
+            }
+            _ => {
+                usage.set(key, Slot::Building);
+                Wanted::Missing
+            }
+        }
+    }
+
+    pub fn settle_copy(&self, key: CopyKey, built: Result<Arc<Copy>, Arc<Decline>>) {
+        self.usage
+            .lock()
+            .set(key, built.map_or_else(|why| Slot::Refused(why, Instant::now()), Slot::Ready));
+    }
+
+    fn has_copy(&self, backend: Option<Backend>) -> bool {
+        let usage = self.usage.lock();
+        usage.slots.iter().any(|(key, slot)| key.is_on(backend) && matches!(slot, Slot::Ready(_)))
+    }
+
+    fn drop_copies(&self, backend: Option<Backend>) {
+        // Freeing may call into a kernel, so it happens after the lock is released.
+        let dropped: Vec<_> =
+            self.usage.lock().slots.extract_if(.., |(key, _)| key.is_on(backend)).collect();
+        drop(dropped);
+    }
+}
+
+impl CopyKey {
+    fn is_on(&self, backend: Option<Backend>) -> bool {
+        backend.is_none_or(|backend| backend == self.backend)
+    }
+}
+
+impl Store {
+    /// Takes a copy's memory from its device's capacity and from the budget.
+    pub fn charge_copy(
+        &self,
+        backend: Backend,
+        size: usize,
+        on_device: &Meter,
+        capacity: Limit,
+    ) -> Result<[Charge; 2], Decline> {
+        loop {
+            let refusal = match (on_device.charge(size, capacity), self.charge(size)) {
+                (Ok(device), Ok(budget)) => return Ok([device, budget]),
+                (Ok(_), Err(_)) if self.evict_idle(Duration::ZERO) => continue,
+                (Err(refusal), _) | (_, Err(refusal)) => refusal,
+            };
+            if !self.evict_copy(Some(backend), STALE) {
+                return Err(Decline::new("copy-budget", refusal.message));
+            }
+        }
+    }
+
+    pub fn drop_copies(&self, backend: Backend) {
+        self.weights().iter().for_each(|weight| weight.drop_copies(Some(backend)));
+    }
+
+    /// Lets every copy that is not there yet be asked for again.
+    pub fn forget_pending_copies(&self, backend: Backend) {
+        for weight in self.weights() {
+            weight
+                .usage
+                .lock()
+                .slots
+                .retain(|(key, slot)| key.backend != backend || matches!(slot, Slot::Ready(_)));
+        }
+    }
+
+    /// Drops the copies of the least recently used weight that is idle or has gone `unused`.
+    pub(super) fn evict_copy(&self, backend: Option<Backend>, unused: Duration) -> bool {
+        let last_used =
+            |weight: &Weight| (weight.holders.used() > 0).then(|| weight.usage.lock().last_used);
+        let weights = self.weights();
+        let victim = weights
+            .iter()
+            .filter(|weight| weight.has_copy(backend))
+            .min_by_key(|weight| last_used(weight));
+        let victim =
+            victim.filter(|weight| last_used(weight).is_none_or(|when| when.elapsed() >= unused));
+        victim.inspect(|weight| weight.drop_copies(backend)).is_some()
+    }
+}

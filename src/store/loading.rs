@@ -1,0 +1,137 @@
+//! A weight on its way in.
+
+use std::sync::Arc;
+
+use ork_cpu::Packer;
+use ork_driver_api::WeightSource;
+use ork_protocol::{ErrorKind, Refusal};
+use ork_tensor::WeightSpec;
+use parking_lot::Mutex;
+
+use super::{Digest, Held, Store, Weight};
+use crate::quota::{Charge, Meter};
+
+/// What a weight costs beside its master copy, so that tiny ones are not free.
+const OVERHEAD: usize = 512;
+
+/// A reservation, and the rows that have arrived for it.
+pub struct Loading {
+    store: Arc<Store>,
+    spec: WeightSpec,
+    charge: Charge,
+    _promise: Charge,
+    hasher: blake3::Hasher,
+    opening: Digest,
+    rows: usize,
+    sink: Sink,
+}
+
+enum Sink {
+    Empty,
+    /// Every row so far equals this weight's, so none has needed memory of its own.
+    Following(Arc<Weight>),
+    Packing(Packer),
+}
+
+impl Store {
+    /// Sets memory aside, at the cost of idle weights and devices' copies if need be.
+    pub fn reserve(self: &Arc<Self>, spec: WeightSpec) -> Result<Loading, Refusal> {
+        let size = self.cpu.packed_bytes(spec) + OVERHEAD;
+        let charge = loop {
+            match self.charge(size) {
+                Err(_) if size <= self.budget() && self.evict_any() => {}
+                result => break result?,
+            }
+        };
+        let mut hasher = blake3::Hasher::new();
+        hasher.update(format!("{spec}\0").as_bytes());
+        let (store, _promise) = (Arc::clone(self), self.promised.add(size));
+        Ok(Loading {
+            store,
+            spec,
+            charge,
+            _promise,
+            hasher,
+            opening: Digest::default(),
+            rows: 0,
+            sink: Sink::Empty,
+        })
+    }
+
+    fn twin(&self, opening: Digest) -> Option<Arc<Weight>> {
+        let index = self.index.lock();
+        index
+            .range((opening, [0; 32])..=(opening, [u8::MAX; 32]))
+            .find_map(|(_, weight)| weight.upgrade())
+    }
+}
+
+impl Loading {
+    /// Takes the next rows, which no client can change any more. A refusal changes nothing.
+    pub fn push(&mut self, rows: &[u8]) -> Result<(), Refusal> {
+        let (spec, row_bytes) = (self.spec, self.spec.row_bytes());
+        let missing = spec.bytes() - self.rows * row_bytes;
+        if rows.is_empty() || !rows.len().is_multiple_of(row_bytes) || rows.len() > missing {
+            let message = format!(
+                "cannot write {} bytes: the {spec} weight lacks {missing}, in rows of {row_bytes}",
+                rows.len()
+            );
+            return Err(ErrorKind::Invalid.because(message));
+        }
+        if let Sink::Empty = self.sink {
+            self.opening = self.hasher.clone().update(&rows[..row_bytes]).finalize().into();
+            self.sink = self.store.twin(self.opening).map_or(Sink::Empty, Sink::Following);
+        }
+        match &mut self.sink {
+            Sink::Following(twin) if read_rows(twin, self.rows, rows.len()) == rows => {}
+            Sink::Packing(packer) => packer.push(rows),
+            _ => {
+                let mut packer = self.start_packing()?;
+                packer.push(rows);
+                self.sink = Sink::Packing(packer);
+            }
+        }
+        self.hasher.update(rows);
+        self.rows += rows.len() / row_bytes;
+        Ok(())
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.rows == self.spec.rows()
+    }
+
+    /// The stored weight with these bytes, whoever loaded it first.
+    pub fn finish(self) -> Held {
+        let Self { store, spec, charge, hasher, opening, sink, .. } = self;
+        let master = match sink {
+            Sink::Packing(packer) => packer.finish(),
+            Sink::Following(twin) => return store.hold(twin),
+            Sink::Empty => unreachable!("a complete weight has at least one row"),
+        };
+        let (size, holders) = (store.cpu.packed_bytes(spec), Meter::default());
+        let ours =
+            Arc::new(Weight { master, size, holders, usage: Mutex::default(), _charge: charge });
+        let mut index = store.index.lock();
+        let entry = index.entry((opening, hasher.finalize().into())).or_default();
+        let first = entry.upgrade().unwrap_or(ours);
+        *entry = Arc::downgrade(&first);
+        store.hold(first)
+    }
+
+    /// A packer that holds the rows so far.
+    fn start_packing(&self) -> Result<Packer, Refusal> {
+        let mut packer =
+            self.store.cpu.packer(self.spec).map_err(|fault| ErrorKind::Limit.because(fault))?;
+        if let Sink::Following(twin) = &self.sink {
+            (0..self.rows)
+                .for_each(|row| packer.push(&read_rows(twin, row, self.spec.row_bytes())));
+        }
+        Ok(packer)
+    }
+}
+
+fn read_rows(weight: &Weight, first: usize, len: usize) -> Vec<u8> {
+    let mut rows = vec![0; len];
+    weight.master.read_rows(first, &mut rows);
+    rows
+}

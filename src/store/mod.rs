@@ -1,0 +1,147 @@
+//! The weights: each stored once whoever loads it, within one memory budget.
+
+mod copies;
+mod loading;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Deref;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+pub use copies::{Copy, CopyKey, Wanted};
+pub use loading::Loading;
+use ork_cpu::{Cpu, PackedWeight};
+use ork_protocol::{ErrorKind, Refusal};
+use parking_lot::Mutex;
+
+use crate::memory::SystemMemory;
+use crate::quota::{Charge, Limit, Meter, bytes};
+
+/// More than the tensors of any model, and far fewer than the mappings that a process may have.
+const MAX_IDLE: usize = 4096;
+
+type Digest = [u8; 32];
+
+/// Hashes of a weight's type, shape and first row, and of its type, shape and all its bytes.
+/// The second is the identity. The first finds a likely twin while the bytes are still arriving.
+type Key = (Digest, Digest);
+
+pub struct Store {
+    cpu: Arc<Cpu>,
+    memory: SystemMemory,
+    budget: AtomicUsize,
+    used: Meter,
+    /// The part of `used` that is reserved, which the system still counts as available.
+    promised: Meter,
+    index: Mutex<BTreeMap<Key, Weak<Weight>>>,
+    /// Keeps released weights alive, oldest first.
+    idle: Mutex<VecDeque<(Instant, Arc<Weight>)>>,
+}
+
+pub struct Weight {
+    pub master: PackedWeight,
+    size: usize,
+    holders: Meter,
+    usage: Mutex<copies::Usage>,
+    _charge: Charge,
+}
+
+/// A session's hold on a weight. The weight lingers after the last one goes.
+pub struct Held {
+    weight: Arc<Weight>,
+    store: Arc<Store>,
+    _holder: Charge,
+}
+
+/// Distinct weights, their bytes, and the bytes of those that nobody holds.
+pub struct Census {
+    pub weights: usize,
+    pub bytes: usize,
+    pub idle_bytes: usize,
+}
+
+impl Store {
+    pub fn new(cpu: Arc<Cpu>, memory: SystemMemory) -> Arc<Self> {
+        let (budget, used, promised, index, idle) = Default::default();
+        Arc::new(Self { cpu, memory, budget, used, promised, index, idle })
+    }
+
+    pub fn budget(&self) -> usize {
+        self.budget.load(Relaxed)
+    }
+
+    pub fn set_budget(&self, budget: usize) {
+        self.budget.store(budget, Relaxed);
+    }
+
+    pub fn used(&self) -> usize {
+        self.used.used()
+    }
+
+    pub fn census(&self) -> Census {
+        let weights = self.weights();
+        let idle = weights.iter().filter(|weight| weight.holders.used() == 0);
+        Census {
+            weights: weights.len(),
+            bytes: weights.iter().map(|weight| weight.size).sum(),
+            idle_bytes: idle.map(|weight| weight.size).sum(),
+        }
+    }
+
+    /// Forgets weights that have been idle for `keep`, and gives way if memory is short.
+    pub fn tidy(&self, keep: Duration) {
+        while self.evict_idle(keep) {}
+        while self.charge(0).is_err() && self.evict_any() {}
+        self.index.lock().retain(|_, weight| weight.strong_count() > 0);
+    }
+
+    fn weights(&self) -> Vec<Arc<Weight>> {
+        self.index.lock().values().filter_map(Weak::upgrade).collect()
+    }
+
+    /// Takes memory from the budget, if the machine has it too.
+    fn charge(&self, size: usize) -> Result<Charge, Refusal> {
+        let charge = self.used.charge(size, Limit::Bytes("limits.memory", self.budget()))?;
+        let headroom = self.memory.headroom().saturating_sub(self.promised.used());
+        if size >= headroom {
+            let (size, headroom) = (bytes(size), bytes(headroom));
+            return Err(ErrorKind::Limit
+                .because(format!("no room for {size} more: the machine has {headroom} to spare")));
+        }
+        Ok(charge)
+    }
+
+    /// Drops an idle weight, or failing that a device's copy, which is only a cache.
+    fn evict_any(&self) -> bool {
+        self.evict_idle(Duration::ZERO) || self.evict_copy(None, Duration::ZERO)
+    }
+
+    fn evict_idle(&self, older_than: Duration) -> bool {
+        let evicted = self.idle.lock().pop_front_if(|(since, _)| since.elapsed() >= older_than);
+        evicted.is_some()
+    }
+
+    fn hold(self: &Arc<Self>, weight: Arc<Weight>) -> Held {
+        Held { _holder: weight.holders.add(1), weight, store: Arc::clone(self) }
+    }
+}
+
+impl Deref for Held {
+    type Target = Arc<Weight>;
+
+    fn deref(&self) -> &Arc<Weight> {
+        &self.weight
+    }
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        let mut idle = self.store.idle.lock();
+        idle.push_back((Instant::now(), Arc::clone(&self.weight)));
+        if idle.len() > MAX_IDLE {
+            idle.pop_front();
+        }
+    }
+}

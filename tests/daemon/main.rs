@@ -1,0 +1,4 @@
+//! The daemon as its clients see it.
+
+mod products;
+mod support;

@@ -1,0 +1,118 @@
+//! An open device, ready for tasks. A lost one is replaced as a whole.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use ork_driver_api::{Decline, Fault, Host, Op, Task, WeightSource};
+use ork_tensor::WeightSpec;
+use parking_lot::Mutex;
+
+use crate::cost::Rates;
+use crate::gpu::{Caps, Gpu, Lanes, Pipelines};
+use crate::jobs::Cutter;
+use crate::kernel::Tile;
+use crate::round::{Transport, bytes_of};
+use crate::weights::{Panels, Resident};
+use crate::{Transfer, VulkanConfig};
+
+pub struct Engine {
+    lanes: Lanes,
+    transfer: Transfer,
+    pub rates: Mutex<Rates>,
+}
+
+/// What a [`DeviceCopy`](ork_driver_api::DeviceCopy) holds. It is made again on a new device.
+struct Copy(Mutex<Arc<Resident>>);
+
+impl Engine {
+    pub fn open(config: &VulkanConfig, cache_dir: Option<&Path>) -> Result<Self, Decline> {
+        let gpu = Gpu::open(config)?;
+        let pipelines = Pipelines::new(&gpu, cache_dir)
+            .map_err(|fault| Decline::new("driver-broken", fault.to_string()))?;
+        let staged = match config.transfer {
+            Transfer::Auto => gpu.caps.is_discrete(),
+            transfer => transfer != Transfer::Mapped,
+        };
+        let import_from = if config.transfer == Transfer::Imported { 0 } else { usize::MAX };
+        Ok(Self {
+            lanes: Lanes::new(gpu, pipelines, staged),
+            transfer: config.transfer,
+            rates: Mutex::new(Rates { import_from, ..Rates::UNMEASURED }),
+        })
+    }
+
+    pub fn caps(&self) -> &Caps {
+        &self.lanes.gpu.caps
+    }
+
+    /// Whether it is for the self-test to find out if importing pays.
+    pub fn may_import(&self) -> bool {
+        self.transfer == Transfer::Auto && self.lanes.staged && self.caps().imports
+    }
+
+    /// How a weight would lie on the device.
+    pub fn panels(&self, spec: WeightSpec) -> Result<Panels, Decline> {
+        let panels = Panels::of(spec)
+            .ok_or_else(|| Decline::new("weight-type", format!("no shader decodes {}", spec.ty)))?;
+        let needed = panels.bytes(1).max(crate::stage::Form::F32.pitch(spec.k));
+        match self.caps().max_buffer {
+            limit if needed > limit => Err(Decline::new(
+                "row-too-long",
+                format!(
+                    "K = {} needs a buffer of {needed} bytes, and the largest is {limit}",
+                    spec.k
+                ),
+            )),
+            _ => Ok(panels),
+        }
+    }
+
+    pub fn prepare(
+        &self,
+        weight: &dyn WeightSource,
+        host: &Host,
+    ) -> Result<ork_driver_api::DeviceCopy, Fault> {
+        Ok(Box::new(Copy(Mutex::new(self.upload(weight, host)?))))
+    }
+
+    fn upload(&self, weight: &dyn WeightSource, host: &Host) -> Result<Arc<Resident>, Fault> {
+        let panels = self.panels(weight.spec()).map_err(|decline| Fault::Memory(decline.detail))?;
+        Resident::upload(&self.lanes, weight, panels, host)
+    }
+
+    fn resident(&self, task: &Task, host: &Host) -> Result<Arc<Resident>, Fault> {
+        let Some(Copy(slot)) = task.copy.and_then(|copy| copy.downcast_ref()) else {
+            return Err(Fault::Device("a task came without its copy of the weight".into()));
+        };
+        let mut resident = slot.lock().clone();
+        if !resident.is_on(&self.lanes.gpu) {
+            resident = self.upload(task.weight, host)?;
+            *slot.lock() = resident.clone();
+        }
+        Ok(resident)
+    }
+
+    /// Runs tasks, with the `forced` tile if there is one.
+    pub fn run(&self, tasks: &mut [Task], forced: Option<Tile>, host: &Host) -> Result<(), Fault> {
+        let rates = *self.rates.lock();
+        let mut cutter = Cutter { caps: self.caps(), rates, forced, jobs: Vec::new() };
+        for (index, task) in tasks.iter_mut().enumerate() {
+            task.device_time = None;
+            cutter.add(index, task.op, task.shape.m, &self.resident(task, host)?);
+            if let Op::MatmulId { routes, .. } = task.op {
+                for row in (0..routes.ids.len()).filter(|&row| routes.ids[row] < 0) {
+                    // SAFETY: the task is borrowed exclusively.
+                    unsafe { bytes_of(&task.y, row, 0..task.shape.weight.n) }.fill(0);
+                }
+            }
+        }
+        let operand_bytes = cutter.operand_bytes();
+        Transport { lanes: &self.lanes, operand_bytes, import_from: rates.import_from }.run(
+            cutter.jobs,
+            tasks,
+            host,
+        )?;
+        self.lanes.pipelines.save();
+        Ok(())
+    }
+}

@@ -1,0 +1,173 @@
+//! A kernel with its tile and weight format: all that tells one pipeline from another.
+
+use std::fmt;
+
+use crate::gpu::{Caps, Matrix, Program, word};
+use crate::stage::Form;
+use crate::weights::{Format, GROUP};
+
+/// A shader, and how it is used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::EnumString)]
+#[strum(serialize_all = "kebab-case")]
+pub enum Method {
+    /// Cooperative matrices. Workers are subgroups, and take whole matrices.
+    Coopmat,
+    /// Tiles in shared memory. Workers are invocations.
+    Tiled,
+    /// A few rows of X against streamed weights. Workers are invocations.
+    Gemv,
+    /// `Gemv` for ternary weights, on coefficients staged in the place of X.
+    TernaryGemv,
+    /// Decodes rows.
+    Rows,
+}
+
+impl Method {
+    /// The name that clients see.
+    pub fn tactic(self) -> &'static str {
+        match self {
+            Self::Coopmat => "coopmat",
+            Self::Tiled => "tiled",
+            Self::Gemv | Self::TernaryGemv => "gemv",
+            Self::Rows => "rows",
+        }
+    }
+}
+
+/// How a workgroup shares out its block of Y.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Tile {
+    /// The shader.
+    pub method: Method,
+    /// Workers along M, N and K.
+    pub workers: [usize; 3],
+    /// What each worker takes along M and N.
+    pub each: [usize; 2],
+    /// Groups of 32 along K that are loaded at once.
+    pub depth: usize,
+    /// Steps that shared memory holds: with two, one barrier a step is enough.
+    pub stages: usize,
+}
+
+impl fmt::Display for Tile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { workers: [m, n, k], each: [each_m, each_n], depth, stages, .. } = self;
+        write!(f, "{m}x{n}x{k} workers of {each_m}x{each_n}, depth {depth}, {stages} stages")
+    }
+}
+
+/// A tile for one format on one device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Kernel {
+    pub tile: Tile,
+    pub format: Format,
+    /// What a worker takes at a time: 1x1x1 without cooperative matrices.
+    matrix: Matrix,
+    /// Invocations in a worker.
+    worker: usize,
+}
+
+impl Kernel {
+    /// The kernel, if the device can run it on `m` rows.
+    pub fn new(caps: &Caps, tile: Tile, format: Format, m: usize) -> Option<Self> {
+        let (matrix, worker) = match tile.method {
+            Method::Coopmat => (matrix_for(caps, format)?, caps.subgroup),
+            _ => (Matrix { m: 1, n: 1, k: 1 }, 1),
+        };
+        let kernel = Self { tile, format, matrix, worker };
+        let divides = match tile.method {
+            Method::Coopmat => {
+                (GROUP * tile.depth).is_multiple_of(matrix.k * tile.workers[2])
+                    && kernel.invocations().is_multiple_of(kernel.block()[1] / 4)
+            }
+            _ => true,
+        };
+        (divides
+            && m >= matrix.m
+            && Form::PADDING_CHUNKS.is_multiple_of(kernel.step_chunks())
+            && kernel.invocations() <= caps.invocations
+            && 16 * kernel.shared_chunks() <= caps.shared_bytes)
+            .then_some(kernel)
+    }
+
+    /// The rows and columns of Y that a workgroup computes.
+    pub fn block(&self) -> [usize; 2] {
+        let Tile { workers, each, .. } = self.tile;
+        [workers[0] * each[0] * self.matrix.m, workers[1] * each[1] * self.matrix.n]
+    }
+
+    /// The workgroups for `m` by `n` of Y. Neighbours in the first axis share their weights.
+    pub fn workgroups(&self, m: usize, n: usize) -> [usize; 2] {
+        let [block_m, block_n] = self.block();
+        [m.div_ceil(block_m), n.div_ceil(block_n)]
+    }
+
+    /// How it wants X.
+    pub fn form(&self) -> Form {
+        match self.tile.method {
+            _ if self.format.is_integer() => Form::I8,
+            Method::Coopmat => Form::ScaledF16,
+            Method::TernaryGemv => Form::TritCoefficients,
+            _ => Form::F32,
+        }
+    }
+
+    fn invocations(&self) -> usize {
+        self.tile.workers.iter().product::<usize>() * self.worker
+    }
+
+    /// The 16-byte chunks of a row of X in one step.
+    fn step_chunks(&self) -> usize {
+        self.tile.depth * GROUP * self.form().element_bytes() / 16
+    }
+
+    fn shared_chunks(&self) -> usize {
+        let Tile { method, workers, stages, .. } = self.tile;
+        let [block_m, block_n] = self.block();
+        match method {
+            Method::Coopmat => {
+                let spread = if self.matrix.k * self.form().element_bytes() == 8 { 2 } else { 1 };
+                let operands = stages * (block_m + block_n) * (self.step_chunks() * spread + 1);
+                operands.max(workers[0] * workers[2] * self.matrix.m * (block_n / 4 + 1))
+            }
+            Method::Tiled => (block_m + block_n) * self.step_chunks(),
+            Method::Gemv | Method::TernaryGemv => (workers[2] * block_m * block_n).div_ceil(4),
+            Method::Rows => 0,
+        }
+    }
+
+    pub fn program(&self, caps: &Caps) -> Program {
+        let Self { tile, format, matrix, .. } = *self;
+        let dot = format.is_integer() && caps.integer_dot;
+        let spirv = match tile.method {
+            Method::Coopmat if format.is_integer() => ork_shaders::COOPMAT_I8,
+            Method::Coopmat => ork_shaders::COOPMAT_F16,
+            Method::Tiled if dot => ork_shaders::TILED_DOT,
+            Method::Tiled => ork_shaders::TILED,
+            Method::Gemv if dot => ork_shaders::GEMV_DOT,
+            Method::Gemv | Method::TernaryGemv => ork_shaders::GEMV,
+            Method::Rows => ork_shaders::ROWS,
+        };
+        let constants = [
+            // job.glsl
+            &[self.invocations()][..],
+            &tile.workers,
+            &tile.each,
+            &[tile.depth, tile.stages],
+            // weights.glsl
+            &[format.coding as usize, format.scaling as usize, format.low_bits, format.high_bits],
+            &[format.zero, format.fine_groups, format.coarse_groups],
+            // gemv.comp
+            &[usize::from(tile.method == Method::TernaryGemv)],
+            // coopmat.comp
+            &[matrix.m, matrix.n, matrix.k, self.worker, self.shared_chunks()],
+        ];
+        let constants = constants.into_iter().flatten().copied().map(word).collect();
+        Program { spirv, constants, fixed_subgroups: tile.method == Method::Coopmat }
+    }
+}
+
+/// The device's cooperative matrices for this format, if it has any.
+pub fn matrix_for(caps: &Caps, format: Format) -> Option<Matrix> {
+    if format.is_integer() { caps.i8_matrix } else { caps.f16_matrix }
+}

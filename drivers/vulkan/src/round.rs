@@ -1,0 +1,268 @@
+//! Runs jobs. A round is as many as fit in one command buffer, which is usually the whole batch.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use ash::vk;
+use ork_driver_api::{Fault, Host, Output, Task};
+
+use crate::gpu::{Buffer, Dispatch, Export, Lane, Lanes, word};
+use crate::jobs::{Job, SLICE_SECONDS, Source};
+use crate::weights::{PANEL_ROWS, Panels};
+
+/// Where any device can start a binding.
+const ALIGNMENT: usize = 256;
+/// A share of copying that is worth waking a worker for.
+const COPY_BYTES: usize = 128 << 10;
+
+/// How a batch's operands travel.
+pub struct Transport<'a> {
+    pub lanes: &'a Lanes,
+    /// The most bytes of X, and of Y, in a round.
+    pub operand_bytes: usize,
+    /// Results of at least this size go straight into the client's memory.
+    pub import_from: usize,
+}
+
+/// A job with its place in a lane's buffers.
+struct Placed<'a> {
+    job: Job<'a>,
+    x: Range<usize>,
+    y: Range<usize>,
+    /// Whether it is the first in the round to use this X.
+    stages: bool,
+    /// Whether the device itself delivers its Y.
+    exported: bool,
+}
+
+/// A round that the device is working on.
+struct Flight<'a> {
+    lane: Lane,
+    round: Vec<Placed<'a>>,
+}
+
+impl Transport<'_> {
+    /// While the device works on one round, the host stages the next and collects the last.
+    pub fn run(&self, jobs: Vec<Job>, tasks: &mut [Task], host: &Host) -> Result<(), Fault> {
+        let mut flying = None;
+        for (index, round) in self.rounds(jobs).into_iter().enumerate() {
+            let go_on = if index == 0 { Ok(()) } else { host.checkpoint().map_err(Fault::from) };
+            let launched = go_on.and_then(|()| self.launch(round, tasks, host));
+            // Whatever fails, nothing returns while the device may write to an output unannounced.
+            let landed = flying.take().map_or(Ok(()), |flight| self.land(flight, tasks, host));
+            match (launched, landed) {
+                (Ok(flight), Ok(())) => flying = Some(flight),
+                (Ok(flight), Err(fault)) => return Err(abandon(flight, fault)),
+                (Err(_), Err(fault)) | (Err(fault), Ok(())) => return Err(fault),
+            }
+        }
+        flying.map_or(Ok(()), |flight| self.land(flight, tasks, host))
+    }
+
+    fn rounds<'a>(&self, jobs: Vec<Job<'a>>) -> Vec<Vec<Placed<'a>>> {
+        let mut rounds: Vec<Vec<Placed>> = Vec::new();
+        let (mut x_end, mut y_end, mut seconds) = (0, 0, 0.0);
+        for job in jobs {
+            let round = rounds.last().map_or(&[][..], Vec::as_slice);
+            let mut shared = round
+                .iter()
+                .find(|other| other.job.source.is_same(&job.source))
+                .map(|other| other.x.clone());
+            let x_bytes = if shared.is_some() { 0 } else { job.x_bytes() };
+            if !(1..Lane::DISPATCHES).contains(&round.len())
+                || (x_end + x_bytes).max(y_end + job.y_bytes()) > self.operand_bytes
+                || seconds + job.seconds > 2.0 * SLICE_SECONDS
+            {
+                rounds.push(Vec::new());
+                (x_end, y_end, seconds, shared) = (0, 0, 0.0, None);
+            }
+            let claim = |end: &mut usize, len: usize| {
+                let start = *end;
+                *end = (start + len).next_multiple_of(ALIGNMENT);
+                start..start + len
+            };
+            let stages = shared.is_none();
+            let x = shared.unwrap_or_else(|| claim(&mut x_end, job.x_bytes()));
+            let y = claim(&mut y_end, job.y_bytes());
+            seconds += job.seconds;
+            let round = rounds.last_mut().expect("the first job starts one");
+            round.push(Placed { job, x, y, stages, exported: false });
+        }
+        rounds
+    }
+
+    fn launch<'a>(
+        &self,
+        mut round: Vec<Placed<'a>>,
+        tasks: &[Task],
+        host: &Host,
+    ) -> Result<Flight<'a>, Fault> {
+        let mut lane = self.lanes.take()?;
+        let x_len = round.iter().map(|placed| placed.x.end).max().unwrap_or(0);
+        stage(&round, lane.upload(x_len)?, host);
+
+        let mut dispatches: Vec<Dispatch> = Vec::with_capacity(round.len());
+        for stretch in round.chunk_by_mut(same_tactic) {
+            let mut compiled = None;
+            let last = stretch.len() - 1;
+            for (index, Placed { job, x, y, exported, .. }) in stretch.iter_mut().enumerate() {
+                let pipeline = match compiled {
+                    Some((kernel, pipeline)) if kernel == job.kernel => pipeline,
+                    _ => self.lanes.pipelines.get(&job.kernel.program(&self.lanes.gpu.caps))?,
+                };
+                compiled = Some((job.kernel, pipeline));
+                let export = self.export(job, y.start, &tasks[job.task].y);
+                *exported = export.is_some();
+                lane.keep(job.weight.clone());
+                dispatches.push(Dispatch {
+                    pipeline,
+                    weights: job.weight.binding(&job.panels),
+                    x: x.clone(),
+                    y: y.clone(),
+                    push: push_constants(job),
+                    workgroups: job.workgroups().map(word),
+                    timed: index == last,
+                    export,
+                });
+            }
+        }
+        lane.submit_dispatches(dispatches)?;
+        Ok(Flight { lane, round })
+    }
+
+    /// The copies from the lane's Y, at `start`, into the client's. If the device will not take
+    /// that memory, the host copies as usual.
+    fn export(&self, job: &Job, start: usize, y: &Output) -> Option<Export> {
+        let gpu = &self.lanes.gpu;
+        if !(self.lanes.staged && gpu.caps.imports) || job.y_bytes() < self.import_from {
+            return None;
+        }
+        let (layout, size) = (y.layout(), 4 * job.columns.len());
+        let offset_of = |row: usize| row * layout.stride + 4 * job.columns.start;
+        let (first, last) = (offset_of(job.rows[0]), offset_of(*job.rows.last()?));
+        // SAFETY: a job's rows ascend, so the range is part of Y. `run` outlasts the device's use of
+        // it, or reports a runaway.
+        let (target, lead) =
+            unsafe { Buffer::import(gpu, y.as_mut_ptr().add(first), last + size - first) }.ok()?;
+        let mut regions: Vec<vk::BufferCopy> = Vec::new();
+        for (index, &row) in job.rows.iter().enumerate() {
+            let [src_offset, dst_offset, size] =
+                [start + index * job.y_pitch(), lead + offset_of(row) - first, size]
+                    .map(|n| n as u64);
+            match regions.last_mut() {
+                Some(run)
+                    if [run.src_offset, run.dst_offset].map(|at| at + run.size)
+                        == [src_offset, dst_offset] =>
+                {
+                    run.size += size;
+                }
+                _ => regions.push(vk::BufferCopy { src_offset, dst_offset, size }),
+            }
+        }
+        Some(Export { target, regions })
+    }
+
+    fn land(&self, flight: Flight, tasks: &mut [Task], host: &Host) -> Result<(), Fault> {
+        let Flight { mut lane, round } = flight;
+        let estimate = |jobs: &[Placed]| jobs.iter().map(|placed| placed.job.seconds).sum::<f64>();
+        let times = lane.wait(Duration::from_secs_f64(estimate(&round)))?;
+        // Jobs of one tactic overlap on the device, so they share its time by their estimates.
+        for (stretch, time) in round.chunk_by(same_tactic).zip(times) {
+            let whole = estimate(stretch);
+            for Placed { job, .. } in stretch {
+                *tasks[job.task].device_time.get_or_insert_default() +=
+                    time.mul_f64(job.seconds / whole);
+            }
+        }
+        collect(&round, lane.download()?, tasks, host);
+        self.lanes.put_back(lane);
+        Ok(())
+    }
+}
+
+/// Waits for a round whose results are no longer wanted, and returns the graver fault.
+fn abandon(mut flight: Flight, fault: Fault) -> Fault {
+    match flight.lane.wait(Duration::MAX) {
+        Err(runaway @ Fault::Runaway(_)) => runaway,
+        _ => fault,
+    }
+}
+
+fn same_tactic(a: &Placed, b: &Placed) -> bool {
+    a.job.kernel.tile.method.tactic() == b.job.kernel.tile.method.tactic()
+}
+
+/// The `Job` block of `shaders/glsl/job.glsl`.
+fn push_constants(job: &Job) -> [u32; 9] {
+    let Panels { groups, words, high_at, fine_at, coarse_at, magnitude_at, .. } = job.weight.panels;
+    let (m, n, x_pitch) = (job.rows.len(), job.panels.len() * PANEL_ROWS, job.source.pitch() / 16);
+    [m, n, groups, x_pitch, words, high_at, fine_at, coarse_at, magnitude_at].map(word)
+}
+
+fn stage(round: &[Placed], mut buffer: &mut [u8], host: &Host) {
+    let len = buffer.len();
+    let mut shares = Vec::new();
+    for Placed { job, x, .. } in round.iter().filter(|placed| placed.stages) {
+        let (out, rest) =
+            buffer.split_at_mut(x.len().next_multiple_of(ALIGNMENT).min(buffer.len()));
+        buffer = rest;
+        match &job.source {
+            Source::WeightRows(ids) => out[..x.len()].copy_from_slice(bytemuck::cast_slice(ids)),
+            Source::Activations { x, rows, form } => {
+                let pitch = job.source.pitch();
+                let count = COPY_BYTES.div_ceil(pitch);
+                let pieces = rows.chunks(count).zip(out.chunks_mut(count * pitch));
+                shares.extend(pieces.map(|(rows, out)| (x, *form, pitch, rows, out)));
+            }
+        }
+    }
+    share_out(host, len, shares, |(x, form, pitch, rows, out)| {
+        let mut scratch = Vec::new();
+        for (&row, out) in rows.iter().zip(out.chunks_mut(pitch)) {
+            form.write(x, row, out, &mut scratch);
+        }
+    });
+}
+
+fn collect(round: &[Placed], buffer: &[u8], tasks: &[Task], host: &Host) {
+    let (mut shares, mut len) = (Vec::new(), 0);
+    for Placed { job, y, .. } in round.iter().filter(|placed| !placed.exported) {
+        let count = COPY_BYTES.div_ceil(job.y_pitch());
+        let pieces = job.rows.chunks(count).zip(buffer[y.clone()].chunks(count * job.y_pitch()));
+        shares.extend(pieces.map(|(rows, results)| (job, &tasks[job.task].y, rows, results)));
+        len += y.len();
+    }
+    share_out(host, len, shares, |(job, y, rows, results)| {
+        for (&row, result) in rows.iter().zip(results.chunks(job.y_pitch())) {
+            // SAFETY: jobs cover disjoint parts of Y, and each row of a job is in one share.
+            let out = unsafe { bytes_of(y, row, job.columns.clone()) };
+            out.copy_from_slice(&result[..out.len()]);
+        }
+    });
+}
+
+/// Copying of `len` bytes in all, on the workers if it is enough to wake them for.
+fn share_out<T: Send>(host: &Host, len: usize, shares: Vec<T>, copy: impl Fn(T) + Sync) {
+    if len <= 2 * COPY_BYTES {
+        shares.into_iter().for_each(copy)
+    } else {
+        crate::for_each(host, shares, copy)
+    }
+}
+
+/// Part of a row of Y, which is i32 or f32.
+///
+/// # Safety
+/// As [`Output::segment_mut`].
+#[allow(clippy::mut_from_ref, reason = "the caller vouches for exclusive use")]
+pub unsafe fn bytes_of<'a>(y: &'a Output, row: usize, columns: Range<usize>) -> &'a mut [u8] {
+    // SAFETY: passed on to the caller.
+    unsafe {
+        match y.layout().element {
+            ork_tensor::ElementType::I32 => {
+                bytemuck::cast_slice_mut(y.segment_mut::<i32>(row, columns))
+            }
+            _ => bytemuck::cast_slice_mut(y.segment_mut::<f32>(row, columns)),
+        }
+    }
+}

@@ -1,0 +1,176 @@
+//! How a weight lies in device memory. `shaders/glsl/weights.glsl` is the reader.
+//!
+//! Every type becomes groups of 32 weights, each with some bits of code and some of scale, so the
+//! shaders have a few short decoders and not one for each type. Nothing is rounded.
+//!
+//! A panel holds 32 rows as five planes: low code bits, high code bits, 16-bit *fine* scales,
+//! 32-bit *coarse* scales, and each row's magnitude. A plane interleaves its rows word by word, or,
+//! for a low plane of four bits or more, chunk by chunk.
+
+use ork_tensor::{ElementType, WeightSpec, WeightType};
+
+/// Weights in a group.
+pub const GROUP: usize = 32;
+/// Rows in a panel.
+pub const PANEL_ROWS: usize = 32;
+
+/// What a code means.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Coding {
+    /// A signed byte, for exact products with others.
+    Integer,
+    /// A signed byte, for products with floats.
+    I8,
+    F32,
+    F16,
+    BF16,
+    /// The code itself.
+    Linear,
+    /// An index into `IQ4_LEVELS`.
+    Iq4,
+    /// An index into `MXFP4_LEVELS`.
+    Fp4,
+    /// Five to a byte: in the low plane, in the fine one, and in the coarse one's upper half.
+    Trits,
+}
+
+/// What the scale planes hold. Coarse words are two f16.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Scaling {
+    Unscaled,
+    /// Fine: an f16.
+    Half,
+    /// Fine: an f16, which the code negates or keeps.
+    Sign,
+    /// Fine: a bf16.
+    Power,
+    /// Coarse: a scale.
+    Block,
+    /// Coarse: a scale and an offset.
+    BlockAndOffset,
+    /// Fine: a byte of scale and a byte of minimum. Coarse: what multiplies each.
+    ByteAndMinimum,
+    /// Fine: a signed byte for each half of the group. Coarse: what multiplies both.
+    TwoBytes,
+    /// Fine: nibbles of scale and minimum for each half. Coarse: what multiplies each.
+    TwoNibblesAndMinima,
+}
+
+/// The decoder's specialisation constants. Types with the same format share pipelines.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Format {
+    pub coding: Coding,
+    pub scaling: Scaling,
+    /// Bits of a weight, and so words of a group, in the low plane.
+    pub low_bits: usize,
+    /// The same for the high plane.
+    pub high_bits: usize,
+    /// The code, or the level plus 128, that stands for zero.
+    pub zero: usize,
+    /// Groups that share a fine scale, or 0 if there is none.
+    pub fine_groups: usize,
+    /// Groups that share a coarse scale, or 0 if there is none.
+    pub coarse_groups: usize,
+}
+
+impl Format {
+    /// The format of a type, if the shaders know it.
+    pub fn of(ty: WeightType) -> Option<Self> {
+        use {Coding::*, Scaling::*, WeightType as T};
+        let (coding, scaling, low_bits, high_bits, zero, fine_groups, coarse_groups) = match ty {
+            T::I8 => (I8, Unscaled, 8, 0, 0, 0, 0),
+            T::F32 => (F32, Unscaled, 32, 0, 0, 0, 0),
+            T::F16 => (F16, Unscaled, 16, 0, 0, 0, 0),
+            T::BF16 => (BF16, Unscaled, 16, 0, 0, 0, 0),
+            T::Q8_0 => (Linear, Half, 8, 0, 128, 1, 0),
+            T::Q4_0 => (Linear, Half, 4, 0, 8, 1, 0),
+            T::Q4_1 => (Linear, BlockAndOffset, 4, 0, 0, 0, 1),
+            T::Q5_0 => (Linear, Half, 4, 1, 16, 1, 0),
+            T::Q5_1 => (Linear, BlockAndOffset, 4, 1, 0, 0, 1),
+            T::Q2_K => (Linear, TwoNibblesAndMinima, 2, 0, 0, 1, 8),
+            T::Q3_K => (Linear, TwoBytes, 2, 1, 4, 1, 8),
+            T::Q4_K => (Linear, ByteAndMinimum, 4, 0, 0, 1, 8),
+            T::Q5_K => (Linear, ByteAndMinimum, 4, 1, 0, 1, 8),
+            T::Q6_K => (Linear, TwoBytes, 4, 2, 32, 1, 8),
+            T::IQ4_NL => (Iq4, Half, 4, 0, 128, 1, 0),
+            T::IQ4_XS => (Iq4, TwoBytes, 4, 0, 128, 1, 8),
+            T::MXFP4 => (Fp4, Power, 4, 0, 128, 1, 0),
+            T::Q1_0 => (Linear, Sign, 1, 0, 0, 4, 0),
+            T::Q2_0 => (Linear, Half, 2, 0, 1, 2, 0),
+            T::PQ2_0 | T::TQ2_0 => (Linear, Half, 2, 0, 1, 4, 0),
+            T::PTQ1_0 | T::TQ1_0 => (Trits, Block, 1, 0, 1, 1, 4),
+            _ => return None,
+        };
+        Some(Self { coding, scaling, low_bits, high_bits, zero, fine_groups, coarse_groups })
+    }
+
+    /// The same bytes, as a product with this type of X reads them.
+    pub fn against(self, x: ElementType) -> Self {
+        if x == ElementType::I8 { Self { coding: Coding::Integer, ..self } } else { self }
+    }
+
+    /// Whether products are exact, in i32.
+    pub fn is_integer(&self) -> bool {
+        self.coding == Coding::Integer
+    }
+}
+
+/// The panels of one weight. Offsets count words from the start of a panel.
+#[derive(Clone, Copy, Debug)]
+pub struct Panels {
+    pub spec: WeightSpec,
+    pub format: Format,
+    /// Groups in a row. The last is padded with zeros.
+    pub groups: usize,
+    pub high_at: usize,
+    pub fine_at: usize,
+    pub coarse_at: usize,
+    pub magnitude_at: usize,
+    /// The size of a panel: a multiple of 256 bytes, where any device can start a binding.
+    pub words: usize,
+}
+
+impl Panels {
+    pub fn of(spec: WeightSpec) -> Option<Self> {
+        let format = Format::of(spec.ty)?;
+        let groups = spec.k.div_ceil(GROUP);
+        let plane = |sharing: usize| match sharing {
+            0 => 0,
+            _ => groups.div_ceil(sharing) * PANEL_ROWS,
+        };
+        let high_at = plane(1) * format.low_bits;
+        let fine_at = high_at + plane(1) * format.high_bits;
+        let coarse_at = fine_at + plane(2 * format.fine_groups);
+        let magnitude_at = coarse_at + plane(format.coarse_groups);
+        let words = (magnitude_at + PANEL_ROWS).next_multiple_of(64);
+        Some(Self { spec, format, groups, high_at, fine_at, coarse_at, magnitude_at, words })
+    }
+
+    /// Panels in each expert. The last is padded with rows of zeros.
+    pub fn per_expert(&self) -> usize {
+        self.spec.n.div_ceil(PANEL_ROWS)
+    }
+
+    pub fn count(&self) -> usize {
+        self.per_expert() * self.spec.experts
+    }
+
+    /// The size of `count` panels.
+    pub fn bytes(&self, count: usize) -> usize {
+        count * self.words * 4
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_type_stays_within_a_tenth_of_its_size() {
+        for &ty in WeightType::ALL {
+            let spec = WeightSpec::new(ty, 4096, 4096).unwrap();
+            let panels = Panels::of(spec).unwrap();
+            assert!(panels.bytes(panels.count()) * 100 <= spec.bytes() * 110, "{ty}");
+        }
+    }
+}

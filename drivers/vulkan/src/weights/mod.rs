@@ -1,0 +1,78 @@
+//! Weights in device memory.
+
+mod blocks;
+mod format;
+mod pack;
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ork_driver_api::{Fault, Host, WeightSource};
+
+pub use self::format::{Coding, Format, GROUP, PANEL_ROWS, Panels};
+use crate::gpu::{Binding, Buffer, Gpu, Lanes, Place};
+
+/// How much is packed between two checkpoints.
+const UPLOAD_BYTES: usize = 4 << 20;
+
+/// A weight's panels, in as many buffers as the device's largest binding makes necessary.
+pub struct Resident {
+    pub panels: Panels,
+    per_buffer: usize,
+    buffers: Vec<Buffer>,
+}
+
+impl Resident {
+    pub fn upload(
+        lanes: &Lanes,
+        weight: &dyn WeightSource,
+        panels: Panels,
+        host: &Host,
+    ) -> Result<Arc<Self>, Fault> {
+        let per_buffer = (lanes.gpu.caps.max_buffer / panels.bytes(1)).max(1);
+        let buffers = cut(0..panels.count(), per_buffer)
+            .map(|part| Buffer::new(&lanes.gpu, panels.bytes(part.len()), Place::Device))
+            .collect::<Result<_, _>>()?;
+        let resident = Arc::new(Self { panels, per_buffer, buffers });
+
+        let per_upload = (UPLOAD_BYTES / panels.bytes(1)).max(1);
+        for range in resident.parts(0..panels.count()).flat_map(|part| cut(part, per_upload)) {
+            host.checkpoint()?;
+            let mut lane = lanes.take()?;
+            let staged = lane.upload(panels.bytes(range.len()))?.chunks_mut(panels.bytes(1));
+            crate::for_each(host, staged.zip(range.clone()), |(out, index)| {
+                out.copy_from_slice(bytemuck::cast_slice(&pack::panel(weight, &panels, index)));
+            });
+            lane.keep(resident.clone());
+            lane.submit_upload(resident.binding(&range))?;
+            lane.wait(Duration::MAX)?;
+            lanes.put_back(lane);
+        }
+        Ok(resident)
+    }
+
+    /// Whether it lies on this device, and not on one that has since been lost.
+    pub fn is_on(&self, gpu: &Arc<Gpu>) -> bool {
+        self.buffers[0].is_on(gpu)
+    }
+
+    /// Cuts a range of panels where one buffer ends and the next begins.
+    pub fn parts(&self, panels: Range<usize>) -> impl Iterator<Item = Range<usize>> + use<> {
+        let size = self.per_buffer;
+        (panels.start / size..panels.end.div_ceil(size))
+            .map(move |part| panels.start.max(part * size)..panels.end.min((part + 1) * size))
+    }
+
+    /// Exactly these panels, which lie in one buffer.
+    pub fn binding(&self, panels: &Range<usize>) -> Binding {
+        let offset = self.panels.bytes(panels.start % self.per_buffer);
+        self.buffers[panels.start / self.per_buffer]
+            .binding(offset..offset + self.panels.bytes(panels.len()))
+    }
+}
+
+/// Cuts a range into pieces of `size`, and a shorter last one.
+pub fn cut(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
+    range.clone().step_by(size).map(move |start| start..range.end.min(start + size))
+}

@@ -1,51 +1,63 @@
 //! The CPU driver, which can run everything and holds the master copy of every weight.
 
+#[macro_use]
+mod macros;
+
+mod activations;
 mod cores;
+mod cost;
+mod formats;
+mod kernels;
+mod layout;
 mod memory;
 mod pool;
+mod product;
+mod run;
+mod self_test;
+mod simd;
+mod tactic;
 mod weight;
 
 use std::time::Duration;
 
 use ork_driver_api::{
-    Claim, Decline, Description, DeviceCopy, Driver, Fault, Host, Op, Plan, Residency, SelfTest,
+    Claim, Decline, Description, DeviceCopy, Driver, Facts, Fault, Host, Plan, Residency, SelfTest,
     Shape, Task, WeightSource, Workers,
 };
 use ork_tensor::{Backend, ElementType, OpKind, WeightSpec, WeightType};
-use pool::Pool;
-pub use weight::{PackedWeight, Packer};
 
-/// The kernels for one instruction set.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString)]
-#[strum(serialize_all = "kebab-case")]
-#[non_exhaustive]
-pub enum KernelSet {
-    /// Plain Rust.
-    Portable,
-}
-
-impl KernelSet {
-    /// The sets that this machine can run, fastest first.
-    pub fn available() -> Vec<Self> {
-        vec![Self::Portable]
-    }
-}
+use crate::cost::Costs;
+pub use crate::kernels::KernelSet;
+use crate::kernels::Kernels;
+use crate::memory::{Arena, Scratch};
+use crate::pool::Pool;
+use crate::tactic::{Form, spread};
+pub use crate::weight::{PackedWeight, Packer};
 
 /// The CPU and its one pool of threads.
 pub struct Cpu {
     pool: Pool,
-    set: KernelSet,
+    kernels: Kernels,
+    costs: Costs,
+    arena: Arena,
+    scratch: Scratch,
 }
 
 impl Cpu {
     /// A driver with the fastest kernels. `None` means one thread for each big core.
     pub fn new(threads: Option<usize>) -> Self {
-        Self { pool: Pool::new(threads), set: KernelSet::Portable }
+        Self::with_kernels(threads, KernelSet::available()[0]).expect("the set is available")
     }
 
     /// A driver with the given kernels, if this machine can run them.
     pub fn with_kernels(threads: Option<usize>, set: KernelSet) -> Option<Self> {
-        Some(Self { pool: Pool::new(threads), set })
+        Some(Self {
+            kernels: Kernels::new(set)?,
+            pool: Pool::new(threads),
+            costs: Costs::new(),
+            arena: Arena::default(),
+            scratch: Scratch::default(),
+        })
     }
 
     /// The pool.
@@ -65,19 +77,17 @@ impl Cpu {
 
     /// The memory that a packed weight takes.
     pub fn packed_bytes(&self, spec: WeightSpec) -> usize {
-        spec.bytes()
+        weight::packed_bytes(spec)
     }
 
     /// Allocates a weight, to be filled row by row.
     pub fn packer(&self, spec: WeightSpec) -> Result<Packer, Fault> {
-        Packer::new(spec)
+        Ok(Packer::new(spec, self.arena.zeroed(weight::packed_bytes(spec))?))
     }
 
     /// Packs a weight whose blocks are all at hand.
     pub fn pack(&self, spec: WeightSpec, blocks: &[u8]) -> Result<PackedWeight, Fault> {
-        let mut packer = self.packer(spec)?;
-        packer.push(blocks);
-        Ok(packer.finish())
+        Ok(self.packer(spec)?.fill(blocks))
     }
 }
 
@@ -87,8 +97,21 @@ impl Driver for Cpu {
     }
 
     fn describe(&self) -> Description {
-        let device = format!("{} kernels on {} threads", self.set, self.pool.threads());
-        Description { device, ..Description::default() }
+        let (set, threads) = (self.kernels.set, self.pool.threads());
+        let big: Vec<String> = self.pool.cores().big.iter().map(usize::to_string).collect();
+        let facts = [
+            ("kernels", set.to_string()),
+            ("threads", threads.to_string()),
+            ("big cores", big.join(",")),
+        ];
+        Description {
+            device: format!(
+                "{set} kernels, {threads} thread{}",
+                if threads == 1 { "" } else { "s" }
+            ),
+            facts: facts.map(|(name, value)| (name.into(), value)).into(),
+            ..Description::default()
+        }
     }
 
     fn claims(&self, claim: Claim) -> bool {
@@ -102,8 +125,29 @@ impl Driver for Cpu {
     }
 
     fn plan(&self, shape: &Shape, _: Residency) -> Result<Plan, Decline> {
-        let cost = Duration::from_nanos((shape.m * shape.weight.n * shape.weight.k / 8) as u64);
-        Ok(Plan { tactic: "gemv", cost, copy: None, passed_over: None })
+        let form = Form::of(shape, self.kernels.has_dot);
+        let tactic = match shape.op {
+            OpKind::GetRows => "decode",
+            _ => form.tactic(shape.weight.ty, spread(shape).1),
+        };
+        let cost = self.costs.operation(shape, form, self.pool.threads());
+        Ok(Plan {
+            tactic,
+            cost: Duration::from_secs_f32(cost * 1e-9),
+            copy: None,
+            passed_over: None,
+        })
+    }
+
+    fn explain(&self, shape: &Shape, _: &Plan) -> Facts {
+        let mut facts = self.describe().facts;
+        facts.insert("packed bytes".into(), self.packed_bytes(shape.weight).to_string());
+        if shape.op != OpKind::GetRows {
+            let (ty, form) = (shape.weight.ty, Form::of(shape, self.kernels.has_dot));
+            let routine = (self.kernels.routine)(form.method(ty, spread(shape).1), ty);
+            facts.insert("tile".into(), format!("{}x{}", routine.rows, routine.columns));
+        }
+        facts
     }
 
     fn prepare(&self, _: &dyn WeightSource, _: u32, _: &Host) -> Result<DeviceCopy, Fault> {
@@ -111,54 +155,10 @@ impl Driver for Cpu {
     }
 
     fn run(&self, tasks: &mut [Task], host: &Host) -> Result<(), Fault> {
-        for task in tasks {
-            let spec = task.shape.weight;
-            let (mut blocks, mut w) = (vec![0; spec.row_bytes()], vec![0.0; spec.k]);
-            let mut wide = Vec::new();
-            let mut decode = |row: usize, out: &mut [f32]| {
-                task.weight.read_rows(row, &mut blocks);
-                spec.ty.decode(&blocks, out);
-            };
-            let (x, groups, share) = match task.op {
-                Op::Matmul { x } => (x, vec![(Some(0), (0..task.shape.m).collect())], 1),
-                Op::MatmulId { x, routes } => (x, routes.by_expert(), routes.outputs_per_input),
-                Op::GetRows { rows } => {
-                    for (i, &row) in rows.iter().enumerate() {
-                        decode(row.unsigned_abs() as usize, task.y.row_mut(i));
-                    }
-                    continue;
-                }
-            };
-            for (expert, rows) in groups {
-                for column in 0..spec.n {
-                    host.checkpoint()?;
-                    expert.inspect(|expert| decode(expert * spec.n + column, &mut w));
-                    for &row in &rows {
-                        if x.layout().element == ElementType::I8 {
-                            #[allow(clippy::cast_possible_truncation, reason = "whole numbers")]
-                            let terms = (x.row::<i8>(row / share).iter().zip(&w))
-                                .map(|(&x, &w)| i32::from(x) * w as i32);
-                            task.y.row_mut(row)[column] = expert.map_or(0, |_| terms.sum::<i32>());
-                        } else {
-                            let x = x.row_as_f32(row / share, &mut wide);
-                            task.y.row_mut(row)[column] = expert.map_or(0.0, |_| dot(x, &w));
-                        }
-                    }
-                }
-            }
-        }
-        Ok(())
+        self.run_tasks(tasks, host)
     }
 
-    fn self_test(&self, _: bool, _: &Host) -> SelfTest {
-        SelfTest::default()
+    fn self_test(&self, _thorough: bool, host: &Host) -> SelfTest {
+        self.check_and_calibrate(host.workers)
     }
-}
-
-fn dot(x: &[f32], w: &[f32]) -> f32 {
-    let mut sums = [0.0; 32];
-    for (x, w) in x.chunks(32).zip(w.chunks(32)) {
-        sums.iter_mut().zip(x.iter().zip(w)).for_each(|(sum, (x, w))| *sum += x * w);
-    }
-    sums.iter().sum()
 }

@@ -1,14 +1,75 @@
 //! The master copy of a weight.
 
-use ork_driver_api::{Fault, WeightSource};
+use std::ops::Range;
+
+use ork_driver_api::WeightSource;
 use ork_tensor::WeightSpec;
 
+use crate::layout::{Layout, PANEL, pack, unpack};
 use crate::memory::Memory;
 
 /// A weight in the CPU's layout, from which its source can be read back byte for byte.
+///
+/// The layout depends on the type and the shape alone, so any kernel set can run on it.
 pub struct PackedWeight {
     spec: WeightSpec,
+    panel_bytes: usize,
     memory: Memory,
+}
+
+fn panel_bytes(spec: WeightSpec) -> usize {
+    with_format!(spec.ty, F => spec.k.div_ceil(F::WEIGHTS) * F::BYTES * PANEL)
+}
+
+/// Each expert starts a new panel.
+pub(crate) fn packed_bytes(spec: WeightSpec) -> usize {
+    spec.experts * spec.n.div_ceil(PANEL) * panel_bytes(spec)
+}
+
+/// The rows of one panel, out of a longer run.
+struct Piece {
+    /// Their place in the run, in bytes.
+    source: Range<usize>,
+    /// The panel's place in the packed weight.
+    panel: Range<usize>,
+    lanes: Range<usize>,
+}
+
+impl PackedWeight {
+    /// Bytes from one panel to the next.
+    pub(crate) fn panel_bytes(&self) -> usize {
+        self.panel_bytes
+    }
+
+    /// The panels of one expert.
+    pub(crate) fn panels(&self, expert: usize) -> &[u8] {
+        let bytes = self.spec.n.div_ceil(PANEL) * self.panel_bytes;
+        &self.memory[expert * bytes..][..bytes]
+    }
+
+    /// Cuts `bytes` of rows, from row `first` on, at the edges of panels.
+    fn pieces(&self, first: usize, bytes: usize) -> impl Iterator<Item = Piece> + use<> {
+        let Self { spec, panel_bytes, .. } = *self;
+        let row_bytes = spec.row_bytes();
+        let end = first + bytes / row_bytes;
+        assert!(
+            bytes.is_multiple_of(row_bytes) && end <= spec.rows(),
+            "{bytes} bytes from row {first} on are not whole rows of {spec}"
+        );
+        let mut next = first;
+        std::iter::from_fn(move || {
+            let (expert, row) = (next / spec.n, next % spec.n);
+            let rows = (PANEL - row % PANEL).min(spec.n - row).min(end - next);
+            let source = (next - first) * row_bytes;
+            let panel = (expert * spec.n.div_ceil(PANEL) + row / PANEL) * panel_bytes;
+            next += rows;
+            (rows > 0).then_some(Piece {
+                source: source..source + rows * row_bytes,
+                panel: panel..panel + panel_bytes,
+                lanes: row % PANEL..row % PANEL + rows,
+            })
+        })
+    }
 }
 
 impl WeightSource for PackedWeight {
@@ -17,19 +78,30 @@ impl WeightSource for PackedWeight {
     }
 
     fn read_rows(&self, first: usize, out: &mut [u8]) {
-        out.copy_from_slice(&self.memory[first * self.spec.row_bytes()..][..out.len()]);
+        let unpack: fn(&[u8], Range<usize>, &mut [u8]) =
+            with_format!(self.spec.ty, F => unpack::<F>);
+        for Piece { source, panel, lanes } in self.pieces(first, out.len()) {
+            unpack(&self.memory[panel], lanes, &mut out[source]);
+        }
     }
 }
 
 /// Packs a weight as its rows arrive.
 pub struct Packer {
     weight: PackedWeight,
-    filled: usize,
+    rows: usize,
 }
 
 impl Packer {
-    pub(crate) fn new(spec: WeightSpec) -> Result<Self, Fault> {
-        Ok(Self { weight: PackedWeight { spec, memory: Memory::zeroed(spec.bytes())? }, filled: 0 })
+    pub(crate) fn new(spec: WeightSpec, memory: Memory) -> Self {
+        assert!(memory.len() >= packed_bytes(spec));
+        Self { weight: PackedWeight { spec, panel_bytes: panel_bytes(spec), memory }, rows: 0 }
+    }
+
+    /// The weight of these blocks.
+    pub(crate) fn fill(mut self, blocks: &[u8]) -> PackedWeight {
+        self.push(blocks);
+        self.finish()
     }
 
     /// Adds the next rows.
@@ -37,8 +109,12 @@ impl Packer {
     /// # Panics
     /// If they are not whole rows, or are more than the weight has left.
     pub fn push(&mut self, rows: &[u8]) {
-        self.weight.memory[self.filled..][..rows.len()].copy_from_slice(rows);
-        self.filled += rows.len();
+        let spec = self.weight.spec;
+        let pack: fn(&[u8], Range<usize>, &mut [u8]) = with_format!(spec.ty, F => pack::<F>);
+        for Piece { source, panel, lanes } in self.weight.pieces(self.rows, rows.len()) {
+            pack(&rows[source], lanes, &mut self.weight.memory[panel]);
+        }
+        self.rows += rows.len() / spec.row_bytes();
     }
 
     /// The weight.
@@ -46,7 +122,7 @@ impl Packer {
     /// # Panics
     /// If rows are missing.
     pub fn finish(self) -> PackedWeight {
-        assert_eq!(self.filled, self.weight.spec.bytes());
+        assert_eq!(self.rows, self.weight.spec.rows(), "rows are missing");
         self.weight
     }
 }

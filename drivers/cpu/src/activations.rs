@@ -1,0 +1,141 @@
+//! Rows of X, converted to what the kernels read.
+//!
+//! Each row stands alone and is padded with zeros to whole groups. So any rows can form a tile,
+//! which is how tokens are gathered by expert without a copy.
+
+use std::ops::Range;
+
+use ork_driver_api::{Input, Workers};
+use parking_lot::Mutex;
+
+use crate::kernels::Kernels;
+use crate::kernels::quantise::{GROUP, Group, Row};
+use crate::kernels::ternary::Coefficients;
+use crate::simd::BIAS;
+use crate::tactic::Form;
+
+/// A row of integers starts with the i32 that undoes the weights' [`BIAS`], padded to this.
+pub const INTEGER_HEADER: usize = 64;
+/// Elements that one job converts: some microseconds' worth.
+const JOB_ELEMENTS: usize = 32 << 10;
+
+/// Some consecutive rows of X.
+pub struct Activations<'a> {
+    pub form: Form,
+    pub k: usize,
+    bytes: &'a [u8],
+    first: usize,
+    stride: usize,
+}
+
+impl Form {
+    /// Bytes from one converted row to the next. Each pass has an equal part of them.
+    pub fn stride(self, k: usize) -> usize {
+        let groups = k.div_ceil(GROUP);
+        let bytes = match self {
+            Self::Integers => INTEGER_HEADER + groups * GROUP,
+            Self::Floats => groups * GROUP * size_of::<f32>(),
+            Self::Quantised | Self::Refined => groups * size_of::<Group>(),
+            Self::Coefficients => k / 128 * size_of::<Coefficients>(),
+        };
+        // An odd number of cache lines keeps a tile's rows out of each other's cache sets.
+        (bytes.div_ceil(64) | 1) * 64 * self.passes()
+    }
+}
+
+impl<'a> Activations<'a> {
+    /// Converts `rows` of `x` into `scratch`, which starts on a cache line.
+    pub fn convert(
+        x: &Input,
+        rows: Range<usize>,
+        form: Form,
+        kernels: &Kernels,
+        workers: &dyn Workers,
+        scratch: &'a mut [u8],
+    ) -> Self {
+        let k = x.layout().columns;
+        let stride = form.stride(k);
+        let bytes = &mut scratch[..rows.len() * stride];
+        let convert = |first: usize, out: &mut [u8]| {
+            let mut widened = Vec::new();
+            for (row, out) in (first..).zip(out.chunks_exact_mut(stride)) {
+                match form {
+                    Form::Integers => copy_integers(x.row(row), out),
+                    _ => convert_floats(x.row_as_f32(row, &mut widened), form, kernels, out),
+                }
+            }
+        };
+        let rows_per_job = JOB_ELEMENTS.div_ceil(k);
+        if rows.len() <= rows_per_job {
+            convert(rows.start, bytes);
+        } else {
+            let jobs = Mutex::new(bytes.chunks_mut(rows_per_job * stride).enumerate());
+            workers.run(rows.len().div_ceil(rows_per_job), &|_| {
+                let (job, out) = jobs.lock().next().expect("there is a chunk for each job");
+                convert(rows.start + job * rows_per_job, out);
+            });
+        }
+        Self { form, k, bytes, first: rows.start, stride }
+    }
+
+    /// What a row of X gives to one pass.
+    #[inline]
+    pub fn row(&self, row: usize, pass: usize) -> &[u8] {
+        &self.bytes[(row - self.first) * self.stride..][..self.stride][pass * self.stride / 2..]
+    }
+}
+
+fn copy_padded(values: &[u8], out: &mut [u8]) {
+    let (copy, padding) = out.split_at_mut(values.len());
+    copy.copy_from_slice(values);
+    padding.fill(0);
+}
+
+fn copy_integers(values: &[i8], out: &mut [u8]) {
+    let (header, copy) = out.split_at_mut(INTEGER_HEADER);
+    copy_padded(bytemuck::cast_slice(values), copy);
+    // Sums of 16 bits vectorise best, and 256 bytes cannot overflow one.
+    let part = |bytes: &[u8]| bytes.iter().fold(0u16, |sum, &x| sum.wrapping_add((x ^ 128).into()));
+    let biased: i64 = copy.chunks(256).map(|bytes| i64::from(part(bytes))).sum();
+    let sum = biased - 128 * i64::try_from(copy.len()).expect("a row is short");
+    header[..8].copy_from_slice(&(-i64::from(BIAS) * sum).to_le_bytes());
+}
+
+fn convert_floats(values: &[f32], form: Form, kernels: &Kernels, out: &mut [u8]) {
+    match form {
+        Form::Quantised | Form::Refined => quantise(values, form, kernels, out),
+        Form::Coefficients => {
+            let outs = out.chunks_exact_mut(size_of::<Coefficients>());
+            for (values, out) in values.as_chunks().0.iter().zip(outs) {
+                *bytemuck::from_bytes_mut(out) = Coefficients::new(values);
+            }
+        }
+        _ => copy_padded(bytemuck::cast_slice(values), out),
+    }
+}
+
+fn quantise(values: &[f32], form: Form, kernels: &Kernels, out: &mut [u8]) {
+    let (first, second) = out.split_at_mut(out.len() / form.passes());
+    let mut run = |values: &[[f32; GROUP]], at: usize| {
+        let place = |pass: &mut [u8]| {
+            let bytes = at * size_of::<Group>()..(at + values.len()) * size_of::<Group>();
+            bytemuck::cast_slice_mut::<u8, Group>(&mut pass[bytes]).as_mut_ptr()
+        };
+        let residue = (form == Form::Refined).then(|| place(second));
+        let row = Row {
+            values: values.as_ptr().cast(),
+            groups: values.len(),
+            first: place(first),
+            residue,
+        };
+        // SAFETY: each pointer is to a slice of that many groups.
+        unsafe { (kernels.quantise)(&row) };
+    };
+    let (whole, rest) = values.as_chunks();
+    run(whole, 0);
+    if !rest.is_empty() {
+        let mut last = [0.0; GROUP];
+        last[..rest.len()].copy_from_slice(rest);
+        run(&[last], whole.len());
+    }
+}

@@ -1,0 +1,110 @@
+//! The types whose blocks of 256 have a small integer scale for each group.
+
+use ork_tensor::WeightType;
+
+use super::{Block, Codes};
+use crate::layout::{Field, Layout};
+use crate::simd::{BIAS, Simd};
+
+layouts! {
+    Q2_K, 256: Word * 20, Half * 2;
+    Q3_K, 256: Word * 27, Half * 1;
+    Q4_K, 256: Half * 2, Word * 35;
+    Q5_K, 256: Half * 2, Word * 43;
+    Q6_K, 256: Word * 52, Half * 1;
+    IQ4_XS, 256: Half * 2, Word * 33;
+}
+
+impl<S: Simd> Block<S> {
+    /// The f16 at `at`, times an integer.
+    #[inline(always)]
+    fn times(self, at: usize, integer: S::Vector) -> S::Vector {
+        self.s.fmul(self.half(at), self.s.to_float(integer))
+    }
+
+    /// The negative of that.
+    #[inline(always)]
+    fn minus(self, at: usize, integer: S::Vector) -> S::Vector {
+        let s = self.s;
+        s.fmul(s.fmul(self.half(at), s.splat_float(-1.0)), s.to_float(integer))
+    }
+
+    /// The scale (`which` is 0) or minimum (1) of group `g` of a `q4_k` or `q5_k` block.
+    #[inline(always)]
+    fn six_bits(self, which: usize, g: usize) -> S::Vector {
+        let four_groups = match g {
+            ..4 => self.quad(4 + 4 * which, 6, 0),
+            _ => self.topped(self.quad(12, 4, which), 4, 4 + 4 * which, 2, 3),
+        };
+        self.s.byte(four_groups, g % 4)
+    }
+}
+
+impl Codes for Q2_K {
+    const HALVES: bool = true;
+    const OFFSETS: bool = true;
+    decoders! {
+        fn codes(b, e) = b.striped(16, 2, e);
+        fn scale(b, e) = b.times(80, b.s.byte(b.quad(4 * (e / 64), 4, 0), e / 16 % 4));
+        fn offset(b, e) = b.minus(82, b.s.byte(b.quad(4 * (e / 64), 4, 1), e / 16 % 4));
+    }
+}
+
+impl Codes for Q3_K {
+    const ZERO: u8 = 4;
+    const HALVES: bool = true;
+    decoders! {
+        fn codes(b, e) = b.topped(b.striped(32, 2, e), 2, e % 32, 1, e / 32);
+        fn scale(b, e) = {
+            let four_groups = b.topped(b.quad(96 + 4 * (e / 64 % 2), 4, e / 128), 4, 104, 2, e / 64);
+            b.times(108, b.s.sub(b.s.byte(four_groups, e / 16 % 4), b.s.splat(32)))
+        };
+    }
+}
+
+impl Codes for Q4_K {
+    const OFFSETS: bool = true;
+    decoders! {
+        fn codes(b, e) = b.striped(16, 4, e);
+        fn scale(b, e) = b.times(0, b.six_bits(0, e / 32));
+        fn offset(b, e) = b.minus(2, b.six_bits(1, e / 32));
+    }
+}
+
+impl Codes for Q5_K {
+    const OFFSETS: bool = true;
+    decoders! {
+        fn codes(b, e) = b.topped(b.striped(48, 4, e), 4, 16 + e % 32, 1, e / 32);
+        fn scale(b, e) = Q4_K::scale(b, e);
+        fn offset(b, e) = Q4_K::offset(b, e);
+    }
+}
+
+impl Codes for Q6_K {
+    const ZERO: u8 = 32;
+    const SMALL: bool = false;
+    const HALVES: bool = true;
+    decoders! {
+        fn codes(b, e) = {
+            let low = b.quad(64 * (e / 128) + e % 64, 4, e / 64 % 2);
+            b.topped(low, 4, 128 + 32 * (e / 128) + e % 32, 2, e / 32 % 4)
+        };
+        fn scale(b, e) = {
+            let at_top = b.s.shl(b.word(192 + 4 * (e / 64)), 24 - 8 * (e / 16 % 4));
+            b.times(208, b.s.shr_signed(at_top, 24))
+        };
+    }
+}
+
+impl Codes for IQ4_XS {
+    const ZERO: u8 = BIAS;
+    const SMALL: bool = false;
+    decoders! {
+        fn codes(b, e) = b.levels(WeightType::IQ4_LEVELS, b.nibbles(8 + 16 * (e / 32), e % 32));
+        fn scale(b, e) = {
+            let (s, g) = (b.s, e / 32);
+            let (low, top) = (s.lane_bits(b.word(4), 4 * g, 4), s.lane_bits(b.short(2), 2 * g, 2));
+            b.times(0, s.sub(s.or(low, s.shl(top, 4)), s.splat(32)))
+        };
+    }
+}

@@ -1,0 +1,145 @@
+//! Each weight type, described once: how it is packed, and how a vector of it is decoded.
+//!
+//! Offsets are those of the source's blocks, and `e` is an element's index in its block. After
+//! inlining both are constants, so the arithmetic on them costs nothing.
+
+#![allow(non_camel_case_types, clippy::upper_case_acronyms, reason = "spelled as in `WeightType`")]
+
+/// Declares types with their weights per block and their fields.
+macro_rules! layouts {
+    ($($name:ident, $weights:literal: $($field:ident * $count:literal),*;)*) => {$(
+        pub struct $name;
+
+        impl Layout for $name {
+            const WEIGHTS: usize = $weights;
+            const FIELDS: &[(Field, usize)] = &[$((Field::$field, $count)),*];
+        }
+    )*};
+}
+
+/// Implements decoders, each of which is one expression of a block and an element's index.
+macro_rules! decoders {
+    ($(fn $name:ident($b:ident, $e:pat) = $body:expr;)*) => {$(
+        #[inline(always)]
+        fn $name<S: Simd>($b: Block<S>, $e: usize) -> S::Vector {
+            $body
+        }
+    )*};
+}
+
+mod grouped;
+mod simple;
+
+pub use grouped::*;
+pub use simple::*;
+
+use crate::layout::{Layout, PANEL};
+use crate::simd::{BIAS, Simd};
+
+/// A type whose weights are floats.
+pub trait Floats: Layout {
+    /// Element `e`, as f32.
+    fn value<S: Simd>(b: Block<S>, e: usize) -> S::Vector;
+}
+
+/// A type whose weights are `scale * (code - ZERO) + offset`.
+pub trait Codes: Layout {
+    /// The code of a zero: 0 or a power of two.
+    const ZERO: u8 = 0;
+    /// Whether every code is below 32.
+    const SMALL: bool = true;
+    /// Whether scales change every 16 weights, and not every 32 or more.
+    const HALVES: bool = false;
+    /// Whether there are offsets.
+    const OFFSETS: bool = false;
+    /// Whether the codes are the leading digits of [`Codes::fractions`].
+    const TERNARY: bool = false;
+
+    /// The quad of codes from element `e` on.
+    fn codes<S: Simd>(b: Block<S>, e: usize) -> S::Vector;
+    /// The scale of element `e`.
+    fn scale<S: Simd>(b: Block<S>, e: usize) -> S::Vector;
+
+    decoders! {
+        fn offset(b, _) = b.s.splat(0);
+        fn fractions(b, _) = b.s.splat(0);
+    }
+}
+
+/// One block of as many neighbouring rows as a vector has lanes.
+#[derive(Clone, Copy)]
+pub struct Block<S> {
+    pub s: S,
+    start: *const u8,
+    lane: usize,
+}
+
+impl<S: Simd> Block<S> {
+    /// The rows from `lane` on, in the packed block at `start`.
+    ///
+    /// # Safety
+    /// The block is readable while the result lives, and is given only to its own type's decoders.
+    #[inline(always)]
+    pub unsafe fn new(s: S, start: *const u8, lane: usize) -> Self {
+        Self { s, start, lane }
+    }
+
+    #[inline(always)]
+    fn field(self, at: usize, size: usize) -> *const u8 {
+        self.start.wrapping_add(size * self.lane).wrapping_add(PANEL * at)
+    }
+
+    #[inline(always)]
+    pub fn word(self, at: usize) -> S::Vector {
+        // SAFETY: a type's decoders name only fields of its block.
+        unsafe { self.s.load(self.field(at, 4)) }
+    }
+
+    #[inline(always)]
+    pub fn short(self, at: usize) -> S::Vector {
+        // SAFETY: as in `word`.
+        unsafe { self.s.load_u16(self.field(at, 2)) }
+    }
+
+    #[inline(always)]
+    fn half(self, at: usize) -> S::Vector {
+        // SAFETY: as in `word`.
+        unsafe { self.s.load_f16(self.field(at, 2)) }
+    }
+
+    #[inline(always)]
+    fn byte(self, at: usize) -> S::Vector {
+        // SAFETY: as in `word`.
+        unsafe { self.s.load_u8(self.field(at, 1)) }
+    }
+
+    /// Field number `index` of each byte of a word whose bytes are cut into `width` bits.
+    #[inline(always)]
+    fn quad(self, at: usize, width: usize, index: usize) -> S::Vector {
+        self.s.byte_bits(self.word(at), width * index, width, 0)
+    }
+
+    /// `low`, with such a field put above it at bit `to`.
+    #[inline(always)]
+    fn topped(self, low: S::Vector, to: usize, at: usize, width: usize, index: usize) -> S::Vector {
+        self.s.or(low, self.s.byte_bits(self.word(at), width * index, width, to))
+    }
+
+    #[inline(always)]
+    fn nibbles(self, at: usize, e: usize) -> S::Vector {
+        self.quad(at + e % 16, 4, e / 16)
+    }
+
+    /// 32 neighbouring elements share a bit position in 32 bytes.
+    #[inline(always)]
+    fn striped(self, at: usize, width: usize, e: usize) -> S::Vector {
+        let fields = 8 / width;
+        self.quad(at + 32 * (e / (32 * fields)) + e % 32, width, e / 32 % fields)
+    }
+
+    #[inline(always)]
+    fn levels(self, levels: [i8; 16], codes: S::Vector) -> S::Vector {
+        let biased = u128::from_ne_bytes(bytemuck::cast(levels)) ^ u128::from_ne_bytes([BIAS; 16]);
+        self.s.look_up(biased.to_ne_bytes(), codes)
+    }
+}

@@ -1,0 +1,109 @@
+//! Products whose weights need no decoding: floats by f32, and i8 by i8 exactly.
+
+use std::marker::PhantomData;
+
+use super::prefetch_ahead;
+use super::tile::{MAX_TILE_VECTORS, Tile, with_rows};
+use crate::activations::INTEGER_HEADER;
+use crate::formats::{Block, Floats, I8};
+use crate::layout::{Layout, PANEL};
+use crate::simd::{Kernel, Simd};
+
+/// How a word of X meets a vector of weights.
+pub trait Arithmetic {
+    type Layout: Layout;
+    const FLOAT: bool;
+
+    /// The weights that meet word `i` of X.
+    fn weights<S: Simd>(b: Block<S>, i: usize) -> S::Vector;
+    fn add<S: Simd>(s: S, sum: S::Vector, w: S::Vector, x: S::Words, i: usize) -> S::Vector;
+}
+
+pub struct Integers;
+
+impl Arithmetic for Integers {
+    type Layout = I8;
+    const FLOAT: bool = false;
+
+    #[inline(always)]
+    fn weights<S: Simd>(b: Block<S>, i: usize) -> S::Vector {
+        b.word(4 * i)
+    }
+
+    #[inline(always)]
+    fn add<S: Simd>(s: S, sum: S::Vector, w: S::Vector, x: S::Words, i: usize) -> S::Vector {
+        s.dot_exact(sum, w, x, i)
+    }
+}
+
+impl<F: Floats> Arithmetic for F {
+    type Layout = F;
+    const FLOAT: bool = true;
+
+    #[inline(always)]
+    fn weights<S: Simd>(b: Block<S>, i: usize) -> S::Vector {
+        F::value(b, i)
+    }
+
+    #[inline(always)]
+    fn add<S: Simd>(s: S, sum: S::Vector, w: S::Vector, x: S::Words, i: usize) -> S::Vector {
+        s.fma(sum, w, s.pick(x, i))
+    }
+}
+
+pub struct Multiply<A>(PhantomData<A>);
+
+impl<A: Arithmetic> Kernel for Multiply<A> {
+    type Args = Tile;
+
+    #[inline(always)]
+    unsafe fn run<S: Simd>(s: S, tile: &Tile) {
+        // SAFETY: the caller vouches for the tile.
+        with_rows!(tile, S::TILE.0, ROWS => unsafe { multiply::<S, A, ROWS>(s, tile) });
+    }
+}
+
+#[inline(always)]
+unsafe fn multiply<S: Simd, A: Arithmetic, const ROWS: usize>(s: S, tile: &Tile) {
+    let vectors = S::TILE.1;
+    // A step is four words of each row of X.
+    let (header, step) = if A::FLOAT { (0, 4) } else { (INTEGER_HEADER, 16) };
+    let step_bytes = PANEL * step * A::Layout::BYTES / A::Layout::WEIGHTS;
+    for column in (0..tile.columns).step_by(vectors * S::LANES) {
+        let mut weights = [(tile.panels, 0); MAX_TILE_VECTORS];
+        for v in 0..vectors {
+            weights[v] = tile.locate::<S, A::Layout>(column, v, vectors);
+        }
+        let mut sums = [[s.splat(0); MAX_TILE_VECTORS]; ROWS];
+        // SAFETY: all offsets are within the tile's depth, for which the caller vouches.
+        unsafe {
+            if !A::FLOAT && tile.depth.start == 0 {
+                for r in 0..ROWS {
+                    sums[r] = [s.splat(tile.x[r].cast::<i32>().read()); MAX_TILE_VECTORS];
+                }
+            }
+            for at in tile.depth.start / step..tile.depth.end / step {
+                let mut x = [s.load_words(tile.x[0]); ROWS];
+                for r in 0..ROWS {
+                    x[r] = s.load_words(tile.x[r].add(header + 16 * at));
+                }
+                unroll!(i in 4 => {
+                    let mut w = [s.splat(0); MAX_TILE_VECTORS];
+                    for v in 0..vectors {
+                        w[v] = A::weights(Block::new(s, weights[v].0, weights[v].1), i);
+                    }
+                    for r in 0..ROWS {
+                        for v in 0..vectors {
+                            sums[r][v] = A::add(s, sums[r][v], w[v], x[r], i);
+                        }
+                    }
+                });
+                for v in 0..vectors {
+                    prefetch_ahead::<S>(weights[v].0, v, step_bytes);
+                    weights[v].0 = weights[v].0.add(step_bytes);
+                }
+            }
+            tile.write(s, column, vectors, &sums, A::FLOAT);
+        }
+    }
+}

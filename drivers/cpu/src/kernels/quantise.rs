@@ -1,0 +1,110 @@
+//! Quantising activations to eight bits, with one scale for every 32, as llama.cpp does.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::simd::{Kernel, ROUNDER, Simd};
+
+/// Elements that share a scale.
+pub const GROUP: usize = 32;
+
+/// 32 activations, with the sums that spare the kernels from centring the weights' codes.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Group {
+    /// From -127 to 127.
+    pub codes: [i8; GROUP],
+    /// Not a number, if any of the activations is not finite.
+    pub scale: f32,
+    /// The scale times the sum of the codes.
+    pub sum: f32,
+    /// -128 times the sum of the codes.
+    bias: i32,
+    /// The same for the first 16.
+    first_bias: i32,
+}
+
+impl Group {
+    /// The 16 codes of one half.
+    #[inline(always)]
+    pub fn words<S: Simd>(&self, s: S, half: usize) -> S::Words {
+        // SAFETY: the slice has 16 bytes, and kernels use the result while they borrow the group.
+        unsafe { s.load_words(self.codes[16 * half..][..16].as_ptr().cast()) }
+    }
+
+    /// `-zero` times the sum of the codes, or of one half of them. `zero` is 0 or a power of two.
+    #[inline(always)]
+    pub fn correction<S: Simd>(&self, s: S, zero: u8, half: Option<usize>) -> S::Vector {
+        let bias = match half {
+            None => s.splat(self.bias),
+            Some(0) => s.splat(self.first_bias),
+            Some(_) => s.sub(s.splat(self.bias), s.splat(self.first_bias)),
+        };
+        if zero == 0 { s.splat(0) } else { s.shr_signed(bias, zero.leading_zeros() as usize) }
+    }
+
+    /// The sum of the activations, or of one half of them.
+    #[inline(always)]
+    pub fn total<S: Simd>(&self, s: S, half: Option<usize>) -> S::Vector {
+        match half {
+            None => s.splat_float(self.sum),
+            Some(_) => s.fmul(s.to_float(self.correction(s, 1, half)), s.splat_float(-self.scale)),
+        }
+    }
+}
+
+/// Whole groups of one row.
+pub struct Row {
+    pub values: *const f32,
+    pub groups: usize,
+    pub first: *mut Group,
+    /// If set, what rounding lost is quantised in turn and written here.
+    pub residue: Option<*mut Group>,
+}
+
+pub struct Quantise;
+
+impl Kernel for Quantise {
+    type Args = Row;
+
+    #[inline(always)]
+    unsafe fn run<S: Simd>(s: S, row: &Row) {
+        for g in 0..row.groups {
+            // SAFETY: the caller vouches for this many groups behind each pointer.
+            unsafe {
+                let mut values = [s.splat(0); GROUP];
+                for v in 0..GROUP / S::LANES {
+                    values[v] = s.load(row.values.add(GROUP * g + v * S::LANES).cast());
+                }
+                quantise(s, &mut values, &mut *row.first.add(g));
+                if let Some(residue) = row.residue {
+                    quantise(s, &mut values, &mut *residue.add(g));
+                }
+            }
+        }
+    }
+}
+
+/// Leaves in `values`, of which the first `32 / LANES` are used, what rounding lost.
+#[inline(always)]
+fn quantise<S: Simd>(s: S, values: &mut [S::Vector; GROUP], out: &mut Group) {
+    let vectors = GROUP / S::LANES;
+    let mut largest = s.magnitude(values[0]);
+    for v in 1..vectors {
+        largest = s.max(largest, s.magnitude(values[v]));
+    }
+    let largest = f32::from_bits(s.largest_lane(largest).cast_unsigned());
+    let scale = (largest * (1.0 / 127.0)).max(f32::MIN_POSITIVE);
+    let (inverse, rounder) = (s.splat_float(1.0 / scale), s.splat_float(ROUNDER));
+    let mut sums = [s.splat(0); 2];
+    for v in 0..vectors {
+        let codes = s.sub(s.fma(rounder, values[v], inverse), rounder);
+        // SAFETY: the vectors' lanes add up to the group's 32 bytes.
+        unsafe { s.store_u8(out.codes[v * S::LANES..].as_mut_ptr().cast(), codes) };
+        sums[2 * v / vectors] = s.add(sums[2 * v / vectors], codes);
+        values[v] = s.fma(values[v], s.to_float(codes), s.splat_float(-scale));
+    }
+    let (first, all) = (s.sum_of_lanes(sums[0]), s.sum_of_lanes(s.add(sums[0], sums[1])));
+    out.scale = if largest.is_finite() { scale } else { f32::NAN };
+    out.sum = out.scale * all as f32;
+    (out.bias, out.first_bias) = (all.wrapping_mul(-128), first.wrapping_mul(-128));
+}

@@ -1,0 +1,196 @@
+//! The blocked loop: some rows of X against one matrix, cut into jobs that share no output.
+//!
+//! Each output's sum is taken in the same order however the product is cut, so results do not
+//! depend on the number of threads.
+
+use std::mem::MaybeUninit;
+use std::ops::Range;
+
+use ork_driver_api::{Output, WeightSource};
+
+use crate::PackedWeight;
+use crate::activations::Activations;
+use crate::kernels::quantise::GROUP;
+use crate::kernels::{Kernels, MAX_TILE_ROWS, Routine, STAGED_BYTES_PER_GROUP, Tile};
+use crate::layout::PANEL;
+use crate::memory::CacheLine;
+
+/// The weights that a job keeps in the L2 cache while its rows of X pass by.
+const BLOCK_BYTES: usize = if cfg!(target_arch = "x86_64") { 384 << 10 } else { 192 << 10 };
+/// The depth of such a block. A tile's rows of X stay in the L1 cache.
+const BLOCK_DEPTH: usize = 2048;
+/// With few rows a block is this shallow and one tile wide, and stays in the L1 cache. Prefetches
+/// for the next one are then under way while it is multiplied.
+const SHALLOW_DEPTH: usize = 256;
+const FEW_ROWS: usize = 32;
+/// The rows of a job: enough to make light of fetching and staging a block.
+const JOB_ROWS: usize = 288;
+/// Jobs are whole multiples of this wide, which every kernel's tile divides.
+const JOB_COLUMNS: usize = 64;
+
+/// Which rows of Y a product computes.
+pub enum Rows {
+    All(Range<usize>),
+    /// Row `i` of Y comes from row `i / outputs_per_input` of X.
+    Routed {
+        rows: Vec<usize>,
+        outputs_per_input: usize,
+    },
+}
+
+impl Rows {
+    pub fn len(&self) -> usize {
+        match self {
+            Self::All(rows) => rows.len(),
+            Self::Routed { rows, .. } => rows.len(),
+        }
+    }
+
+    /// The row of X and the row of Y.
+    fn get(&self, i: usize) -> (usize, usize) {
+        match self {
+            Self::All(rows) => (rows.start + i, rows.start + i),
+            Self::Routed { rows, outputs_per_input } => (rows[i] / outputs_per_input, rows[i]),
+        }
+    }
+}
+
+pub struct Product<'a> {
+    x: &'a Activations<'a>,
+    panels: &'a [u8],
+    panel_bytes: usize,
+    y: &'a Output<'a>,
+    rows: Rows,
+    routine: Routine,
+    /// The depth and the columns of a block.
+    block: (usize, usize),
+    /// Jobs down and across.
+    grid: (usize, usize),
+    first_job: usize,
+}
+
+/// Part `index` of `len` things, cut into `parts` that are as even as whole `unit`s allow.
+fn part(len: usize, unit: usize, parts: usize, index: usize) -> Range<usize> {
+    let edge = |index: usize| (len.div_ceil(unit) * index / parts * unit).min(len);
+    edge(index)..edge(index + 1)
+}
+
+fn steps(range: Range<usize>, step: usize) -> impl Iterator<Item = Range<usize>> {
+    range.clone().step_by(step).map(move |start| start..(start + step).min(range.end))
+}
+
+impl<'a> Product<'a> {
+    /// A product of one job. `x` must have the form that was chosen for the weight's type.
+    pub fn new(
+        x: &'a Activations<'a>,
+        (weight, expert): (&'a PackedWeight, usize),
+        y: &'a Output<'a>,
+        rows: Rows,
+        kernels: &Kernels,
+    ) -> Self {
+        let (spec, panel_bytes) = (weight.spec(), weight.panel_bytes());
+        assert!(x.k == spec.k && y.layout().columns == spec.n && y.layout().element.bytes() == 4);
+        let method = x.form.method(spec.ty, rows.len());
+        let routine = (kernels.routine)(method, spec.ty);
+        let k = spec.k.next_multiple_of(GROUP);
+        let streamed = routine.stage.is_none() && rows.len() * x.form.passes() <= routine.rows;
+        let block = if streamed {
+            (k, spec.n)
+        } else if rows.len() <= FEW_ROWS && routine.rows > 1 {
+            (SHALLOW_DEPTH, routine.columns.max(PANEL))
+        } else {
+            let depth = k.div_ceil(k.div_ceil(BLOCK_DEPTH)).next_multiple_of(SHALLOW_DEPTH).min(k);
+            let bytes_per_group = match routine.stage {
+                Some(_) => STAGED_BYTES_PER_GROUP,
+                None => (panel_bytes / PANEL).div_ceil(k / GROUP),
+            };
+            let unit = routine.columns.max(PANEL);
+            (depth, (BLOCK_BYTES / (depth / GROUP * bytes_per_group) / unit).max(1) * unit)
+        };
+        let panels = weight.panels(expert);
+        Self { x, panels, panel_bytes, y, rows, routine, block, grid: (1, 1), first_job: 0 }
+    }
+
+    fn rows(&self) -> usize {
+        self.rows.len()
+    }
+
+    /// Cuts the product into about this many jobs, which are numbered from `first_job` on.
+    pub fn cut(&mut self, jobs: usize, first_job: usize) {
+        self.first_job = first_job;
+        let down = self.rows().div_ceil(JOB_ROWS);
+        let across = jobs.div_ceil(down).clamp(1, self.y.layout().columns.div_ceil(JOB_COLUMNS));
+        let most_down = self.rows().div_ceil(4 * self.routine.rows);
+        self.grid = (jobs.div_ceil(across).clamp(down, most_down), across);
+    }
+
+    pub fn jobs(&self) -> Range<usize> {
+        self.first_job..self.first_job + self.grid.0 * self.grid.1
+    }
+
+    /// Computes one job's part of Y.
+    ///
+    /// # Safety
+    /// Nothing else uses that part meanwhile.
+    pub unsafe fn run(&self, job: usize) {
+        let ((down, across), job) = (self.grid, job - self.first_job);
+        let rows = part(self.rows(), self.routine.rows, down, job % down);
+        let columns = part(self.y.layout().columns, JOB_COLUMNS, across, job / down);
+        // SAFETY: the caller vouches for exclusive use.
+        unsafe {
+            match self.routine.stage {
+                Some(_) => self.run_with_stage(rows, columns),
+                None => self.run_blocks(rows, columns, std::ptr::null_mut()),
+            }
+        }
+    }
+
+    /// A function of its own, so that other products do not pay for probing this much stack.
+    #[inline(never)]
+    unsafe fn run_with_stage(&self, rows: Range<usize>, columns: Range<usize>) {
+        let mut stage = MaybeUninit::<[CacheLine; BLOCK_BYTES / size_of::<CacheLine>()]>::uninit();
+        assert!(self.block.0 / GROUP * self.block.1 * STAGED_BYTES_PER_GROUP <= BLOCK_BYTES);
+        // SAFETY: as in `run`, and a block fits the stage.
+        unsafe { self.run_blocks(rows, columns, stage.as_mut_ptr().cast()) }
+    }
+
+    unsafe fn run_blocks(&self, rows: Range<usize>, columns: Range<usize>, staged: *mut u8) {
+        let layout = self.y.layout();
+        for columns in steps(columns, self.block.1) {
+            for depth in steps(0..self.x.k.next_multiple_of(GROUP), self.block.0) {
+                let mut tile = Tile {
+                    panels: self.panels[columns.start / PANEL * self.panel_bytes..].as_ptr(),
+                    panel_bytes: self.panel_bytes,
+                    staged,
+                    columns: columns.len(),
+                    depth,
+                    rows: 0,
+                    x: [std::ptr::null(); MAX_TILE_ROWS],
+                    y: [std::ptr::null_mut(); MAX_TILE_ROWS],
+                    accumulate: false,
+                };
+                if let Some(stage) = self.routine.stage {
+                    // SAFETY: the block is within the weight, and there is room to stage it.
+                    unsafe { stage(&tile) };
+                }
+                for rows in steps(rows.clone(), self.routine.rows) {
+                    tile.rows = rows.len();
+                    for pass in 0..self.x.form.passes() {
+                        for (r, (x_row, y_row)) in
+                            rows.clone().map(|i| self.rows.get(i)).enumerate()
+                        {
+                            assert!(y_row < layout.rows);
+                            tile.x[r] = self.x.row(x_row, pass).as_ptr();
+                            let offset = y_row * layout.stride + 4 * columns.start;
+                            tile.y[r] = self.y.as_mut_ptr().wrapping_add(offset);
+                        }
+                        tile.accumulate = tile.depth.start > 0 || pass > 0;
+                        // SAFETY: `new` checked that the shapes agree, and the rows were just
+                        // checked. The caller vouches for exclusive use of Y.
+                        unsafe { (self.routine.multiply)(&tile) };
+                    }
+                }
+            }
+        }
+    }
+}

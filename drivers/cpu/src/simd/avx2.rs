@@ -1,0 +1,109 @@
+//! AVX2 with FMA and F16C.
+
+#![allow(clippy::missing_transmute_annotations, reason = "each only renames a register's type")]
+
+use std::arch::x86_64::*;
+
+use std::mem::transmute as cast;
+
+use super::{Kernel, Simd};
+
+type V = __m256i;
+
+#[derive(Clone, Copy)]
+pub struct Avx2(());
+
+impl Avx2 {
+    pub fn is_present() -> bool {
+        is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c")
+    }
+}
+
+impl Simd for Avx2 {
+    type Vector = V;
+    /// A broadcast from memory is only a load, so the words stay there.
+    type Words = *const i32;
+
+    const LANES: usize = 8;
+    // Twelve sums, two vectors of weights and one of X, in 16 registers.
+    const TILE: (usize, usize) = (6, 2);
+    const SCALED_TILE: (usize, usize) = (3, 2);
+    const HAS_DOT: bool = false;
+
+    #[target_feature(enable = "avx2,fma,f16c")]
+    unsafe fn enter<K: Kernel>(args: &K::Args) {
+        // SAFETY: the caller vouches for the arguments.
+        unsafe { K::run(Self(()), args) }
+    }
+
+    accesses! {
+        fn load(from: *const u8) -> V = from.cast::<V>().read_unaligned();
+        fn load_u8(from: *const u8) -> V = _mm256_cvtepu8_epi32(_mm_loadl_epi64(from.cast()));
+        fn load_u16(from: *const u8) -> V = _mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()));
+        fn load_f16(from: *const u8) -> V = cast(_mm256_cvtph_ps(_mm_loadu_si128(from.cast())));
+        fn load_words(from: *const u8) -> *const i32 = from.add(0).cast();
+        fn store(to: *mut u8, a: V) -> () = to.cast::<V>().write_unaligned(a);
+        fn store_u8(to: *mut u8, a: V) -> () = {
+            let gathered = _mm256_shuffle_epi8(a, _mm256_set1_epi32(0x0c08_0400));
+            let [low, _, _, _, high, ..] = cast::<V, [i32; 8]>(gathered);
+            to.cast::<[i32; 2]>().write_unaligned([low, high]);
+        };
+    }
+
+    operations! {
+        fn splat(value: i32) -> V = _mm256_set1_epi32(value);
+        fn and(a: V, b: V) -> V = _mm256_and_si256(a, b);
+        fn or(a: V, b: V) -> V = _mm256_or_si256(a, b);
+        fn add(a: V, b: V) -> V = _mm256_add_epi32(a, b);
+        fn sub(a: V, b: V) -> V = _mm256_sub_epi32(a, b);
+        fn max(a: V, b: V) -> V = _mm256_max_epi32(a, b);
+        fn shl(a: V, bits: usize) -> V = _mm256_sll_epi32(a, cast([bits, 0]));
+        fn shr(a: V, bits: usize) -> V = _mm256_srl_epi32(a, cast([bits, 0]));
+        fn shr_signed(a: V, bits: usize) -> V = _mm256_sra_epi32(a, cast([bits, 0]));
+        fn largest_lane(a: V) -> i32 = {
+            let a = _mm_max_epi32(_mm256_castsi256_si128(a), _mm256_extracti128_si256::<1>(a));
+            let a = _mm_max_epi32(a, _mm_unpackhi_epi64(a, a));
+            _mm_cvtsi128_si32(_mm_max_epi32(a, _mm_srli_epi64::<32>(a)))
+        };
+        fn sum_of_lanes(a: V) -> i32 = {
+            let a = _mm_add_epi32(_mm256_castsi256_si128(a), _mm256_extracti128_si256::<1>(a));
+            let a = _mm_add_epi32(a, _mm_unpackhi_epi64(a, a));
+            _mm_cvtsi128_si32(_mm_add_epi32(a, _mm_srli_epi64::<32>(a)))
+        };
+
+        fn to_float(a: V) -> V = cast(_mm256_cvtepi32_ps(a));
+        fn fadd(a: V, b: V) -> V = cast(_mm256_add_ps(cast(a), cast(b)));
+        fn fmul(a: V, b: V) -> V = cast(_mm256_mul_ps(cast(a), cast(b)));
+        fn fdiv(a: V, b: V) -> V = cast(_mm256_div_ps(cast(a), cast(b)));
+        fn floor(a: V) -> V = cast(_mm256_floor_ps(cast(a)));
+        fn fma(sum: V, a: V, b: V) -> V = cast(_mm256_fmadd_ps(cast(a), cast(b), cast(sum)));
+
+        fn add_bytes(a: V, b: V) -> V = _mm256_add_epi8(a, b);
+        fn look_up(table: [u8; 16], a: V) -> V = _mm256_shuffle_epi8(cast([table; 2]), a);
+        fn leading_trit(a: V) -> V = {
+            let signed = _mm256_xor_si256(a, _mm256_set1_epi8(-128));
+            let one = _mm256_cmpgt_epi8(signed, _mm256_set1_epi8(-43));
+            let two = _mm256_cmpgt_epi8(signed, _mm256_set1_epi8(42));
+            _mm256_abs_epi8(_mm256_add_epi8(one, two))
+        };
+
+        fn pick(x: *const i32, i: usize) -> V = _mm256_set1_epi32(x.add(i).read_unaligned());
+        // The byte multiplier saturates, so even and odd bytes are widened to 16 bits instead.
+        fn dot_exact(sum: V, w: V, x: *const i32, i: usize) -> V = {
+            let x = Self(()).pick(x, i);
+            let even_x = _mm256_srai_epi16::<8>(_mm256_slli_epi16::<8>(x));
+            let even = _mm256_madd_epi16(_mm256_and_si256(w, _mm256_set1_epi16(0xff)), even_x);
+            let odd = _mm256_madd_epi16(_mm256_srli_epi16::<8>(w), _mm256_srai_epi16::<8>(x));
+            _mm256_add_epi32(sum, _mm256_add_epi32(even, odd))
+        };
+        fn dot_small(sum: V, w: [V; 4], x: *const i32) -> V = {
+            let mut pairs = _mm256_setzero_si256();
+            for (i, w) in w.into_iter().enumerate() {
+                pairs = _mm256_add_epi16(pairs, _mm256_maddubs_epi16(w, Self(()).pick(x, i)));
+            }
+            _mm256_add_epi32(sum, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
+        };
+    }
+}

@@ -1,0 +1,213 @@
+//! The vector operations in which every kernel is written. An instruction set is one file here.
+//!
+//! A vector is some 32-bit lanes, and each lane belongs to one row of the weight, which is one
+//! column of the product. So no product ever sums across lanes. A lane holds an integer, a float,
+//! or a *quad* of four bytes that are neighbours along K.
+
+/// Implements operations as safe methods, each of which is one expression of intrinsics.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! operations {
+    ($(fn $name:ident($($arg:ident: $ty:ty),*) -> $result:ty = $body:expr;)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($arg: $ty),*) -> $result {
+            // SAFETY: `self` exists only where its instructions do.
+            unsafe { $body }
+        }
+    )*};
+}
+
+/// As `operations`, for those that go through a pointer.
+macro_rules! accesses {
+    ($(fn $name:ident($($arg:ident: $ty:ty),*) -> $result:ty = $body:expr;)*) => {$(
+        #[inline(always)]
+        unsafe fn $name(self, $($arg: $ty),*) -> $result {
+            // SAFETY: `self` exists only where its instructions do; the caller vouches for memory.
+            unsafe { $body }
+        }
+    )*};
+}
+
+#[cfg(target_arch = "x86_64")]
+pub mod avx2;
+#[cfg(target_arch = "x86_64")]
+pub mod avx512;
+#[cfg(target_arch = "aarch64")]
+pub mod neon;
+pub mod portable;
+
+/// What is added to a signed weight before [`Simd::dot`] reads it: x86 multiplies unsigned bytes
+/// by signed ones, and Arm signed by signed.
+pub const BIAS: u8 = if cfg!(target_arch = "x86_64") { 128 } else { 0 };
+
+/// Adding this rounds a float below 2^22 to an integer, which the sum's low bits then hold.
+pub const ROUNDER: f32 = 12_582_912.0;
+
+/// Code that is compiled once for each instruction set.
+pub trait Kernel {
+    type Args;
+
+    /// Must be `#[inline(always)]`, like all that it calls, to get [`Simd::enter`]'s instructions.
+    ///
+    /// # Safety
+    /// The pointers in `args` are valid as its type describes.
+    unsafe fn run<S: Simd>(s: S, args: &Self::Args);
+}
+
+/// An instruction set. A value is proof that the machine has it.
+///
+/// Loads and stores need no alignment, and are unsafe only in that the memory must be valid.
+pub trait Simd: Copy {
+    type Vector: Copy;
+    /// Four words of X, from which an operation picks one for all lanes.
+    type Words: Copy;
+
+    const LANES: usize;
+    /// Rows and vectors of a tile that keeps one sum for each output.
+    const TILE: (usize, usize);
+    /// Rows and vectors of a tile that keeps two: a block's integer sum and the float total.
+    const SCALED_TILE: (usize, usize);
+    /// Whether [`Simd::dot`] is one instruction.
+    const HAS_DOT: bool;
+
+    /// Runs a kernel with this set's instructions enabled.
+    ///
+    /// # Safety
+    /// The machine has them, and [`Kernel::run`]'s conditions hold.
+    unsafe fn enter<K: Kernel>(args: &K::Args);
+
+    unsafe fn load(self, from: *const u8) -> Self::Vector;
+    unsafe fn load_u8(self, from: *const u8) -> Self::Vector;
+    unsafe fn load_u16(self, from: *const u8) -> Self::Vector;
+    unsafe fn load_f16(self, from: *const u8) -> Self::Vector;
+    /// The 16 bytes must stay valid while the result is used.
+    unsafe fn load_words(self, from: *const u8) -> Self::Words;
+    unsafe fn store(self, to: *mut u8, a: Self::Vector);
+    /// Stores each lane's low byte.
+    unsafe fn store_u8(self, to: *mut u8, a: Self::Vector);
+
+    fn splat(self, value: i32) -> Self::Vector;
+    fn and(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn or(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn shl(self, a: Self::Vector, bits: usize) -> Self::Vector;
+    fn shr(self, a: Self::Vector, bits: usize) -> Self::Vector;
+    fn shr_signed(self, a: Self::Vector, bits: usize) -> Self::Vector;
+    fn largest_lane(self, a: Self::Vector) -> i32;
+    fn sum_of_lanes(self, a: Self::Vector) -> i32;
+
+    fn to_float(self, a: Self::Vector) -> Self::Vector;
+    fn fadd(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn fmul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn fdiv(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn floor(self, a: Self::Vector) -> Self::Vector;
+    /// `sum + a * b`.
+    fn fma(self, sum: Self::Vector, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+
+    fn add_bytes(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// Each byte, which is below 16, becomes that entry of the table.
+    fn look_up(self, table: [u8; 16], a: Self::Vector) -> Self::Vector;
+    /// The first digit of each byte as a base-3 fraction of 256. The bytes have had `128 - BIAS`
+    /// added, so that [`Simd::dot`] reads them in order.
+    fn leading_trit(self, a: Self::Vector) -> Self::Vector;
+
+    /// Word `i` in every lane.
+    fn pick(self, x: Self::Words, i: usize) -> Self::Vector;
+    /// Adds to each lane of `sum` the product of its quad of `w` with quad `i` of `x`.
+    fn dot_exact(
+        self,
+        sum: Self::Vector,
+        w: Self::Vector,
+        x: Self::Words,
+        i: usize,
+    ) -> Self::Vector;
+
+    /// As [`Simd::dot_exact`], where `x` holds no -128.
+    #[inline(always)]
+    fn dot(self, sum: Self::Vector, w: Self::Vector, x: Self::Words, i: usize) -> Self::Vector {
+        self.dot_exact(sum, w, x, i)
+    }
+
+    /// Four [`Simd::dot`]s whose weights are all below 32, which leaves room to add in 16 bits.
+    #[inline(always)]
+    fn dot_small(self, sum: Self::Vector, w: [Self::Vector; 4], x: Self::Words) -> Self::Vector {
+        self.dot_all(sum, w, x)
+    }
+
+    /// Four [`Simd::dot`]s.
+    #[inline(always)]
+    fn dot_all(self, sum: Self::Vector, w: [Self::Vector; 4], x: Self::Words) -> Self::Vector {
+        let sum = self.dot(self.dot(sum, w[0], x, 0), w[1], x, 1);
+        self.dot(self.dot(sum, w[2], x, 2), w[3], x, 3)
+    }
+
+    /// The start of a sum that stays below 2^22 and ends in [`Simd::close_sum`].
+    #[inline(always)]
+    fn open_sum(self) -> Self::Vector {
+        self.splat(0)
+    }
+
+    /// Such a sum as a float.
+    #[inline(always)]
+    fn close_sum(self, sum: Self::Vector) -> Self::Vector {
+        self.to_float(sum)
+    }
+
+    /// The `width` bits of each byte from bit `from` on, moved to bit `to`.
+    #[inline(always)]
+    fn byte_bits(self, a: Self::Vector, from: usize, width: usize, to: usize) -> Self::Vector {
+        let moved = if from > to { self.shr(a, from - to) } else { self.shl(a, to - from) };
+        self.and(moved, self.splat_byte(((1 << width) - 1) << to))
+    }
+
+    /// Byte `i` of each lane.
+    #[inline(always)]
+    fn byte(self, a: Self::Vector, i: usize) -> Self::Vector {
+        self.lane_bits(a, 8 * i, 8)
+    }
+
+    /// The `width` bits of each lane from bit `from` on.
+    #[inline(always)]
+    fn lane_bits(self, a: Self::Vector, from: usize, width: usize) -> Self::Vector {
+        self.and(self.shr(a, from), self.splat((1 << width) - 1))
+    }
+
+    /// The bits of a float's magnitude. As integers these are in order, with NaN the largest.
+    #[inline(always)]
+    fn magnitude(self, a: Self::Vector) -> Self::Vector {
+        self.and(a, self.splat(i32::MAX))
+    }
+
+    #[inline(always)]
+    fn triple_bytes(self, a: Self::Vector) -> Self::Vector {
+        self.add_bytes(a, self.add_bytes(a, a))
+    }
+
+    #[inline(always)]
+    fn splat_byte(self, value: u8) -> Self::Vector {
+        self.splat(i32::from_ne_bytes([value; 4]))
+    }
+
+    #[inline(always)]
+    fn splat_float(self, value: f32) -> Self::Vector {
+        self.splat(value.to_bits().cast_signed())
+    }
+}
+
+/// Starts to bring a line into the cache. Any address will do.
+#[inline(always)]
+pub fn prefetch(at: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(at.cast());
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults, and changes nothing that the program can see.
+    unsafe {
+        let at = at.addr();
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) at, options(nomem, nostack, preserves_flags));
+    }
+    let _ = at;
+}

@@ -1,0 +1,174 @@
+//! NEON: with the dot product instruction (Cortex-A76 and A55), or plain Armv8.0 (A72 and A53).
+
+#![allow(clippy::missing_transmute_annotations, reason = "each only renames a register's type")]
+
+use std::arch::aarch64::*;
+use std::arch::asm;
+
+use std::mem::transmute as cast;
+
+use super::{Kernel, ROUNDER, Simd};
+
+type V = int32x4_t;
+
+#[derive(Clone, Copy)]
+pub struct Neon<const DOTPROD: bool>(());
+
+#[target_feature(enable = "dotprod")]
+unsafe fn enter_with_dotprod<K: Kernel, S: Simd>(s: S, args: &K::Args) {
+    // SAFETY: the caller vouches for the arguments.
+    unsafe { K::run(s, args) }
+}
+
+/// The intrinsic is not stable yet.
+#[inline]
+#[target_feature(enable = "dotprod")]
+fn sdot<const I: usize>(mut sum: V, w: V, x: V) -> V {
+    // SAFETY: it touches only these registers.
+    unsafe {
+        asm!(
+            "sdot {sum:v}.4s, {w:v}.16b, {x:v}.4b[{i}]",
+            sum = inout(vreg) sum, w = in(vreg) w, x = in(vreg) x, i = const I,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sum
+}
+
+/// Shift counts are tiny constants, and negative for a shift to the right.
+#[inline(always)]
+#[allow(clippy::cast_possible_truncation, reason = "no count is above 31")]
+fn count(bits: usize) -> i8 {
+    bits as i8
+}
+
+impl<const DOTPROD: bool> Neon<DOTPROD> {
+    operations! {
+        // The 16-bit products of the first two lanes' quads, and of the last two.
+        fn products(w: V, x: V) -> [int16x8_t; 2] = [
+            vmull_s8(vget_low_s8(cast(w)), vget_low_s8(cast(x))),
+            vmull_high_s8(cast(w), cast(x)),
+        ];
+        fn add_products(sum: V, products: [int16x8_t; 2]) -> V =
+            vaddq_s32(sum, vpaddq_s32(vpaddlq_s16(products[0]), vpaddlq_s16(products[1])));
+    }
+}
+
+impl<const DOTPROD: bool> Simd for Neon<DOTPROD> {
+    type Vector = V;
+    type Words = V;
+
+    const LANES: usize = 4;
+    // 16 sums and a register of X for each row leave room to load weights ahead.
+    const TILE: (usize, usize) = (4, 4);
+    const SCALED_TILE: (usize, usize) = (4, 2);
+    const HAS_DOT: bool = DOTPROD;
+
+    unsafe fn enter<K: Kernel>(args: &K::Args) {
+        // SAFETY: the caller vouches for the instructions and the arguments.
+        unsafe {
+            if DOTPROD {
+                enter_with_dotprod::<K, _>(Self(()), args)
+            } else {
+                K::run(Self(()), args)
+            }
+        }
+    }
+
+    accesses! {
+        fn load(from: *const u8) -> V = from.cast::<V>().read_unaligned();
+        fn load_u8(from: *const u8) -> V = {
+            let bytes = vcreate_u8(from.cast::<u32>().read_unaligned().into());
+            cast(vmovl_u16(vget_low_u16(vmovl_u8(bytes))))
+        };
+        fn load_u16(from: *const u8) -> V = cast(vmovl_u16(cast(vld1_u8(from))));
+        fn load_f16(from: *const u8) -> V = {
+            // Armv8.0 has this conversion, though it cannot compute in f16.
+            let wide: V;
+            asm!(
+                "fcvtl {:v}.4s, {:v}.4h", lateout(vreg) wide, in(vreg) vld1_u8(from),
+                options(pure, nomem, nostack, preserves_flags),
+            );
+            wide
+        };
+        fn load_words(from: *const u8) -> V = from.cast::<V>().read_unaligned();
+        fn store(to: *mut u8, a: V) -> () = to.cast::<V>().write_unaligned(a);
+        fn store_u8(to: *mut u8, a: V) -> () = {
+            let gathered = vqtbl1q_u8(cast(a), cast([0x0c08_0400; 4]));
+            to.cast::<i32>().write_unaligned(vgetq_lane_s32::<0>(cast(gathered)));
+        };
+    }
+
+    operations! {
+        fn splat(value: i32) -> V = vdupq_n_s32(value);
+        fn and(a: V, b: V) -> V = vandq_s32(a, b);
+        fn or(a: V, b: V) -> V = vorrq_s32(a, b);
+        fn add(a: V, b: V) -> V = vaddq_s32(a, b);
+        fn sub(a: V, b: V) -> V = vsubq_s32(a, b);
+        fn max(a: V, b: V) -> V = vmaxq_s32(a, b);
+        fn shl(a: V, bits: usize) -> V = vshlq_s32(a, vdupq_n_s32(count(bits).into()));
+        fn shr(a: V, bits: usize) -> V =
+            cast(vshlq_u32(cast(a), vdupq_n_s32((-count(bits)).into())));
+        fn shr_signed(a: V, bits: usize) -> V = vshlq_s32(a, vdupq_n_s32((-count(bits)).into()));
+        fn largest_lane(a: V) -> i32 = vmaxvq_s32(a);
+        fn sum_of_lanes(a: V) -> i32 = vaddvq_s32(a);
+
+        fn to_float(a: V) -> V = cast(vcvtq_f32_s32(a));
+        fn fadd(a: V, b: V) -> V = cast(vaddq_f32(cast(a), cast(b)));
+        fn fmul(a: V, b: V) -> V = cast(vmulq_f32(cast(a), cast(b)));
+        fn fdiv(a: V, b: V) -> V = cast(vdivq_f32(cast(a), cast(b)));
+        fn floor(a: V) -> V = cast(vrndmq_f32(cast(a)));
+        fn fma(sum: V, a: V, b: V) -> V = cast(vfmaq_f32(cast(sum), cast(a), cast(b)));
+
+        fn add_bytes(a: V, b: V) -> V = cast(vaddq_u8(cast(a), cast(b)));
+        fn look_up(table: [u8; 16], a: V) -> V = cast(vqtbl1q_u8(cast(table), cast(a)));
+        fn leading_trit(a: V) -> V = {
+            let (one, two) = (vcgtq_s8(cast(a), vdupq_n_s8(-43)), vcgtq_s8(cast(a), vdupq_n_s8(42)));
+            cast(vabsq_s8(cast(vaddq_u8(one, two))))
+        };
+        fn byte(a: V, i: usize) -> V =
+            cast(vqtbl1q_u8(cast(a), cast([[count(i), -1, -1, -1], [count(4 + i), -1, -1, -1],
+                [count(8 + i), -1, -1, -1], [count(12 + i), -1, -1, -1]])));
+        // Bytes shift on their own here, so a field at the top needs no mask.
+        fn byte_bits(a: V, from: usize, width: usize, to: usize) -> V = {
+            let moved = vshlq_u8(cast(a), vdupq_n_s8(count(to) - count(from)));
+            let moved = if from == to { a } else { cast(moved) };
+            let mask = cast(vdupq_n_u8(((1 << width) - 1) << to));
+            if to == 0 && from + width == 8 { moved } else { vandq_s32(moved, mask) }
+        };
+
+        fn pick(x: V, i: usize) -> V = vdupq_n_s32(cast::<V, [i32; 4]>(x)[i]);
+        fn dot_exact(sum: V, w: V, x: V, i: usize) -> V = match i {
+            _ if !DOTPROD => Self(()).add_products(sum, Self(()).products(w, Self(()).pick(x, i))),
+            0 => sdot::<0>(sum, w, x),
+            1 => sdot::<1>(sum, w, x),
+            2 => sdot::<2>(sum, w, x),
+            _ => sdot::<3>(sum, w, x),
+        };
+        fn dot(sum: V, w: V, x: V, i: usize) -> V = if DOTPROD {
+            Self(()).dot_exact(sum, w, x, i)
+        } else {
+            let [low, high] = Self(()).products(w, Self(()).pick(x, i));
+            vpadalq_s16(sum, vpaddq_s16(low, high))
+        };
+        fn dot_small(sum: V, w: [V; 4], x: V) -> V = if DOTPROD {
+            Self(()).dot_all(sum, w, x)
+        } else {
+            let mut sums = [vdupq_n_s16(0); 2];
+            for (i, w) in w.into_iter().enumerate() {
+                let [low, high] = Self(()).products(w, Self(()).pick(x, i));
+                sums = [vaddq_s16(sums[0], low), vaddq_s16(sums[1], high)];
+            }
+            vpadalq_s16(sum, vpaddq_s16(sums[0], sums[1]))
+        };
+
+        // A sum that starts from the rounder's bits is a float already, less a subtraction, which
+        // takes half as long as a conversion. Loading the start anew spares a vector pipe the copy.
+        fn open_sum() -> V = {
+            // SAFETY: any 16 bytes are a vector.
+            static START: V = unsafe { cast([ROUNDER; 4]) };
+            (&raw const START).read_volatile()
+        };
+        fn close_sum(sum: V) -> V = cast(vsubq_f32(cast(sum), vdupq_n_f32(ROUNDER)));
+    }
+}

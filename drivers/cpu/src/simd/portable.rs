@@ -1,0 +1,89 @@
+//! Plain Rust, with vectors of one lane.
+
+use half::f16;
+
+use super::{BIAS, Kernel, Simd};
+
+#[derive(Clone, Copy)]
+pub struct Portable;
+
+fn float(bits: i32) -> f32 {
+    f32::from_bits(bits.cast_unsigned())
+}
+
+fn map_bytes(a: i32, f: impl Fn(u8) -> u8) -> i32 {
+    i32::from_ne_bytes(a.to_ne_bytes().map(f))
+}
+
+/// Not inlined: thousands of copies would double the time that this crate takes to compile.
+#[inline(never)]
+fn dot(w: i32, x: i32) -> i32 {
+    let weight = |w: u8| i32::from((w ^ BIAS).cast_signed()) + i32::from(BIAS);
+    let pairs = w.to_ne_bytes().into_iter().zip(x.to_ne_bytes());
+    pairs.map(|(w, x)| weight(w) * i32::from(x.cast_signed())).sum()
+}
+
+macro_rules! scalar_operations {
+    ($(fn $name:ident($($arg:ident: $ty:ty),*) = $body:expr;)*) => {$(
+        #[inline]
+        fn $name(self, $($arg: $ty),*) -> i32 {
+            $body
+        }
+    )*};
+}
+
+impl Simd for Portable {
+    type Vector = i32;
+    type Words = [i32; 4];
+
+    const LANES: usize = 1;
+    const TILE: (usize, usize) = (2, 4);
+    const SCALED_TILE: (usize, usize) = (2, 2);
+    const HAS_DOT: bool = false;
+
+    unsafe fn enter<K: Kernel>(args: &K::Args) {
+        // SAFETY: the caller vouches for the arguments.
+        unsafe { K::run(Self, args) }
+    }
+
+    accesses! {
+        fn load(from: *const u8) -> i32 = from.cast::<i32>().read_unaligned();
+        fn load_u8(from: *const u8) -> i32 = from.read().into();
+        fn load_u16(from: *const u8) -> i32 = from.cast::<u16>().read_unaligned().into();
+        fn load_f16(from: *const u8) -> i32 =
+            Self.splat_float(from.cast::<f16>().read_unaligned().to_f32());
+        fn load_words(from: *const u8) -> [i32; 4] = from.cast::<[i32; 4]>().read_unaligned();
+        fn store(to: *mut u8, a: i32) -> () = to.cast::<i32>().write_unaligned(a);
+        fn store_u8(to: *mut u8, a: i32) -> () = to.write(a.to_le_bytes()[0]);
+    }
+
+    scalar_operations! {
+        fn splat(value: i32) = value;
+        fn and(a: i32, b: i32) = a & b;
+        fn or(a: i32, b: i32) = a | b;
+        fn add(a: i32, b: i32) = a.wrapping_add(b);
+        fn sub(a: i32, b: i32) = a.wrapping_sub(b);
+        fn max(a: i32, b: i32) = a.max(b);
+        fn shl(a: i32, bits: usize) = a << bits;
+        fn shr(a: i32, bits: usize) = (a.cast_unsigned() >> bits).cast_signed();
+        fn shr_signed(a: i32, bits: usize) = a >> bits;
+        fn largest_lane(a: i32) = a;
+        fn sum_of_lanes(a: i32) = a;
+
+        fn to_float(a: i32) = Self.splat_float(a as f32);
+        fn fadd(a: i32, b: i32) = Self.splat_float(float(a) + float(b));
+        fn fmul(a: i32, b: i32) = Self.splat_float(float(a) * float(b));
+        fn fdiv(a: i32, b: i32) = Self.splat_float(float(a) / float(b));
+        fn floor(a: i32) = Self.splat_float(float(a).floor());
+        fn fma(sum: i32, a: i32, b: i32) = Self.fadd(sum, Self.fmul(a, b));
+
+        fn add_bytes(a: i32, b: i32) =
+            (a & 0x7f7f_7f7f).wrapping_add(b & 0x7f7f_7f7f) ^ ((a ^ b) & !0x7f7f_7f7f);
+        fn look_up(table: [u8; 16], a: i32) = map_bytes(a, |code| table[usize::from(code & 15)]);
+        fn leading_trit(a: i32) =
+            map_bytes(a, |byte| (3 * u16::from(byte ^ (128 - BIAS))).to_be_bytes()[0]);
+
+        fn pick(x: [i32; 4], i: usize) = x[i];
+        fn dot_exact(sum: i32, w: i32, x: [i32; 4], i: usize) = sum.wrapping_add(dot(w, x[i]));
+    }
+}

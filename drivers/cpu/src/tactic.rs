@@ -1,0 +1,87 @@
+//! Which arithmetic a product gets.
+
+use ork_driver_api::Shape;
+use ork_tensor::{ElementType, Precision, WeightType};
+
+/// From this many rows on, decoding weights once into the cache beats decoding them for each row.
+const STAGED_ROWS: usize = 3;
+/// From this many rows on, quantising float weights pays for itself.
+const QUANTISED_ROWS: usize = 16;
+
+/// What X is converted to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Form {
+    /// i8, as it came.
+    Integers,
+    /// f32.
+    Floats,
+    /// Eight bits, with a scale for every 32.
+    Quantised,
+    /// The same, and a second pass with what rounding lost: about 16 bits in all.
+    Refined,
+    /// f32 coefficients for `ptq1_0`.
+    Coefficients,
+}
+
+/// A family of kernels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumCount)]
+pub enum Method {
+    Exact,
+    Float,
+    Fused,
+    Staged,
+    Ternary,
+}
+
+fn is_float(ty: WeightType) -> bool {
+    matches!(ty, WeightType::F32 | WeightType::F16 | WeightType::BF16)
+}
+
+/// How many experts a shape touches, at most, and the rows that each then gets.
+pub fn spread(shape: &Shape) -> (usize, usize) {
+    let experts = shape.weight.experts.min(shape.m).max(1);
+    (experts, shape.m.div_ceil(experts))
+}
+
+impl Form {
+    /// `has_dot` says whether 8-bit products are several times faster than float ones.
+    pub fn of(shape: &Shape, has_dot: bool) -> Self {
+        let (ty, (_, rows)) = (shape.weight.ty, spread(shape));
+        let high = shape.precision != Precision::Auto || ty == WeightType::F32;
+        match ty {
+            _ if shape.input == ElementType::I8 => Self::Integers,
+            _ if is_float(ty) && (high || !has_dot || rows < QUANTISED_ROWS) => Self::Floats,
+            WeightType::PTQ1_0 if high && rows == 1 => Self::Coefficients,
+            _ if high => Self::Refined,
+            _ => Self::Quantised,
+        }
+    }
+
+    /// How many times each row of X meets the weights.
+    pub fn passes(self) -> usize {
+        if self == Self::Refined { 2 } else { 1 }
+    }
+
+    /// The kernels for this many rows against one matrix.
+    pub fn method(self, ty: WeightType, rows: usize) -> Method {
+        match self {
+            Self::Integers => Method::Exact,
+            Self::Floats => Method::Float,
+            Self::Coefficients => Method::Ternary,
+            _ if is_float(ty) || rows * self.passes() >= STAGED_ROWS => Method::Staged,
+            _ => Method::Fused,
+        }
+    }
+
+    /// The name that clients see.
+    pub fn tactic(self, ty: WeightType, rows: usize) -> &'static str {
+        let [vector, matrix] = match self {
+            Self::Integers => ["i8-gemv", "i8-gemm"],
+            Self::Floats => ["f32-gemv", "f32-gemm"],
+            Self::Quantised => ["q8-gemv", "q8-gemm"],
+            Self::Refined => ["q16-gemv", "q16-gemm"],
+            Self::Coefficients => ["ternary-gemv"; 2],
+        };
+        if rows == 1 || self.method(ty, rows) == Method::Fused { vector } else { matrix }
+    }
+}

@@ -1,0 +1,3 @@
+//! The CPU driver, through its public interface.
+
+mod conformance;

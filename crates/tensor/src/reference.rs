@@ -57,8 +57,8 @@ fn product(x: &[f64], spec: WeightSpec, bytes: &[u8]) -> Vec<f64> {
     y
 }
 
-/// Eight running sums, so that the compiler may use vectors.
-fn dot(a: &[f64], b: &[f64]) -> f64 {
+/// The sum of products. It keeps eight running sums, so that the compiler may use vectors.
+pub fn dot(a: &[f64], b: &[f64]) -> f64 {
     let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<8>(), b.as_chunks::<8>());
     let mut sums = [0.0; 8];
     for (a, b) in a.iter().zip(b) {

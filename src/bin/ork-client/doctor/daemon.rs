@@ -1,0 +1,73 @@
+//! What the daemon says of itself, if it answers.
+
+use anyhow::Result;
+use ork_client::{Backend, BackendStatus, Status};
+
+use super::Finding;
+use crate::args::Global;
+use crate::output;
+use crate::service::Service;
+
+const REPORT: &str = "run `ork-client selftest --json`, and send its output with a bug report";
+
+pub fn findings(global: &Global) -> Vec<Finding> {
+    match status(global) {
+        Ok(status) => {
+            let backends = status.backends.iter().map(backend);
+            [release(&status), memory(&status)].into_iter().chain(backends).collect()
+        }
+        Err(error) => {
+            // Ork's messages give the cure after the cause.
+            let message = format!("{error:#}");
+            let (cause, cure) = message.split_once("; ").unwrap_or((&message, "journalctl -u ork"));
+            vec![Finding::problem("daemon", cause, cure)]
+        }
+    }
+}
+
+fn status(global: &Global) -> Result<Status> {
+    Ok(Service::connect(global)?.client.status()?)
+}
+
+fn release(Status { version, threads, .. }: &Status) -> Finding {
+    let (state, own) = (format!("Ork {version}, {threads} CPU threads"), env!("CARGO_PKG_VERSION"));
+    if version == own {
+        Finding::ok("daemon", state)
+    } else {
+        let state = format!("{state}, but this client is {own}");
+        Finding::warning("daemon", state, "sudo systemctl restart ork  # after an upgrade")
+    }
+}
+
+fn memory(Status { memory, .. }: &Status) -> Finding {
+    let held = memory.used_bytes.saturating_sub(memory.idle_bytes);
+    let state = format!("{} of {} held", output::bytes(held), output::bytes(memory.budget_bytes));
+    if held <= memory.budget_bytes / 20 * 19 {
+        Finding::ok("budget", state)
+    } else {
+        let cure = "raise limits.memory in /etc/ork/ork.toml, or use a smaller model";
+        Finding::warning("budget", state + "; further weights will be refused", cure)
+    }
+}
+
+fn backend(status: &BackendStatus) -> Finding {
+    let BackendStatus { name, state, faults, .. } = status;
+    let topic = name.to_string();
+    let device = format!("{}{}", status.device, if status.simulated { " (simulated)" } else { "" });
+    match (state.as_str(), &status.reason, &status.last_fault) {
+        ("ready", _, Some(fault)) => {
+            let detail = format!("{device}: serving after {faults} faults, the latest: {fault}");
+            Finding::warning(topic, detail, REPORT)
+        }
+        ("ready", None, None) => Finding::ok(topic, format!("{device}: passed its self-test")),
+        ("ready", Some(reason), None) => Finding::note(topic, format!("{device}: {reason}")),
+        ("quarantined", reason, fault) => {
+            let cause = reason.as_deref().or(fault.as_deref()).unwrap_or_default();
+            let finding =
+                if *name == Backend::Vulkan { Finding::warning } else { Finding::problem };
+            finding(topic, format!("{device}: out of service: {cause}"), REPORT)
+        }
+        (_, Some(reason), _) => Finding::note(topic, format!("{state}: {reason}")),
+        (_, None, _) => Finding::note(topic, state),
+    }
+}

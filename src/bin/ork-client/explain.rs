@@ -1,0 +1,53 @@
+//! `ork-client explain`: how each backend would run a shape. Nothing is loaded or run.
+
+use anyhow::Result;
+use ork_client::{Backend, Candidate, Declined, Explanation, WeightSpec};
+use serde::Serialize;
+
+use crate::args::{Explain, Global, Shape};
+use crate::service::Service;
+use crate::{bench, output, wrong_usage};
+
+#[derive(Serialize)]
+struct Report {
+    /// The router's choice, if it has one.
+    backend: Option<Backend>,
+    tactic: Option<String>,
+    candidates: Vec<Candidate>,
+    declined: Vec<Declined>,
+}
+
+pub fn run(global: &Global, args: &Explain) -> Result<()> {
+    let Shape { m, k, n } = args.shape;
+    let spec = WeightSpec::new(args.ty, n, k).map_err(wrong_usage)?;
+    let service = Service::connect(global)?;
+    let Explanation { mut candidates, mut declined, .. } =
+        service.client.explain(spec, m, bench::input_type(spec), args.route.precision)?;
+    let named = args.route.backend;
+    if let Some(named) = named {
+        candidates.retain(|candidate| candidate.backend == named);
+        declined.retain(|decline| decline.backend == named);
+    }
+    let choice = candidates.iter().find(|candidate| named.is_some() || !candidate.only_by_name);
+    let (backend, tactic) = choice.map(|choice| (choice.backend, choice.tactic.clone())).unzip();
+    output::report(global.json, &Report { backend, tactic, candidates, declined }, text)
+}
+
+fn text(report: &Report) -> String {
+    let plan = |candidate: &Candidate| {
+        let Candidate { backend, tactic, simulated, copy_bytes, .. } = candidate;
+        let role = match candidate.only_by_name {
+            _ if report.backend == Some(*backend) => "chosen",
+            true => "only when named",
+            false => "fallback",
+        };
+        let (backend, time) =
+            (output::backend(*backend, *simulated), output::seconds(candidate.seconds));
+        let mut text = format!("{backend}: {tactic}, estimated at {time} ({role})\n");
+        if *copy_bytes > 0 {
+            text += &format!("  copy of the weight: {}\n", output::bytes(*copy_bytes));
+        }
+        text + &output::facts(&candidate.facts)
+    };
+    report.candidates.iter().map(plan).collect::<String>() + &output::declines(&report.declined)
+}

@@ -1,0 +1,113 @@
+//! `ork-client selftest`: one report that a board's owner can send back.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use ork_client::{Backend, Client, Precision, SelfTestReport, WeightSpec, WeightType};
+use ork_protocol::plain_text;
+use serde::Serialize;
+
+use crate::args::{Global, Route, Selftest};
+use crate::bench::{self, Case, Results, Timing, USUAL_M, USUAL_WIDTH};
+use crate::machine::{Clock, Machine, Memory, Temperature};
+use crate::output;
+use crate::service::Service;
+
+const TIME_PER_PRODUCT: Duration = Duration::from_millis(250);
+
+#[derive(Serialize)]
+struct Report {
+    passed: bool,
+    /// The daemon's release.
+    version: String,
+    /// The name of the board's profile.
+    soc: String,
+    model: Option<String>,
+    compatible: Vec<String>,
+    kernel: Option<String>,
+    memory: Option<Memory>,
+    threads: usize,
+    /// Clocks and temperatures are read last, while the board is still warm.
+    clocks: Vec<Clock>,
+    temperatures: Vec<Temperature>,
+    backends: Vec<SelfTestReport>,
+    timings: Vec<Timing>,
+    /// Why a benchmark shape has no timing.
+    declines: Vec<String>,
+    failures: Vec<String>,
+}
+
+pub fn run(global: &Global, args: &Selftest) -> Result<()> {
+    let service = Service::connect(global)?;
+    let progress = output::progress(None, "checking each backend against known answers");
+    let mut backends = service.client.self_test()?;
+    drop(progress);
+    backends.retain(|report| args.backend.is_none_or(|named| named == report.backend));
+
+    let timed: Vec<Backend> = match args.backend {
+        _ if args.no_timings => vec![],
+        Some(named) if backends.iter().all(|report| report.outcome == "passed") => vec![named],
+        Some(_) => vec![],
+        None => bench::serving_backends(&service.client)?.collect(),
+    };
+    let Results { timings, declines, failures } = time_usual_shapes(&service.client, &timed)?;
+
+    // A backend that the machine does not have is a failure only if it was asked for.
+    let is_fine = |report: &SelfTestReport| {
+        report.outcome == "passed" || (report.outcome == "unavailable" && args.backend.is_none())
+    };
+    let (machine, status) = (Machine::at("/"), service.client.status()?);
+    let report = Report {
+        passed: backends.iter().all(is_fine) && failures.is_empty(),
+        version: status.version,
+        soc: status.board,
+        model: machine.model(),
+        compatible: machine.compatible(),
+        kernel: machine.kernel(),
+        memory: machine.memory(),
+        threads: status.threads,
+        clocks: machine.clocks(),
+        temperatures: machine.temperatures(),
+        backends,
+        timings,
+        declines,
+        failures,
+    };
+    output::report(global.json, &report, text)?;
+    ensure!(report.passed, "the self-test did not pass: `ork-client doctor` may know the cure");
+    Ok(())
+}
+
+fn time_usual_shapes(client: &Client, backends: &[Backend]) -> Result<Results> {
+    let route = |&backend| Route { backend: Some(backend), precision: Precision::Auto };
+    let routes: Vec<_> = backends.iter().map(route).collect();
+    let mut cases = vec![];
+    for ty in [WeightType::I8, WeightType::F16].into_iter().filter(|_| !routes.is_empty()) {
+        let spec = WeightSpec::new(ty, USUAL_WIDTH, USUAL_WIDTH)?;
+        cases.push(Case { spec, tensor: None, ms: USUAL_M.into() });
+    }
+    bench::time_all(client, &cases, &routes, TIME_PER_PRODUCT)
+}
+
+fn text(report: &Report) -> String {
+    let line = |text: String| plain_text(text.trim_end()) + "\n";
+    let Report { version, soc, .. } = report;
+    let kernel = report.kernel.as_deref().unwrap_or("unknown");
+    let mut text = line(format!("Ork {version}, board {soc}, Linux {kernel}"));
+    for backend in &report.backends {
+        let name = output::backend(backend.backend, backend.simulated);
+        let detail = backend.reason.as_ref().unwrap_or(&backend.device);
+        text += "\n";
+        text += &line(format!("{name}: {}: {detail}", backend.outcome));
+        for step in &backend.steps {
+            text += &line(format!("  {:7}  {}  {}", step.outcome, step.name, step.detail));
+        }
+        text += &output::facts(&backend.facts);
+    }
+    if !report.timings.is_empty() {
+        text += "\n";
+        text += &bench::table(&report.timings);
+    }
+    text.extend(report.declines.iter().chain(&report.failures).cloned().map(line));
+    text
+}

@@ -1,0 +1,100 @@
+//! `ork-client`, run as a user runs it.
+
+mod bench;
+mod doctor;
+mod inspect;
+mod products;
+mod status;
+mod usage;
+#[path = "../../crates/files/tests/files/writer.rs"]
+mod writer;
+
+use std::path::PathBuf;
+use std::process::{Command, Output};
+
+use ork_daemon::{Config, Daemon};
+use ork_files::{Array, Values};
+use serde_json::Value;
+use tempfile::TempDir;
+
+/// A folder to run in, with a socket path that only this test uses.
+struct Shell {
+    folder: TempDir,
+    daemon: Option<Daemon>,
+}
+
+impl Shell {
+    fn new() -> Self {
+        Self { folder: tempfile::tempdir().unwrap(), daemon: None }
+    }
+
+    fn with_daemon() -> Self {
+        Self { daemon: Some(Daemon::private(Config::default()).unwrap()), ..Self::new() }
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    fn socket(&self) -> PathBuf {
+        self.daemon.as_ref().map_or(self.path("absent.sock"), |daemon| daemon.socket().into())
+    }
+
+    fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        let path = self.path(name);
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        std::fs::write(path, contents).unwrap();
+    }
+
+    fn save(&self, name: &str, shape: &[usize], values: Values) {
+        Array { shape: shape.into(), values }.write(&self.path(name)).unwrap();
+    }
+
+    fn load(&self, name: &str) -> Array {
+        Array::read(&self.path(name)).unwrap()
+    }
+
+    fn command(&self, line: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_ork-client"));
+        command.args(line.split_whitespace()).current_dir(&self.folder);
+        command.env("ORK_SOCKET", self.socket());
+        command
+    }
+
+    /// Standard output and standard error, which must both be plain text.
+    #[track_caller]
+    fn run(&self, line: &str, code: i32) -> (String, String) {
+        let Output { status, stdout, stderr } = self.command(line).output().unwrap();
+        let [stdout, stderr] = [stdout, stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        assert_eq!(status.code(), Some(code), "{line}\n{stdout}{stderr}");
+        assert!(stdout.chars().chain(stderr.chars()).all(|c| c == '\n' || !c.is_control()));
+        (stdout, stderr)
+    }
+
+    #[track_caller]
+    fn text(&self, line: &str) -> String {
+        self.run(line, 0).0
+    }
+
+    #[track_caller]
+    fn json(&self, line: &str) -> Value {
+        serde_json::from_str(&self.text(&format!("{line} --json"))).unwrap()
+    }
+
+    #[track_caller]
+    fn fails(&self, line: &str, code: i32, cause: &str) {
+        assert_has(&self.run(line, code).1, cause);
+    }
+}
+
+#[track_caller]
+fn assert_has(text: &str, part: &str) {
+    assert!(text.contains(part), "{part:?} is not in:\n{text}");
+}
+
+/// The first object in a list whose `key` is `value`.
+#[track_caller]
+fn find<'a>(list: &'a Value, key: &str, value: &str) -> &'a Value {
+    let found = list.as_array().unwrap().iter().find(|object| object[key] == value);
+    found.unwrap_or_else(|| panic!("no {key} is {value:?} in {list:#}"))
+}

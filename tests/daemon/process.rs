@@ -1,0 +1,77 @@
+//! The real `ork-daemon`, in a folder of its own.
+
+use std::path::PathBuf;
+use std::process::{Child, Command, ExitStatus};
+use std::{fs, io};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use ork_client::Client;
+use tempfile::TempDir;
+
+use crate::support::eventually;
+
+/// A socket's folder, a configuration and a log, which outlive any one daemon.
+pub struct Home(TempDir);
+
+pub struct Process(Child);
+
+impl Home {
+    pub fn new(config: &str) -> Self {
+        let home = Self(tempfile::tempdir().unwrap());
+        home.configure(config);
+        home
+    }
+
+    pub fn configure(&self, config: impl AsRef<[u8]>) {
+        fs::write(self.0.path().join("ork.toml"), config).unwrap();
+    }
+
+    pub fn socket(&self) -> PathBuf {
+        self.0.path().join("run/ork.sock")
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.0.path().join("log")).unwrap()
+    }
+
+    pub fn command(&self) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_ork-daemon"));
+        command
+            .current_dir(self.0.path())
+            .args(["--config", "ork.toml", "--socket"])
+            .arg(self.socket());
+        command.env_remove("JOURNAL_STREAM").env_remove("NOTIFY_SOCKET");
+        command.env("STATE_DIRECTORY", self.0.path()).env("CACHE_DIRECTORY", self.0.path());
+        command
+    }
+
+    pub fn start(&self) -> Process {
+        let log = fs::File::create(self.0.path().join("log")).unwrap();
+        let process = Process(self.command().stderr(log).spawn().unwrap());
+        eventually("the daemon listens", || self.log().contains("listening on"));
+        process
+    }
+
+    pub fn connect(&self) -> Client {
+        Client::options().socket(self.socket()).connect().unwrap()
+    }
+}
+
+impl Process {
+    pub fn signal(&self, signal: Signal) {
+        kill(Pid::from_raw(self.0.id().cast_signed()), signal).unwrap();
+    }
+
+    pub fn wait(&mut self) -> io::Result<ExitStatus> {
+        eventually("the daemon exits", || self.0.try_wait().unwrap().is_some());
+        self.0.wait()
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}

@@ -11,7 +11,7 @@ use crate::violation::Record;
 use crate::{Injection, Profile};
 
 /// The modelled cost of a submit and its interrupt.
-const SUBMIT_TIME: Duration = Duration::from_micros(56);
+pub(super) const SUBMIT_TIME: Duration = Duration::from_micros(56);
 /// How much faster than real time a kernel timeout passes.
 pub(super) const TIME_SCALE: u32 = 100;
 

@@ -80,7 +80,9 @@ impl Call<'_> {
             _ => request.set_u32(16, total),
         }
         if self.profile.since_0_9_6() {
-            request.set_u64(48, job.modelled_time.as_nanos().try_into().unwrap_or(usize::MAX));
+            // The kernel counts from when the job gets its cores.
+            let on_cores = job.modelled_time - super::jobs::SUBMIT_TIME;
+            request.set_u64(48, on_cores.as_nanos().try_into().unwrap_or(usize::MAX));
         }
         Ok(())
     }

@@ -36,8 +36,8 @@ fn three_cores_run_their_own_chains() {
     let reply = product.submit(&slots).unwrap();
     assert_eq!(product.result().unwrap(), product.expected);
 
-    // The submit's 56 us, and two tasks of 2048 weight bytes on the busiest core.
-    assert_eq!((reply.u32(16), reply.u64(48)), (4, 56_000 + 2 * (186 + 2)));
+    // Two tasks of 2048 weight bytes on the busiest core.
+    assert_eq!((reply.u32(16), reply.u64(48)), (4, 2 * (186 + 2)));
     let board = &product.device.board;
     let counters = board.counters();
     assert_eq!((counters.submits, counters.tasks, counters.core_jobs), (1, 4, [1; 3]));

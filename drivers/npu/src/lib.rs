@@ -1,3 +1,22 @@
-//! The driver for the RK3588's NPU.
+//! The driver for the RK3588's NPU, on the vendor kernel (`rknpu`) and on mainline (`rocket`).
+//!
+//! A product goes down three layers. `plan` cuts it into jobs and tasks without touching a device,
+//! [`program`] turns each task into register writes and checks them, and `kernel` makes the system
+//! calls. `run` drives the three, with the [`host`] kernels before and after each job. `ladder` is
+//! the self-test that decides which modes a board may use.
 
+mod config;
+mod driver;
+pub mod host;
+mod kernel;
+mod ladder;
+mod memory;
+mod plan;
 pub mod program;
+mod run;
+mod weight;
+
+pub use config::{FullK, NpuConfig};
+pub use driver::Npu;
+pub use kernel::dma_buf::{flush_dma_buf, invalidate_dma_buf};
+pub use kernel::{KernelDriver, Linux, Location, locate};

@@ -14,6 +14,25 @@ pub fn entries_per_row(format: Format, k: usize) -> usize {
     (k * format.bytes()).div_ceil(ENTRY_BYTES)
 }
 
+impl Format {
+    /// The most rows of depth `k` that fit beside a kernel group, under a dialect's split.
+    pub(crate) fn most_rows(self, dialect: Dialect, k: usize) -> usize {
+        let row_bytes = k * self.bytes();
+        let group_banks = (self.group() * row_bytes + BANK_BYTES / 2).div_ceil(BANK_BYTES);
+        let is_whole = (self.group() * row_bytes).is_multiple_of(BANK_BYTES);
+        let data = BANKS - (group_banks - usize::from(is_whole)).max(2);
+        match dialect {
+            Dialect::RowMajor { scheduled: false } => {
+                BANK_BYTES / ENTRY_BYTES / entries_per_row(self, k)
+            }
+            Dialect::RowMajor { scheduled: true } => data / (row_bytes / 512) * 64,
+            Dialect::CubeRdma => {
+                (data - usize::from(self == Self::Int8)) * BANK_BYTES / row_bytes / 4 * 4
+            }
+        }
+    }
+}
+
 /// How many banks each operand gets.
 #[derive(Clone, Copy, Debug)]
 pub struct Banks {

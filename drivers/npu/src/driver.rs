@@ -1,0 +1,245 @@
+//! The NPU as the daemon sees it.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use ork_driver_api::{
+    Claim, CopyNeed, Decline, Description, DeviceCopy, Driver, Facts, Fault, Host, Kernel, Plan,
+    Residency, SelfTest, SelfTestStep, Shape, Task, WeightSource,
+};
+use ork_tensor::{Backend, OpKind};
+use parking_lot::Mutex;
+
+use crate::kernel::{self, Failure, Identity};
+use crate::ladder::{self, Ambition, Ladder, Record};
+use crate::plan::{Arithmetic, Estimate, FormatModes, Modes, Recipe};
+use crate::run::{Engine, Settings, Stop};
+use crate::weight::Resident;
+use crate::{KernelDriver, NpuConfig};
+
+/// Up to here, int8 slices add up in an i32 without overflow.
+const DEEPEST_K: usize = 1 << 17;
+/// A larger matrix could not fit the NPU's address space in any type.
+const MOST_WEIGHTS: usize = 1 << 32;
+/// The mainline kernel cancels a job after 500 ms.
+const LONGEST_JOB_MS: u8 = 100;
+
+/// An RK3588's NPU.
+pub struct Npu {
+    engine: Engine,
+    config: NpuConfig,
+    state_dir: Option<PathBuf>,
+    modes: Mutex<Modes>,
+    /// Repeating an fp16 job that failed on several cores has hung boards.
+    fp16_has_failed: AtomicBool,
+}
+
+impl Npu {
+    /// Finds the NPU and opens it, or says why it cannot be used. No job is submitted.
+    ///
+    /// It runs one program at a time until [`Driver::self_test`] has unlocked more. The self-test
+    /// keeps its record in `state_dir`, and without one skips the steps that might hang a board.
+    pub fn open(
+        kernel: Arc<dyn Kernel>,
+        config: &NpuConfig,
+        state_dir: Option<&Path>,
+    ) -> Result<Self, Decline> {
+        if !config.enabled {
+            return Err(Decline::new("disabled", "npu.enabled is false in the configuration"));
+        }
+        let device = kernel::open(&kernel, config)?;
+        let modes = Modes::cautious(device.identity().location.driver);
+        let budget = budget(config, device.identity());
+        let job = Duration::from_millis(config.job_ms.get().min(LONGEST_JOB_MS).into());
+        let engine = Engine::new(kernel, device, budget, job).map_err(|error| {
+            Decline::new("open-failed", format!("cannot start the NPU's thread: {error}"))
+        })?;
+        Ok(Self {
+            engine,
+            config: config.clone(),
+            state_dir: state_dir.map(Into::into),
+            modes: Mutex::new(modes),
+            fp16_has_failed: AtomicBool::new(false),
+        })
+    }
+
+    fn estimate(&self, shape: &Shape, residency: Residency) -> Estimate {
+        let (modes, model) = (*self.modes.lock(), self.engine.calibration.model());
+        Estimate::new(shape, residency, &modes, &model, self.engine.limits())
+    }
+
+    fn driver_name(&self) -> String {
+        match self.engine.device.identity() {
+            Identity { location, .. } if location.driver == KernelDriver::Rocket => "rocket".into(),
+            Identity { version: [major, minor, patch], .. } => {
+                format!("rknpu {major}.{minor}.{patch}")
+            }
+        }
+    }
+
+    /// The SoC, its kernel and the NPU's driver.
+    fn system(&self) -> String {
+        let (soc, release) =
+            (self.engine.device.identity().location.soc, kernel::release(&*self.engine.kernel));
+        format!("{soc}, Linux {release}, {}", self.driver_name())
+    }
+}
+
+/// The most that resident weights may take.
+fn budget(config: &NpuConfig, identity: &Identity) -> usize {
+    let ram = nix::sys::sysinfo::sysinfo().map_or(0, |system| system.ram_total());
+    let wanted = config.memory.map_or((3 << 30).min(ram / 100 * 35), |memory| memory.as_u64());
+    // Without an IOMMU, buffers come from a small pool of contiguous memory.
+    let reachable: u64 = match identity.location.driver {
+        _ if !identity.has_iommu => 128 << 20,
+        KernelDriver::Rknpu => 3500 << 20,
+        KernelDriver::Rocket => (3 << 30) * identity.location.cores as u64,
+    };
+    usize::try_from(wanted.min(reachable)).unwrap_or(usize::MAX)
+}
+
+impl Driver for Npu {
+    fn backend(&self) -> Backend {
+        Backend::Npu
+    }
+
+    fn describe(&self) -> Description {
+        let (engine, modes) = (&self.engine, *self.modes.lock());
+        let Identity { location, clock_hz, .. } = engine.device.identity();
+        let summary = |FormatModes { cores, chains, in_place }| {
+            let word = |is_on| if is_on { "on" } else { "off" };
+            format!("cores {cores}, chains {}, dma-buf {}", word(chains), word(in_place))
+        };
+        let clock = match location.driver {
+            KernelDriver::Rknpu => "npu_clock_mhz",
+            KernelDriver::Rocket => "assumed_npu_clock_mhz",
+        };
+        let facts = [
+            ("soc", location.soc.into()),
+            ("kernel", kernel::release(&*engine.kernel)),
+            ("driver", self.driver_name()),
+            ("node", location.node.display().to_string()),
+            ("cores", location.cores.to_string()),
+            (clock, format!("{:.0}", clock_hz / 1e6)),
+            ("int8", summary(modes.int8)),
+            ("fp16", summary(modes.fp16)),
+            ("budget_bytes", engine.weights.budget().to_string()),
+            ("weight_buffer_bytes", engine.weights.held().to_string()),
+            ("inputs_in_place", engine.in_place.inputs.load(Relaxed).to_string()),
+            ("outputs_in_place", engine.in_place.outputs.load(Relaxed).to_string()),
+            ("reruns_on_copies", engine.in_place.reruns.load(Relaxed).to_string()),
+        ];
+        let refusal = engine.imports.refusal().map(|why| ("dma_buf_copied_because", why));
+        let simulated = engine.kernel.is_simulated();
+        let kind = if simulated { "simulated " } else { "" };
+        Description {
+            device: format!(
+                "{kind}{} NPU, {} cores, {}",
+                location.soc,
+                location.cores,
+                self.driver_name()
+            ),
+            simulated,
+            only_by_name: None,
+            // The rest is for the unused ends of slabs.
+            copy_capacity: Some(engine.weights.budget() / 16 * 15),
+            facts: facts
+                .into_iter()
+                .chain(refusal)
+                .map(|(name, value)| (name.into(), value))
+                .collect(),
+        }
+    }
+
+    fn claims(&self, claim: Claim) -> bool {
+        matches!(claim.op, OpKind::Matmul | OpKind::MatmulId)
+    }
+
+    fn plan(&self, shape: &Shape, residency: Residency) -> Result<Plan, Decline> {
+        let (k, n) = (shape.weight.k, shape.weight.n);
+        if !self.claims(shape.claim()) {
+            return Err(Decline::new("operation", format!("the NPU does not run {}", shape.op)));
+        } else if k > DEEPEST_K {
+            return Err(Decline::new(
+                "k-too-deep",
+                format!("K is {k}, and the NPU takes up to {DEEPEST_K}"),
+            ));
+        } else if k * n > MOST_WEIGHTS {
+            let detail = format!("a matrix of {n}x{k} is larger than the NPU's address space");
+            return Err(Decline::new("weight-too-large", detail));
+        }
+        let estimate = self.estimate(shape, residency);
+        let copy = CopyNeed { layout: estimate.recipe.number(), bytes: estimate.copy_bytes };
+        Ok(Plan {
+            tactic: estimate.tactic(),
+            cost: Duration::from_secs_f64(estimate.seconds),
+            copy: (residency == Residency::Resident).then_some(copy),
+            passed_over: estimate.depth.refusal,
+        })
+    }
+
+    fn explain(&self, shape: &Shape, plan: &Plan) -> Facts {
+        self.estimate(shape, plan.copy.map_or(Residency::PerCall, |_| Residency::Resident)).facts()
+    }
+
+    fn prepare(
+        &self,
+        weight: &dyn WeightSource,
+        layout: u32,
+        host: &Host,
+    ) -> Result<DeviceCopy, Fault> {
+        let recipe = Recipe::from_number(layout, self.modes.lock().driver);
+        Ok(Box::new(Resident::new(weight, recipe, &self.engine.weights, host)?))
+    }
+
+    fn run(&self, tasks: &mut [Task], host: &Host) -> Result<(), Fault> {
+        let modes = *self.modes.lock();
+        let stop = match self.engine.run(tasks, Settings { modes, prefill: false }, host) {
+            Ok(timing) => {
+                self.engine.calibration.observe(&timing);
+                return Ok(());
+            }
+            Err(stop) => stop,
+        };
+        let has_fp16 = tasks.iter().any(|task| Arithmetic::of(&task.shape) == Arithmetic::Half);
+        let is_ours = matches!(stop, Stop::Wrong(_) | Stop::Job(Failure::TimedOut));
+        if has_fp16 && is_ours && modes.driver == KernelDriver::Rknpu {
+            self.fp16_has_failed.store(true, Relaxed);
+        }
+        Err(stop.into())
+    }
+
+    fn self_test(&self, thorough: bool, host: &Host) -> SelfTest {
+        let engine = &self.engine;
+        let allowed = self.config.cores.map_or(usize::MAX, |cores| cores.get().into());
+        let cores = engine.device.identity().location.cores.min(allowed);
+        self.fp16_has_failed.fetch_and(!thorough, Relaxed);
+        let ambition = Ambition {
+            full_k: self.config.full_k,
+            int8_cores: cores,
+            fp16_cores: if self.fp16_has_failed.load(Relaxed) { 1 } else { cores },
+            is_thorough: thorough,
+        };
+        let can_hang = !engine.kernel.is_simulated() || self.state_dir.is_some();
+        let record = can_hang.then(|| Record::load(self.state_dir.as_deref(), self.system()));
+        let (mut report, modes) = Ladder::climb(engine, host, record, &ambition);
+        *self.modes.lock() = modes;
+
+        let identified = SelfTestStep {
+            name: "identity".into(),
+            outcome: "passed".into(),
+            detail: self.system(),
+        };
+        report.steps.insert(0, identified);
+        report.facts.extend(kernel::clocks(&*engine.kernel));
+        report.facts.extend(ladder::model_facts(&engine.calibration.model()));
+        report
+    }
+
+    fn forget_dma_buf(&self, id: u64) {
+        self.engine.imports.forget(id);
+    }
+}

@@ -1,0 +1,214 @@
+//! Vectors of eight floats on each instruction set.
+
+/// An instruction set. A value of it exists only where its instructions do.
+pub trait Isa: Copy {
+    type Vector: Copy;
+
+    fn load(self, values: &[f32; 8]) -> Self::Vector;
+    fn store(self, vector: Self::Vector) -> [f32; 8];
+    fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// The Walsh-Hadamard transform across the lanes, not normalised.
+    fn hadamard(self, vector: Self::Vector) -> Self::Vector;
+    /// Rounds to the nearest int8, ties to even.
+    fn round(self, vectors: [Self::Vector; 4]) -> [i8; 32];
+}
+
+/// Compiles each function for the best instruction set, which its first parameter receives. Plain
+/// loops in it are vectorised for that set too.
+macro_rules! vectorised {
+    ($(
+        $(#[$doc:meta])*
+        $visibility:vis fn $name:ident($isa:ident, $($argument:ident: $ty:ty),*) -> $result:ty $body:block
+    )*) => {$(
+        $(#[$doc])*
+        $visibility fn $name($($argument: $ty),*) -> $result {
+            #[inline(always)]
+            fn generic<I: Isa>($isa: I, $($argument: $ty),*) -> $result $body
+
+            #[cfg(target_arch = "x86_64")]
+            if let Some(isa) = $crate::host::simd::avx2::Avx2::detect() {
+                #[target_feature(enable = "avx2,fma")]
+                fn wide(isa: $crate::host::simd::avx2::Avx2, $($argument: $ty),*) -> $result {
+                    generic(isa, $($argument),*)
+                }
+                // SAFETY: the features were just detected.
+                return unsafe { wide(isa, $($argument),*) };
+            }
+            generic($crate::host::simd::Baseline, $($argument),*)
+        }
+    )*};
+}
+pub(super) use vectorised;
+
+#[cfg(target_arch = "aarch64")]
+pub use neon::Neon as Baseline;
+#[cfg(not(target_arch = "aarch64"))]
+pub use portable::Portable as Baseline;
+
+/// Methods whose bodies are intrinsics.
+#[cfg(any(target_arch = "aarch64", target_arch = "x86_64"))]
+macro_rules! intrinsics {
+    ($(fn $name:ident($($argument:ident: $ty:ty),*) -> $result:ty $body:block)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $ty),*) -> $result {
+            // SAFETY: `self` shows that the instructions exist, and none of these touches memory.
+            unsafe { $body }
+        }
+    )*};
+}
+
+/// Loads and stores, which the compiler makes from a change of type.
+macro_rules! moves {
+    () => {
+        #[inline(always)]
+        fn load(self, values: &[f32; 8]) -> Self::Vector {
+            // SAFETY: a vector is eight floats.
+            unsafe { std::mem::transmute::<[f32; 8], Self::Vector>(*values) }
+        }
+
+        #[inline(always)]
+        fn store(self, vector: Self::Vector) -> [f32; 8] {
+            // SAFETY: as above.
+            unsafe { std::mem::transmute::<Self::Vector, [f32; 8]>(vector) }
+        }
+    };
+}
+
+#[cfg(target_arch = "aarch64")]
+mod neon {
+    use std::arch::aarch64::*;
+    use std::mem::transmute;
+
+    /// Armv8.0's vectors, which every Rockchip board has.
+    #[derive(Clone, Copy)]
+    pub struct Neon;
+
+    #[inline]
+    #[target_feature(enable = "neon")]
+    fn hadamard4(values: float32x4_t) -> float32x4_t {
+        let (plus, minus) = (vdup_n_f32(1.0), vdup_n_f32(-1.0));
+        let alternating = vzip1_f32(plus, minus);
+        let pairs = vfmaq_f32(vrev64q_f32(values), values, vcombine_f32(alternating, alternating));
+        vfmaq_f32(vextq_f32::<2>(pairs, pairs), pairs, vcombine_f32(plus, minus))
+    }
+
+    #[inline]
+    #[target_feature(enable = "neon")]
+    fn round8([low, high]: [float32x4_t; 2]) -> int16x8_t {
+        vqmovn_high_s32(vqmovn_s32(vcvtnq_s32_f32(low)), vcvtnq_s32_f32(high))
+    }
+
+    impl super::Isa for Neon {
+        type Vector = [float32x4_t; 2];
+
+        moves!();
+        intrinsics! {
+            fn add(a: Self::Vector, b: Self::Vector) -> Self::Vector {
+                [vaddq_f32(a[0], b[0]), vaddq_f32(a[1], b[1])]
+            }
+            fn sub(a: Self::Vector, b: Self::Vector) -> Self::Vector {
+                [vsubq_f32(a[0], b[0]), vsubq_f32(a[1], b[1])]
+            }
+            fn mul(a: Self::Vector, b: Self::Vector) -> Self::Vector {
+                [vmulq_f32(a[0], b[0]), vmulq_f32(a[1], b[1])]
+            }
+            fn hadamard(vector: Self::Vector) -> Self::Vector {
+                let (low, high) = (hadamard4(vector[0]), hadamard4(vector[1]));
+                [vaddq_f32(low, high), vsubq_f32(low, high)]
+            }
+            fn round(vectors: [Self::Vector; 4]) -> [i8; 32] {
+                let low = vqmovn_high_s16(vqmovn_s16(round8(vectors[0])), round8(vectors[1]));
+                let high = vqmovn_high_s16(vqmovn_s16(round8(vectors[2])), round8(vectors[3]));
+                transmute::<[int8x16_t; 2], [i8; 32]>([low, high])
+            }
+        }
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+pub mod avx2 {
+    use std::arch::x86_64::*;
+
+    /// For the simulator and the benchmark: no NPU sits beside such a CPU.
+    #[derive(Clone, Copy)]
+    pub struct Avx2(());
+
+    impl Avx2 {
+        #[inline]
+        pub fn detect() -> Option<Self> {
+            (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma"))
+                .then_some(Self(()))
+        }
+    }
+
+    impl super::Isa for Avx2 {
+        type Vector = __m256;
+
+        moves!();
+        intrinsics! {
+            fn add(a: __m256, b: __m256) -> __m256 { _mm256_add_ps(a, b) }
+            fn sub(a: __m256, b: __m256) -> __m256 { _mm256_sub_ps(a, b) }
+            fn mul(a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }
+            fn hadamard(x: __m256) -> __m256 {
+                let signs = _mm256_setr_ps(1., -1., 1., -1., 1., -1., 1., -1.);
+                let x = _mm256_fmadd_ps(x, signs, _mm256_permute_ps::<0b10_11_00_01>(x));
+                let signs = _mm256_setr_ps(1., 1., -1., -1., 1., 1., -1., -1.);
+                let x = _mm256_fmadd_ps(x, signs, _mm256_permute_ps::<0b01_00_11_10>(x));
+                let signs = _mm256_setr_ps(1., 1., 1., 1., -1., -1., -1., -1.);
+                _mm256_fmadd_ps(x, signs, _mm256_permute2f128_ps::<1>(x, x))
+            }
+            fn round(x: [__m256; 4]) -> [i8; 32] {
+                let low = _mm256_packs_epi32(_mm256_cvtps_epi32(x[0]), _mm256_cvtps_epi32(x[1]));
+                let high = _mm256_packs_epi32(_mm256_cvtps_epi32(x[2]), _mm256_cvtps_epi32(x[3]));
+                // Packing works within each half of the register, which this undoes.
+                let order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+                bytemuck::cast(_mm256_permutevar8x32_epi32(_mm256_packs_epi16(low, high), order))
+            }
+        }
+    }
+}
+
+#[cfg(any(test, not(target_arch = "aarch64")))]
+pub mod portable {
+    use std::array::from_fn;
+
+    #[derive(Clone, Copy)]
+    pub struct Portable;
+
+    impl super::Isa for Portable {
+        type Vector = [f32; 8];
+
+        fn load(self, values: &[f32; 8]) -> [f32; 8] {
+            *values
+        }
+
+        fn store(self, vector: [f32; 8]) -> [f32; 8] {
+            vector
+        }
+
+        fn add(self, a: [f32; 8], b: [f32; 8]) -> [f32; 8] {
+            from_fn(|lane| a[lane] + b[lane])
+        }
+
+        fn sub(self, a: [f32; 8], b: [f32; 8]) -> [f32; 8] {
+            from_fn(|lane| a[lane] - b[lane])
+        }
+
+        fn mul(self, a: [f32; 8], b: [f32; 8]) -> [f32; 8] {
+            from_fn(|lane| a[lane] * b[lane])
+        }
+
+        fn hadamard(self, vector: [f32; 8]) -> [f32; 8] {
+            [1, 2, 4].into_iter().fold(vector, |x, span| {
+                from_fn(|lane| x[lane ^ span] + if lane & span == 0 { x[lane] } else { -x[lane] })
+            })
+        }
+
+        #[allow(clippy::cast_possible_truncation, reason = "the value is whole, and saturates")]
+        fn round(self, vectors: [[f32; 8]; 4]) -> [i8; 32] {
+            from_fn(|index| vectors[index / 8][index % 8].round_ties_even() as i8)
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! What the self-test has tried, on disk, so that a step that hung the board is not tried again.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+const FILE_NAME: &str = "npu-selftest.json";
+
+/// The file: an entry for each kernel and driver, since a new one deserves a new try.
+type Entries = BTreeMap<String, Entry>;
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Entry {
+    /// Steps that began and never ended.
+    started: BTreeSet<String>,
+    passed: BTreeSet<String>,
+}
+
+pub struct Record {
+    /// The file, or why there is none to write.
+    path: Result<PathBuf, String>,
+    entries: Entries,
+    system: String,
+}
+
+impl Record {
+    pub fn load(state_dir: Option<&Path>, system: String) -> Self {
+        let Some(path) = state_dir.map(|folder| folder.join(FILE_NAME)) else {
+            let path = Err("there is no state directory".into());
+            return Self { path, entries: Entries::new(), system };
+        };
+        let entries = match fs::read(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Entries::new()),
+            read => read.and_then(|text| Ok(serde_json::from_slice(&text)?)),
+        };
+        match entries {
+            Ok(entries) => Self { path: Ok(path), entries, system },
+            // It may name a step that hung, so it is not written over.
+            Err(error) => {
+                let path = Err(format!("cannot read {}: {error}", path.display()));
+                Self { path, entries: Entries::new(), system }
+            }
+        }
+    }
+
+    /// Why a step must not be run, if it once began and never ended.
+    pub fn hang(&mut self, step: &str) -> Option<String> {
+        let path = self.path.clone().ok()?;
+        self.entry().started.contains(step).then(|| {
+            let path = path.display();
+            format!("it never finished last time, and may have hung the board; delete {path} to try again")
+        })
+    }
+
+    pub fn has_passed(&mut self, step: &str) -> bool {
+        self.entry().passed.contains(step)
+    }
+
+    /// Notes that a step is about to run, along with how the steps before it ended.
+    pub fn begin(&mut self, step: &str) -> Result<(), String> {
+        self.entry().started.insert(step.into());
+        let saved = self.save();
+        self.entry().started.remove(step);
+        saved
+    }
+
+    pub fn end(&mut self, step: &str, passed: bool) {
+        let steps = &mut self.entry().passed;
+        if passed {
+            steps.insert(step.into())
+        } else {
+            steps.remove(step)
+        };
+    }
+
+    /// Returns once the record would survive a power cut.
+    pub fn save(&self) -> Result<(), String> {
+        let path = self.path.as_ref()?;
+        let write = || {
+            let folder = path.parent().expect("the path was joined to a folder");
+            fs::create_dir_all(folder)?;
+            let mut file = tempfile::NamedTempFile::new_in(folder)?;
+            file.write_all(&serde_json::to_vec_pretty(&self.entries)?)?;
+            file.persist(path)?.sync_all()?;
+            File::open(folder)?.sync_all()
+        };
+        write().map_err(|error: io::Error| format!("cannot write {}: {error}", path.display()))
+    }
+
+    fn entry(&mut self) -> &mut Entry {
+        self.entries.entry(self.system.clone()).or_default()
+    }
+}

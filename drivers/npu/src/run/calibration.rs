@@ -1,0 +1,97 @@
+//! The cost model, as the self-test measured it and as recent jobs have corrected it.
+
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::Timing;
+use crate::plan::Model;
+
+/// Shorter times are mostly noise.
+const SHORTEST_SAMPLE: f64 = 200e-6;
+const LARGEST_DRIFT: f64 = 8.0;
+/// A correction lapses, or one that sent all work elsewhere could never be undone.
+const DRIFT_LASTS: Duration = Duration::from_secs(60);
+
+pub struct Calibration {
+    published: Model,
+    /// A simulated board's host is not this machine, whose times must stay out of its model.
+    is_simulated: bool,
+    state: Mutex<State>,
+}
+
+#[derive(Clone, Copy)]
+struct State {
+    measured: Model,
+    /// The factors of [`Model::slowed`].
+    drift: [f64; 3],
+    observed: Instant,
+}
+
+impl State {
+    fn new(measured: Model) -> Self {
+        Self { measured, drift: [1.0; 3], observed: Instant::now() }
+    }
+
+    fn lapse(&mut self) {
+        if self.observed.elapsed() > DRIFT_LASTS {
+            *self = Self::new(self.measured);
+        }
+    }
+}
+
+impl Calibration {
+    pub fn new(clock_hz: f64, is_simulated: bool) -> Self {
+        let published = Model::published(clock_hz);
+        Self { published, is_simulated, state: Mutex::new(State::new(published)) }
+    }
+
+    pub fn published(&self) -> Model {
+        self.published
+    }
+
+    pub fn model(&self) -> Model {
+        let mut state = self.state.lock();
+        state.lapse();
+        state.measured.slowed(state.drift)
+    }
+
+    pub fn set(&self, measured: Model) {
+        *self.state.lock() = State::new(measured);
+    }
+
+    /// Moves the model a little towards a call's times. No one call can move it far.
+    pub fn observe(&self, timing: &Timing) {
+        let mut state = self.state.lock();
+        state.lapse();
+        let believed = if self.is_simulated { 1 } else { 3 };
+        for (index, (measured, modelled)) in
+            timing.comparisons().into_iter().take(believed).enumerate()
+        {
+            if modelled >= SHORTEST_SAMPLE {
+                let step = (measured / modelled).clamp(0.5, 2.0).powf(0.125);
+                state.drift[index] =
+                    (state.drift[index] * step).clamp(1.0 / LARGEST_DRIFT, LARGEST_DRIFT);
+                state.observed = Instant::now();
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn job_times_keep_the_model_current_and_one_outlier_barely_moves_it() {
+        let calibration = Calibration::new(1e9, false);
+        let cost = || calibration.model().pass(128, 128, 4 << 20, 1);
+        let (start, observe) = (cost(), |device| {
+            calibration.observe(&Timing { device, modelled_device: cost(), ..Timing::default() });
+        });
+        observe(1000.0 * start);
+        assert!(cost() < 1.1 * start);
+        (0..50).for_each(|_| observe(3.0 * start));
+        assert!((cost() / start - 3.0).abs() < 0.05);
+    }
+}

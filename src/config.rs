@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use bytesize::ByteSize;
+use ork_npu::NpuConfig;
 use ork_protocol::plain_text;
 use serde::Deserialize;
 
@@ -22,6 +23,8 @@ pub struct Config {
     pub simulate: Option<String>,
     /// The CPU driver.
     pub cpu: CpuConfig,
+    /// The NPU driver.
+    pub npu: NpuConfig,
     /// Budgets and quotas.
     pub limits: Limits,
 }

@@ -85,7 +85,7 @@ impl Daemon {
         let lanes = std::array::from_fn(|index| {
             Lane::new(index, BACKENDS[index], channels[index].0.clone())
         });
-        let service = Arc::new(Service::new(config, devices.board, lanes));
+        let service = Arc::new(Service::new(config, devices.board, devices.stand_in, lanes));
         let socket = listener.local_addr()?.as_pathname().map(Path::to_owned).unwrap_or_default();
         let mut daemon = Self {
             service,

@@ -1,10 +1,11 @@
 //! How each accelerator is found and opened.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use ork_driver_api::{Decline, Driver};
+use ork_driver_api::{Decline, Driver, Kernel};
+use ork_npu::{Linux, Npu, NpuConfig};
 use ork_tensor::Backend;
 
 use crate::{Board, Config, StartError};
@@ -17,6 +18,8 @@ pub struct Devices {
     pub(crate) board: Board,
     pub(crate) npu: Opener,
     pub(crate) vulkan: Opener,
+    /// What stands in for the kernel on a simulated board.
+    pub(crate) stand_in: Option<Arc<dyn Kernel>>,
 }
 
 pub(crate) struct Opener {
@@ -30,6 +33,11 @@ impl Opener {
         Self { open: Box::new(open), patience: Duration::ZERO }
     }
 
+    fn npu(kernel: Arc<dyn Kernel>, config: &NpuConfig, state_dir: Option<PathBuf>) -> Self {
+        let config = config.clone();
+        Self::new(move || Ok(Arc::new(Npu::open(kernel.clone(), &config, state_dir.as_deref())?)))
+    }
+
     fn off(clause: &'static str, why: &str) -> Self {
         let decline = Decline::new(clause, why);
         Self::new(move || Err(decline.clone()))
@@ -41,7 +49,7 @@ impl Devices {
     pub fn new(config: &Config) -> Result<Self, StartError> {
         let board = Board::detect(Path::new("/"));
         let mut devices = Self { board, ..Self::none() };
-        let _ = config;
+        devices.npu = Opener::npu(Arc::new(Linux), &config.npu, state_dir());
         if let Some(why) = &devices.board.npu_off {
             devices.npu = Opener::off("board", why);
         }
@@ -51,13 +59,22 @@ impl Devices {
         if devices.board.expects_npu() {
             devices.npu.patience = NPU_PATIENCE;
         }
-        Ok(devices)
+        let Some(name) = &config.simulate else { return Ok(devices) };
+        let profile = name.parse().map_err(|_| StartError::UnknownSimulation(name.clone()))?;
+        Ok(devices.simulating(ork_npu_sim::Board::new(profile), &config.npu))
+    }
+
+    /// Takes the NPU from a simulated board. For Ork's own tests; not a stable interface.
+    #[doc(hidden)]
+    pub fn simulating(self, board: Arc<dyn Kernel>, config: &NpuConfig) -> Self {
+        let npu = Opener { patience: NPU_PATIENCE, ..Opener::npu(board.clone(), config, None) };
+        Self { npu, stand_in: Some(board), ..self }
     }
 
     /// No accelerator at all.
     pub fn none() -> Self {
         let off = || Opener::off("disabled", "it was left out when the daemon was started");
-        Self { board: Board::matching(""), npu: off(), vulkan: off() }
+        Self { board: Board::matching(""), npu: off(), vulkan: off(), stand_in: None }
     }
 
     /// Opens one accelerator in another way. For Ork's own tests; not a stable interface.
@@ -72,4 +89,10 @@ impl Devices {
             _ => Self { vulkan: Opener::new(open), ..self },
         }
     }
+}
+
+/// Where the NPU's self-test keeps its record: systemd's choice, or else the user's own place.
+fn state_dir() -> Option<PathBuf> {
+    let own = || dirs::state_dir().map(|folder| folder.join("ork"));
+    std::env::var_os("STATE_DIRECTORY").map(PathBuf::from).or_else(own)
 }

@@ -8,6 +8,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use ork_cpu::Cpu;
+use ork_driver_api::Kernel;
 use ork_tensor::Backend;
 use parking_lot::{Mutex, RwLock};
 
@@ -20,6 +21,8 @@ use crate::{Board, Config, Limits};
 
 pub struct Service {
     pub board: Board,
+    /// What stands in for the kernel on a simulated board.
+    pub stand_in: Option<Arc<dyn Kernel>>,
     pub started: Instant,
     pub cpu: Arc<Cpu>,
     pub store: Arc<Store>,
@@ -37,11 +40,17 @@ pub struct Service {
 }
 
 impl Service {
-    pub fn new(config: &Config, board: Board, lanes: [Lane; 3]) -> Self {
+    pub fn new(
+        config: &Config,
+        board: Board,
+        stand_in: Option<Arc<dyn Kernel>>,
+        lanes: [Lane; 3],
+    ) -> Self {
         let cpu = Arc::new(Cpu::new(config.cpu.threads));
         let memory = SystemMemory::new(Path::new("/"));
         let service = Self {
             board,
+            stand_in,
             started: Instant::now(),
             memory_capacity: memory.capacity,
             store: Store::new(Arc::clone(&cpu), memory),

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::NonNull;
 
-use ork_driver_api::DmaBufRange;
+use ork_driver_api::{DmaBufRange, Kernel};
 use ork_protocol::{Access, ErrorKind, MAX_CHUNK_BYTES, Refusal, RegionId, SharedMemory, WeightId};
 use ork_tensor::WeightSpec;
 
@@ -60,7 +60,10 @@ impl<'a> Handles<'a> {
             service.region_bytes.charge(size, service.region_limit())?,
             self.peer.region_bytes.add(size),
         ];
-        let dma_buf = memory.is_dma_buf().then(|| DmaBuf { id: service.new_id(), fd, service });
+        // A simulated board's dma-bufs are memfds that it agrees to sync.
+        let syncs = |kernel: &dyn Kernel| ork_npu::flush_dma_buf(kernel, fd.as_fd()).is_ok();
+        let is_dma_buf = memory.is_dma_buf() || service.stand_in.as_deref().is_some_and(syncs);
+        let dma_buf = is_dma_buf.then(|| DmaBuf { id: service.new_id(), fd, service });
         self.last += 1;
         self.regions.insert(self.last, Region { memory, dma_buf, _charges });
         Ok(RegionId(self.last))
@@ -176,9 +179,12 @@ impl Region<'_> {
 
     /// An exporter that refuses has no cache to keep in step.
     fn sync(&self, access: Access) {
-        if let Some(dma_buf) = &self.dma_buf {
-            let _ = access.sync(dma_buf.fd.as_fd());
-        }
+        let Some(DmaBuf { fd, service, .. }) = &self.dma_buf else { return };
+        let _ = match (service.stand_in.as_deref().filter(|_| !self.memory.is_dma_buf()), access) {
+            (None, _) => access.sync(fd.as_fd()),
+            (Some(kernel), Access::Begin) => ork_npu::invalidate_dma_buf(kernel, fd.as_fd()),
+            (Some(kernel), Access::End) => ork_npu::flush_dma_buf(kernel, fd.as_fd()),
+        };
     }
 
     fn copy(&self, range: Range<usize>) -> Vec<u8> {

@@ -3,6 +3,7 @@
 mod execute;
 mod handles;
 mod peer;
+mod seat;
 mod validate;
 
 use std::os::fd::OwnedFd;
@@ -19,6 +20,7 @@ use ork_protocol::{
     Welcome, plain_text,
 };
 pub use peer::{Admission, Peer};
+use seat::Seat;
 use tracing::debug;
 
 use crate::service::Service;
@@ -32,6 +34,7 @@ struct Session<'a> {
     channel: Channel,
     handles: Handles<'a>,
     executor: Executor<'a>,
+    seat: Seat,
 }
 
 /// Serves one client until it leaves, breaks the framing, or the daemon stops.
@@ -45,7 +48,8 @@ pub fn serve(admission: &Admission) {
     service.cpu.prefer_big_cores();
     peer.introduce(&hello);
     let executor = Executor::new(service, peer, hello.priority);
-    Session { service, channel, handles: Handles::new(service, peer), executor }.run();
+    let handles = Handles::new(service, peer);
+    Session { service, channel, handles, executor, seat: Seat::default() }.run();
     debug!(session = peer.id, "closed");
 }
 
@@ -129,6 +133,7 @@ impl Session<'_> {
         Ok(match request {
             Request::Run(batch) => {
                 let ops = validate::batch(&batch, &self.handles)?;
+                self.seat.prepare(&self.service.cpu, self.channel.peer_core(), &ops);
                 Reply::Ran { ops: self.executor.run(&ops, batch.declines)? }
             }
             Request::Register {} => {

@@ -56,6 +56,11 @@ impl Channel {
         self.mailbox = Some(mailbox);
     }
 
+    /// The core on which the peer waits, if it has a mailbox and says so. It may be any number.
+    pub fn peer_core(&self) -> Option<usize> {
+        self.mailbox.as_ref()?.peer_core()
+    }
+
     /// Sends a message, and with it a descriptor if one is given.
     pub fn send(
         &mut self,

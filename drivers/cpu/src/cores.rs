@@ -46,12 +46,21 @@ impl Cores {
         if self.big.len() == self.allowed.len() {
             return;
         }
-        let cores = if rank < self.big.len() { &self.big } else { &self.allowed };
-        let mut mask = CpuSet::new();
-        // Placement is a preference: a sandbox that forbids it costs only speed.
-        let _ = (cores.iter().try_for_each(|&core| mask.set(core)))
-            .and_then(|()| sched_setaffinity(Pid::from_raw(0), &mask));
+        confine(if rank < self.big.len() { &self.big } else { &self.allowed });
     }
+
+    /// Moves the calling thread to `core`, and leaves it free to move among the big cores again.
+    pub fn visit(&self, core: usize) {
+        confine(&[core]);
+        confine(&self.big);
+    }
+}
+
+fn confine(cores: &[usize]) {
+    let mut mask = CpuSet::new();
+    // Placement is a preference: a sandbox that forbids it costs only speed.
+    let _ = (cores.iter().try_for_each(|&core| mask.set(core)))
+        .and_then(|()| sched_setaffinity(Pid::from_raw(0), &mask));
 }
 
 #[cfg(test)]

@@ -75,6 +75,16 @@ impl Cpu {
         self.pool.cores().place(0);
     }
 
+    /// Moves the calling thread to `core`, if the pool needs that core. Says whether it did.
+    pub fn take_over_core(&self, core: usize) -> bool {
+        let cores = self.pool.cores();
+        let is_needed = self.pool.threads() >= cores.big.len() && cores.big.contains(&core);
+        if is_needed {
+            cores.visit(core);
+        }
+        is_needed
+    }
+
     /// The memory that a packed weight takes.
     pub fn packed_bytes(&self, spec: WeightSpec) -> usize {
         weight::packed_bytes(spec)

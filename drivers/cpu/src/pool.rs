@@ -21,6 +21,9 @@ use crate::cores::Cores;
 const MAX_THREADS: usize = 256;
 /// How long a thread waits awake. It spans the gaps between the products of one token.
 const PATIENCE: Duration = Duration::from_micros(500);
+/// How long it keeps its core meanwhile. Beside a busy process, an offer of the core costs a whole
+/// time slice.
+const INSISTENCE: Duration = Duration::from_micros(50);
 /// Polls between offers of the core to another thread: a few microseconds' worth.
 const POLLS_PER_YIELD: usize = if cfg!(target_arch = "x86_64") { 128 } else { 32 };
 
@@ -73,7 +76,8 @@ impl Signal {
     fn wait(&self, patience: Duration, ready: impl Fn() -> bool) {
         let mut since = None;
         while !(0..POLLS_PER_YIELD).any(|_| ready() || pause()) {
-            if since.get_or_insert_with(Instant::now).elapsed() >= patience {
+            let waited = since.get_or_insert_with(Instant::now).elapsed();
+            if waited >= patience {
                 let mut guard = self.lock.lock();
                 self.sleepers.fetch_add(1, SeqCst);
                 if !ready() {
@@ -81,7 +85,7 @@ impl Signal {
                 }
                 self.sleepers.fetch_sub(1, SeqCst);
                 since = None;
-            } else {
+            } else if waited >= INSISTENCE {
                 thread::yield_now();
             }
         }
@@ -162,7 +166,7 @@ impl Workers for Pool {
         board.unclaimed.store(jobs, SeqCst);
         work_posted.wake();
         self.shared.work();
-        work_done.wait(PATIENCE, || board.unfinished.load(SeqCst) == 0);
+        work_done.wait(INSISTENCE, || board.unfinished.load(SeqCst) == 0);
         if panicked.load(Relaxed) {
             panicked.store(false, Relaxed);
             resume_unwind(panic.lock().take().expect("stored before the flag"));

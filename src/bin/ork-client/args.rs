@@ -1,6 +1,7 @@
 //! The command line. This file needs only clap, strum and ork-tensor, so that man pages and
 //! completions can be generated from it alone.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
@@ -74,6 +75,8 @@ impl Cli {
 
 #[derive(Subcommand)]
 pub enum Command {
+    /// Run llama.cpp, or any ggml program, with its products on Ork
+    Run(Run),
     /// Multiply activations by a weight: Y = X * W^T
     Matmul(Matmul),
     /// Fetch rows of a weight as float32
@@ -103,6 +106,19 @@ pub struct Route {
     /// auto may quantise activations to 8 bits (under 2% error); high stays under 0.2%
     #[arg(long, default_value = "auto", value_parser = named::<Precision>())]
     pub precision: Precision,
+}
+
+#[derive(Args)]
+#[command(after_help = "Exit status: the program's own, or 1 if it could not be started.")]
+pub struct Run {
+    /// Write the counts of operations, by backend and by tactic, as JSON
+    #[arg(long, value_name = "FILE")]
+    pub report: Option<PathBuf>,
+    #[command(flatten)]
+    pub route: Route,
+    /// The program and its arguments, such as: llama-server -m model.gguf
+    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+    pub program: Vec<OsString>,
 }
 
 #[derive(Args)]

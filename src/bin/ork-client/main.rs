@@ -10,6 +10,7 @@ mod matmul;
 mod operands;
 mod output;
 mod rows;
+mod run;
 mod selftest;
 mod service;
 mod status;
@@ -28,9 +29,11 @@ fn main() -> ExitCode {
         Cli::command().error(ErrorKind::ArgumentConflict, conflict).exit();
     }
     let global = &cli.global;
+    let mut status = ExitCode::SUCCESS;
     let result = match &cli.command {
         Command::Matmul(args) => matmul::run(global, args),
         Command::Rows(args) => rows::run(global, args),
+        Command::Run(args) => run::run(global, args).map(|code| status = code),
         Command::Bench(args) => bench::run(global, args),
         Command::Explain(args) => explain::run(global, args),
         Command::Inspect(args) => inspect::run(global, args),
@@ -40,7 +43,7 @@ fn main() -> ExitCode {
         Command::Selftest(args) => selftest::run(global, args),
     };
     match result.map_err(anyhow::Error::downcast::<clap::Error>) {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(()) => status,
         Err(Ok(usage)) => usage.format(&mut Cli::command()).exit(),
         Err(Err(failure)) => {
             output::complain(failure);

@@ -1,0 +1,140 @@
+"""Starts Ork's release build, and llama.cpp's programs with and without it."""
+
+import json
+import os
+import socket
+import subprocess
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+from urllib.request import ProxyHandler, Request, build_opener
+
+RELEASE = Path(__file__).resolve().parents[3] / "target/release"
+CLIENT = RELEASE / "ork-client"
+PLUGIN = RELEASE / "libggml_ork.so"
+
+Words = Sequence[str | int | Path]
+
+
+def execute(
+    command: Words, check: bool = True, **variables: str
+) -> subprocess.CompletedProcess[str]:
+    """Runs a command to its end, with `variables` added to its environment."""
+    done = subprocess.run(
+        [str(word) for word in command],
+        env=os.environ | variables,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        encoding="utf-8",
+        errors="backslashreplace",
+        timeout=1800,
+    )
+    assert done.returncode == 0 or not check, f"{command} failed:\n{done.stderr[-4000:]}"
+    return done
+
+
+def wait_until(ready: Callable[[], bool], process: subprocess.Popen[bytes]) -> None:
+    deadline = time.monotonic() + 120
+    while not ready():
+        assert process.poll() is None, f"{process.args!r} ended"
+        assert time.monotonic() < deadline, f"{process.args!r} did not start"
+        time.sleep(0.05)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a program printed under `ork-client run`, and that command's report."""
+
+    stdout: str
+    stderr: str
+    ops: dict[str, int]
+    tactics: dict[str, int]
+
+
+def through_ork(options: Words, program: Words, **variables: str) -> Outcome:
+    with TemporaryDirectory() as folder:
+        report = Path(folder, "report.json")
+        done = execute(
+            [CLIENT, "run", *options, "--report", report, "--", *program], True, **variables
+        )
+        return Outcome(done.stdout, done.stderr, **json.loads(report.read_text()))
+
+
+class Daemon:
+    """An `ork-daemon` whose socket and configuration are in `folder`."""
+
+    def __init__(self, folder: Path, configuration: str = "", flags: Sequence[str] = ()) -> None:
+        self.flags = flags
+        self.socket, self.configuration = folder / "ork.sock", folder / "ork.toml"
+        self.options: Words = ["--socket", self.socket]
+        self.configuration.write_text(configuration)
+
+    def __enter__(self) -> "Daemon":
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.kill()
+
+    def start(self) -> None:
+        options = [f"--config={self.configuration}", f"--socket={self.socket}", *self.flags]
+        self.process = subprocess.Popen(
+            [RELEASE / "ork-daemon", *options], stderr=subprocess.DEVNULL
+        )
+        status = [CLIENT, *self.options, "status"]
+        wait_until(lambda: execute(status, check=False).returncode == 0, self.process)
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.wait()
+
+    def status(self) -> Any:
+        return json.loads(execute([CLIENT, *self.options, "status", "--json"]).stdout)
+
+
+@dataclass(frozen=True)
+class Server:
+    """A running llama-server."""
+
+    process: subprocess.Popen[bytes]
+    port: int
+    log: Path
+
+    def ask(self, path: str, body: object = None) -> Any:
+        data = None if body is None else json.dumps(body).encode()
+        url = f"http://127.0.0.1:{self.port}{path}"
+        request = Request(url, data, {"Content-Type": "application/json"})
+        with build_opener(ProxyHandler({})).open(request, timeout=120) as reply:
+            return json.load(reply)
+
+    def chat(self, question: str, tokens: int = 12) -> str:
+        messages = [{"role": "user", "content": question}]
+        body = {"messages": messages, "max_tokens": tokens, "temperature": 0, "cache_prompt": False}
+        return str(self.ask("/v1/chat/completions", body)["choices"][0]["message"]["content"])
+
+    def is_up(self) -> bool:
+        try:
+            return bool(self.ask("/health")["status"] == "ok")
+        except OSError:
+            return False
+
+
+@contextmanager
+def serving(command: Words) -> Iterator[Server]:
+    """Runs a command that ends in llama-server's options, on a free loopback port."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    words = [str(word) for word in [*command, "--host", "127.0.0.1", "--port", port]]
+    with TemporaryDirectory() as folder, Path(folder, "log").open("wb") as log:
+        process = subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        try:
+            server = Server(process, port, Path(log.name))
+            wait_until(server.is_up, process)
+            yield server
+        finally:
+            process.terminate()
+            process.wait()

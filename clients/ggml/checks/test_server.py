@@ -1,0 +1,75 @@
+"""llama-server, while daemons come and go."""
+
+import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
+from urllib.error import HTTPError
+
+import pytest
+
+from harness import CLIENT, serving
+
+QUESTION = "What is the capital of France?"
+
+
+def server(daemon, build, model, *options):
+    program = [build / "llama-server", "-m", model, "-t", 1, "-c", 512, "-np", 1, *options]
+    return serving([CLIENT, *daemon.options, "run", "--backend", "cpu", "--", *program])
+
+
+def test_two_servers_share_a_daemon_and_one_copy_of_the_weights(build, smollm2, daemon):
+    with server(daemon, build, smollm2) as first, server(daemon, build, smollm2) as second:
+        with ThreadPoolExecutor() as pool:
+            answers = list(pool.map(lambda each: each.chat(QUESTION), [first, second]))
+        status = daemon.status()
+
+    assert "Paris" in answers[0]
+    assert answers[0] == answers[1]
+    servers = [client for client in status["clients"] if client["name"] == "llama-server"]
+    assert [client["ops"] > 1000 for client in servers] == [True, True]
+    assert status["memory"]["used_bytes"] < 1.1 * smollm2.stat().st_size
+
+
+def test_a_restart_between_or_during_requests_changes_no_answer(each_build, smollm2, daemon):
+    def ops():
+        return sum(backend["ops"] for backend in daemon.status()["backends"])
+
+    def story():
+        body = {"prompt": "Once", "n_predict": 60, "temperature": 0, "ignore_eos": True}
+        return llama.ask("/completion", body | {"cache_prompt": False})["content"]
+
+    with server(daemon, each_build, smollm2) as llama, ThreadPoolExecutor() as pool:
+        expected = story()
+        daemon.kill()
+        daemon.start()
+        answer = pool.submit(story)
+        while ops() == 0 and not answer.done():
+            time.sleep(0.005)
+        daemon.kill()
+        daemon.start()
+
+        assert answer.result() == expected
+        assert story() == expected
+        assert llama.log.read_text().count("ork: the daemon is back") == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [([], "has changed since it was loaded"), (["--no-mmap"], "its file is unknown")],
+)
+def test_weights_that_cannot_be_read_again_fail_the_request(
+    build, smollm2, daemon, tmp_path, options, message
+):
+    model = shutil.copy(smollm2, tmp_path / "my model.gguf")
+    with server(daemon, build, model, *options) as llama:
+        assert "Paris" in llama.chat(QUESTION)
+        with model.open("r+b") as file:
+            file.seek(model.stat().st_size // 2)
+            file.write(bytes(4096))
+        daemon.kill()
+        daemon.start()
+
+        with pytest.raises(HTTPError):
+            llama.chat(QUESTION)
+        assert message in llama.log.read_text()
+    model.unlink()

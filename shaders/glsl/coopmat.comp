@@ -206,8 +206,8 @@ void main() {
     uint stage = 0;
     [[dont_unroll]] for (uint index = 0; index < job.groups; index += DEPTH) {
         share(stage);
-        barrier();
         request(index + DEPTH < job.groups ? index + DEPTH : index);
+        barrier();
         multiply(stage, worker);
         if (STAGES == 1) barrier();
         else stage = STAGE_CHUNKS - stage;

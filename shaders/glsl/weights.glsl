@@ -132,7 +132,8 @@ uint code_pair(Group group, uint pair) {
 }
 
 // As the mantissa of the f16 1024, a code becomes 1024 plus itself with no conversion instruction.
-const uint BIAS_BITS = 0x64006400;
+// The shift gives 0, but keeps the bits in a register, where one instruction can both mask and bias.
+#define BIAS_BITS (0x64006400 | (job.m >> 31))
 const float BIAS = 1024;
 
 // Weights 4 * quad to 4 * quad + 3. Unless `exact`, the bias is folded into the offset, which saves

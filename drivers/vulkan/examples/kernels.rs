@@ -6,11 +6,11 @@
 //! f16 1 5120 17408 32 gemv 1 32 8 1 1 2 1
 //! ```
 //!
-//! A call is a batch of `BATCH` products, and calls rotate over copies of the weight that together
-//! exceed any cache. The optional argument is the highest tier to use.
+//! A call is a batch of `BATCH` independent products, which rotate over copies of the weight that
+//! together exceed any cache. The device repeats the batch, since an idle GPU lowers its clock. The optional argument is the highest tier to use.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{env, io, thread};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -19,12 +19,14 @@ use ork_driver_api::{
     Workers,
 };
 use ork_tensor::{Element, OpKind, Precision, WeightSpec, WeightType, reference, synthetic};
-use ork_vulkan::{Tile, Vulkan, VulkanConfig};
+use ork_vulkan::{Tile, Tuning, Vulkan, VulkanConfig};
 
 /// Weights and activations repeat after this many rows, so that a whole result is quick to check.
 const PERIOD: usize = 31;
-const ROTATED_BYTES: usize = 256 << 20;
-const CALLS: usize = 15;
+const ROTATED_BYTES: usize = 400 << 20;
+const CALLS: usize = 5;
+/// How long the device works in each call.
+const BUSY: Duration = Duration::from_millis(30);
 
 #[derive(Clone, Copy)]
 struct Case {
@@ -121,7 +123,7 @@ fn load(vulkan: &Vulkan, spec: WeightSpec, copies: usize, host: &Host) -> Result
 }
 
 fn time(vulkan: &Vulkan, case: Case, weight: &Weight, calls: usize, host: &Host) -> Result<String> {
-    let (vulkan, count) = (&vulkan.with_tile(case.tile), PERIOD * case.spec.k);
+    let count = PERIOD * case.spec.k;
     match case.spec.ty {
         WeightType::I8 => {
             time_on(&synthetic::integers(count, 2), vulkan, case, weight, calls, host)
@@ -143,7 +145,7 @@ fn time_on<X: Element<Product: Into<f64>> + Into<f64>>(
     let x = period.repeat(m.div_ceil(PERIOD));
     let mut y: Vec<X::Product> = bytemuck::zeroed_vec(batch * m * spec.n);
     let mut copies = weight.copies.iter().cycle();
-    let (mut device, mut wall) = (Vec::new(), Vec::new());
+    let (mut times, mut tuning) = (Vec::new(), Tuning { tile, repeats: 0 });
     for _ in 0..calls {
         let task = |y| Task {
             shape,
@@ -155,12 +157,11 @@ fn time_on<X: Element<Product: Into<f64>> + Into<f64>>(
             device_time: None,
         };
         let mut tasks: Vec<Task> = y.chunks_mut(m * spec.n).map(task).collect();
-        let start = Instant::now();
-        vulkan.run(&mut tasks, host)?;
-        wall.push(start.elapsed());
-        device.push(
-            tasks.iter().map(|task| task.device_time).sum::<Option<_>>().context("no clock")?,
-        );
+        vulkan.tuned(tuning).run(&mut tasks, host)?;
+        let time: Duration =
+            tasks.iter().map(|task| task.device_time).sum::<Option<_>>().context("no clock")?;
+        tuning.repeats = (BUSY.as_nanos() / time.as_nanos().max(1)).try_into()?;
+        times.push(time);
     }
 
     let rows = WeightSpec::new(spec.ty, PERIOD, spec.k)?;
@@ -177,18 +178,14 @@ fn time_on<X: Element<Product: Into<f64>> + Into<f64>>(
     let tolerance = if spec.ty == WeightType::I8 { 0.0 } else { Precision::High.tolerance() };
     ensure!(error <= tolerance, "a row is wrong by {error:.1e}");
 
-    let [device, wall] = [device, wall].map(|mut times: Vec<Duration>| {
-        times.sort();
-        times[calls / 2].as_secs_f64() / batch as f64
-    });
+    times.sort();
+    let device = times[calls / 2].as_secs_f64() / batch as f64;
     let block = vulkan.explain(&shape, &plan).remove("block").filter(|_| tile.is_none());
     Ok(format!(
-        "{:.1} us, {:.1} TOP/s, {:.0} GB/s, call {:.0} us (planned {}), error {error:.0e}{}",
+        "{:.1} us, {:.1} TOP/s, {:.0} GB/s, error {error:.0e}{}",
         device * 1e6,
         2e-12 * (m * spec.k * spec.n) as f64 / device,
         1e-9 * spec.bytes() as f64 / device,
-        wall * 1e6,
-        plan.cost.as_micros(),
         block.map(|block| format!(", {} {block}", plan.tactic)).unwrap_or_default(),
     ))
 }

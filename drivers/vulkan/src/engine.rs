@@ -15,6 +15,16 @@ use crate::round::{Transport, bytes_of};
 use crate::weights::{Panels, Resident};
 use crate::{Transfer, VulkanConfig};
 
+/// How a benchmark or a test wants tasks run.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Tuning {
+    /// The tile for every product, whatever was planned. One that does not fit the device panics.
+    pub tile: Option<Tile>,
+    /// How many more times the device runs each batch, which keeps its clock up as a long graph
+    /// would. Device times are those of one run.
+    pub repeats: u32,
+}
+
 pub struct Engine {
     lanes: Lanes,
     transfer: Transfer,
@@ -92,10 +102,9 @@ impl Engine {
         Ok(resident)
     }
 
-    /// Runs tasks, with the `forced` tile if there is one.
-    pub fn run(&self, tasks: &mut [Task], forced: Option<Tile>, host: &Host) -> Result<(), Fault> {
+    pub fn run(&self, tasks: &mut [Task], tuning: Tuning, host: &Host) -> Result<(), Fault> {
         let rates = *self.rates.lock();
-        let mut cutter = Cutter { caps: self.caps(), rates, forced, jobs: Vec::new() };
+        let mut cutter = Cutter { caps: self.caps(), rates, forced: tuning.tile, jobs: Vec::new() };
         for (index, task) in tasks.iter_mut().enumerate() {
             task.device_time = None;
             cutter.add(index, task.op, task.shape.m, &self.resident(task, host)?);
@@ -106,12 +115,16 @@ impl Engine {
                 }
             }
         }
-        let operand_bytes = cutter.operand_bytes();
-        Transport { lanes: &self.lanes, operand_bytes, import_from: rates.import_from }.run(
-            cutter.jobs,
-            tasks,
-            host,
-        )?;
+        // Rounds would overlap transfers, but leave a batch that is being timed in pieces.
+        let operand_bytes =
+            if tuning.repeats > 0 { self.caps().max_buffer } else { cutter.operand_bytes() };
+        Transport {
+            lanes: &self.lanes,
+            operand_bytes,
+            import_from: rates.import_from,
+            repeats: tuning.repeats,
+        }
+        .run(cutter.jobs, tasks, host)?;
         self.lanes.pipelines.save();
         Ok(())
     }

@@ -33,6 +33,7 @@ use parking_lot::Mutex;
 
 pub use crate::config::{Tier, Transfer, VulkanConfig};
 use crate::engine::Engine;
+pub use crate::engine::Tuning;
 pub use crate::kernel::{Method, Tile};
 use crate::plan::Work;
 use crate::weights::Format;
@@ -44,7 +45,7 @@ pub struct Vulkan {
     engine: Mutex<Arc<Engine>>,
     /// Whether the device has failed, so that the next self-test must open it afresh.
     failed: AtomicBool,
-    forced: Option<Tile>,
+    tuning: Tuning,
 }
 
 impl Vulkan {
@@ -61,19 +62,18 @@ impl Vulkan {
             cache_dir: cache_dir.map(Path::to_owned),
             engine: Mutex::new(Arc::new(Engine::open(config, cache_dir)?)),
             failed: AtomicBool::new(false),
-            forced: None,
+            tuning: Tuning::default(),
         })
     }
 
-    /// For tuning and tests: the same device, running every product with this tile. One that does
-    /// not fit the device, or M, panics.
-    pub fn with_tile(&self, tile: Option<Tile>) -> Self {
+    /// For benchmarks and tests: the same device, running its tasks in another way.
+    pub fn tuned(&self, tuning: Tuning) -> Self {
         Self {
             config: self.config.clone(),
             cache_dir: self.cache_dir.clone(),
             engine: Mutex::new(self.engine()),
             failed: AtomicBool::new(false),
-            forced: tile,
+            tuning,
         }
     }
 
@@ -148,7 +148,7 @@ impl Driver for Vulkan {
     }
 
     fn run(&self, tasks: &mut [Task], host: &Host) -> Result<(), Fault> {
-        self.engine().run(tasks, self.forced, host).inspect_err(|fault| self.note(fault))
+        self.engine().run(tasks, self.tuning, host).inspect_err(|fault| self.note(fault))
     }
 
     fn self_test(&self, thorough: bool, host: &Host) -> SelfTest {

@@ -22,6 +22,8 @@ pub struct Transport<'a> {
     pub operand_bytes: usize,
     /// Results of at least this size go straight into the client's memory.
     pub import_from: usize,
+    /// See [`Tuning::repeats`](crate::Tuning::repeats).
+    pub repeats: u32,
 }
 
 /// A job with its place in a lane's buffers.
@@ -126,7 +128,7 @@ impl Transport<'_> {
                 });
             }
         }
-        lane.submit_dispatches(dispatches)?;
+        lane.submit_dispatches(dispatches, self.repeats)?;
         Ok(Flight { lane, round })
     }
 
@@ -168,7 +170,7 @@ impl Transport<'_> {
         let times = lane.wait(Duration::from_secs_f64(estimate(&round)))?;
         // Jobs of one tactic overlap on the device, so they share its time by their estimates.
         for (stretch, time) in round.chunk_by(same_tactic).zip(times) {
-            let whole = estimate(stretch);
+            let whole = estimate(stretch) * f64::from(1 + self.repeats);
             for Placed { job, .. } in stretch {
                 *tasks[job.task].device_time.get_or_insert_default() +=
                     time.mul_f64(job.seconds / whole);

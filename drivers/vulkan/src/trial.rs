@@ -108,7 +108,7 @@ impl<'a> Trial<'a> {
         let mut best = Timing { wall: f64::INFINITY, device: None };
         for _ in 0..runs {
             let start = Instant::now();
-            self.engine.run(&mut task, None, self.host)?;
+            self.engine.run(&mut task, Default::default(), self.host)?;
             best.wall = best.wall.min(start.elapsed().as_secs_f64());
             let device = task[0].device_time.map(|time| time.as_secs_f64());
             best.device = device.into_iter().chain(best.device).reduce(f64::min);

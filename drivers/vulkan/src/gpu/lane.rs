@@ -166,7 +166,7 @@ impl Lane {
     /// Starts copying the upload buffer to `target`, whose owner is [kept](Lane::keep).
     pub fn submit_upload(&mut self, target: Binding) -> Result<(), Fault> {
         let source = self.held.upload.as_ref().expect("it was filled").binding(0..1);
-        self.begin()?;
+        self.begin(0)?;
         self.copy(
             source,
             target,
@@ -177,7 +177,11 @@ impl Lane {
     }
 
     /// Starts independent dispatches on the upload buffer. Their weights are [kept](Lane::keep).
-    pub fn submit_dispatches(&mut self, dispatches: Vec<Dispatch>) -> Result<(), Fault> {
+    pub fn submit_dispatches(
+        &mut self,
+        dispatches: Vec<Dispatch>,
+        repeats: u32,
+    ) -> Result<(), Fault> {
         let x_len = dispatches.iter().map(|dispatch| dispatch.x.end).max().unwrap_or(0);
         let y_len = dispatches.iter().map(|dispatch| dispatch.y.end).max().unwrap_or(0);
         let Held { upload, x, y, download, gpu, .. } = &mut *self.held;
@@ -191,12 +195,13 @@ impl Lane {
             ),
         };
 
-        self.begin()?;
+        self.begin(1 + dispatches.iter().filter(|dispatch| dispatch.timed).count())?;
         if self.staged {
             self.copy(upload, x, &[vk::BufferCopy::default().size(x.range)]);
             self.barrier(Stage::TRANSFER, Stage::COMPUTE_SHADER);
         }
-        self.record_dispatches(&dispatches, x, y)?;
+        let sets = self.bind_buffers(&dispatches, x, y)?;
+        self.record_dispatches(&dispatches, &sets, repeats);
         if self.staged {
             self.barrier(Stage::COMPUTE_SHADER, Stage::TRANSFER);
             self.record_downloads(dispatches, y, download);
@@ -208,76 +213,93 @@ impl Lane {
         self.submit()
     }
 
-    fn record_dispatches(
-        &mut self,
+    /// A descriptor set for each dispatch. Its ranges are exact, so that validation sees any overrun.
+    fn bind_buffers(
+        &self,
         dispatches: &[Dispatch],
         x: Binding,
         y: Binding,
-    ) -> Result<(), Fault> {
-        let Held { gpu, pipelines, .. } = &*self.held;
-        let (device, commands, compute) =
-            (&gpu.device, self.commands, vk::PipelineBindPoint::COMPUTE);
-        let layouts = vec![pipelines.set_layout; dispatches.len()];
+    ) -> Result<Vec<vk::DescriptorSet>, Fault> {
+        let device = &self.held.gpu.device;
+        let layouts = vec![self.held.pipelines.set_layout; dispatches.len()];
         let info = vk::DescriptorSetAllocateInfo::default()
             .descriptor_pool(self.descriptors)
             .set_layouts(&layouts);
         let part = |whole: Binding, bytes: &Range<usize>| {
             whole.offset(bytes.start as u64).range(bytes.len() as u64)
         };
-        // SAFETY: the lane is recording, and holds every buffer. Bindings are exact, and the shaders
-        // stay inside them whatever the operands hold.
+        let write =
+            vk::WriteDescriptorSet::default().descriptor_type(vk::DescriptorType::STORAGE_BUFFER);
+        // SAFETY: the device is not using the lane, which holds every buffer.
         unsafe {
             let sets = (device.reset_descriptor_pool(self.descriptors, Default::default()))
                 .and_then(|()| device.allocate_descriptor_sets(&info))
                 .map_err(fault("binding buffers"))?;
-            let mut read_clock = || {
-                if gpu.clock.is_some() {
-                    device.cmd_write_timestamp(
-                        commands,
-                        Stage::BOTTOM_OF_PIPE,
-                        self.queries,
-                        word(self.timestamps),
-                    );
-                    self.timestamps += 1;
-                }
-            };
-            if gpu.clock.is_some() {
-                let timed = dispatches.iter().filter(|dispatch| dispatch.timed).count();
-                device.cmd_reset_query_pool(commands, self.queries, 0, word(timed + 1));
-            }
-            read_clock();
-            let mut bound = vk::Pipeline::null();
-            for (dispatch, set) in dispatches.iter().zip(sets) {
+            for (dispatch, &set) in dispatches.iter().zip(&sets) {
                 let buffers = [dispatch.weights, part(x, &dispatch.x), part(y, &dispatch.y)];
-                let write = vk::WriteDescriptorSet::default()
-                    .descriptor_type(vk::DescriptorType::STORAGE_BUFFER);
                 device.update_descriptor_sets(&[write.dst_set(set).buffer_info(&buffers)], &[]);
-                if mem::replace(&mut bound, dispatch.pipeline) != dispatch.pipeline {
-                    device.cmd_bind_pipeline(commands, compute, bound);
-                }
-                device.cmd_bind_descriptor_sets(
-                    commands,
-                    compute,
-                    pipelines.layout,
-                    0,
-                    &[set],
-                    &[],
-                );
+            }
+            Ok(sets)
+        }
+    }
+
+    fn record_dispatches(
+        &mut self,
+        dispatches: &[Dispatch],
+        sets: &[vk::DescriptorSet],
+        repeats: u32,
+    ) {
+        self.read_clock();
+        let mut bound = vk::Pipeline::null();
+        for run in 0..=repeats {
+            if run > 0 {
+                self.barrier(Stage::COMPUTE_SHADER, Stage::COMPUTE_SHADER);
+            }
+            for (dispatch, &set) in dispatches.iter().zip(sets) {
+                let (device, layout) = (&self.held.gpu.device, self.held.pipelines.layout);
+                let (commands, compute) = (self.commands, vk::PipelineBindPoint::COMPUTE);
                 let push = bytemuck::cast_slice(&dispatch.push);
-                device.cmd_push_constants(
-                    commands,
-                    pipelines.layout,
-                    vk::ShaderStageFlags::COMPUTE,
-                    0,
-                    push,
-                );
-                device.cmd_dispatch(commands, dispatch.workgroups[0], dispatch.workgroups[1], 1);
-                if dispatch.timed {
-                    read_clock();
+                // SAFETY: the lane is recording, and the shaders stay inside their bindings whatever
+                // the operands hold.
+                unsafe {
+                    if mem::replace(&mut bound, dispatch.pipeline) != dispatch.pipeline {
+                        device.cmd_bind_pipeline(commands, compute, bound);
+                    }
+                    device.cmd_bind_descriptor_sets(commands, compute, layout, 0, &[set], &[]);
+                    device.cmd_push_constants(
+                        commands,
+                        layout,
+                        vk::ShaderStageFlags::COMPUTE,
+                        0,
+                        push,
+                    );
+                    device.cmd_dispatch(
+                        commands,
+                        dispatch.workgroups[0],
+                        dispatch.workgroups[1],
+                        1,
+                    );
+                }
+                if dispatch.timed && run == repeats {
+                    self.read_clock();
                 }
             }
         }
-        Ok(())
+    }
+
+    /// Notes the time at which all that is recorded so far has finished.
+    fn read_clock(&mut self) {
+        let Gpu { device, clock: Some(_), .. } = &*self.held.gpu else { return };
+        // SAFETY: the lane is recording, and `begin` has reset this query.
+        unsafe {
+            device.cmd_write_timestamp(
+                self.commands,
+                Stage::BOTTOM_OF_PIPE,
+                self.queries,
+                word(self.timestamps),
+            )
+        };
+        self.timestamps += 1;
     }
 
     fn record_downloads(&mut self, dispatches: Vec<Dispatch>, y: Binding, download: Binding) {
@@ -305,7 +327,7 @@ impl Lane {
         }
     }
 
-    fn begin(&mut self) -> Result<(), Fault> {
+    fn begin(&mut self, timestamps: usize) -> Result<(), Fault> {
         assert!(!self.busy);
         self.timestamps = 0;
         let device = &self.held.gpu.device;
@@ -316,8 +338,12 @@ impl Lane {
             (device.reset_command_pool(self.pool, Default::default()))
                 .and_then(|()| device.reset_fences(&[self.fence]))
                 .and_then(|()| device.begin_command_buffer(self.commands, &once))
+                .map_err(fault("recording a job"))?;
+            if timestamps > 0 && self.held.gpu.clock.is_some() {
+                device.cmd_reset_query_pool(self.commands, self.queries, 0, word(timestamps));
+            }
         }
-        .map_err(fault("recording a job"))
+        Ok(())
     }
 
     fn copy(&self, from: Binding, to: Binding, regions: &[vk::BufferCopy]) {
@@ -327,11 +353,11 @@ impl Lane {
         }
     }
 
-    /// Lets the stage `to` read what the stage `from` wrote.
+    /// Lets the stage `to` use what the stage `from` wrote.
     fn barrier(&self, from: Stage, to: Stage) {
         let memory = [vk::MemoryBarrier::default()
             .src_access_mask(Access::MEMORY_WRITE)
-            .dst_access_mask(Access::MEMORY_READ)];
+            .dst_access_mask(Access::MEMORY_READ | Access::MEMORY_WRITE)];
         let device = &self.held.gpu.device;
         // SAFETY: the lane is recording.
         unsafe {

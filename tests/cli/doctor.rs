@@ -3,6 +3,9 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 
+use ork_daemon::{Config, Daemon, Devices};
+use ork_driver_api::Decline;
+use ork_tensor::Backend;
 use serde_json::Value;
 
 use crate::{Shell, assert_has, find};
@@ -70,7 +73,7 @@ impl Board {
             .file(&format!("sys/class/thermal/thermal_zone{index}/temp"), thousandths)
     }
 
-    /// Checks findings by topic, level and a part of their detail or cure. No daemon is running.
+    /// Checks findings by topic, level and a part of their detail or cure. One is a problem.
     #[track_caller]
     fn finds(&self, expected: &[(&str, &str, &str)]) {
         let (report, _) = self.0.run("doctor --sysroot board --json", 1);
@@ -96,12 +99,21 @@ fn a_tuned_board_with_a_daemon_has_nothing_to_cure() {
         .zone(0, "soc-thermal\n", "45307\n")
         .file("sys/class/misc/mali0/dev", "")
         .file("etc/vulkan/icd.d/mali.json", "");
-    let text = board.0.text("--standalone doctor --sysroot board");
+    let text = board.0.text("--simulate rk3588 doctor --sysroot board");
     assert!(!text.contains("cure:"), "{text}");
     for part in ["ROCK 5B, profile RK3588, Linux 6.1.115", "renderD129", "45 °C", "its self-test"]
     {
         assert_has(&text, part);
     }
+}
+
+#[test]
+fn an_npu_that_the_daemon_cannot_open_is_a_problem() {
+    let denied = || Err(Decline::new("denied", "the unit forbids it; restart the service"));
+    let devices = Devices::none().with(Backend::Npu, denied);
+    let mut board = rock_5b().rknpu("0.9.8");
+    board.0.daemon = Some(Daemon::private_on(devices, Config::default()).unwrap());
+    board.finds(&[("npu", "problem", r#"forbids it" "restart the service"#), ("cpu", "ok", "")]);
 }
 
 #[test]

@@ -4,6 +4,7 @@ mod bench;
 mod doctor;
 mod inspect;
 mod products;
+mod simulated;
 mod status;
 mod usage;
 #[path = "../../crates/files/tests/files/writer.rs"]
@@ -12,7 +13,7 @@ mod writer;
 use std::path::PathBuf;
 use std::process::{Command, Output};
 
-use ork_daemon::{Config, Daemon};
+use ork_daemon::{Config, Daemon, Devices};
 use ork_files::{Array, Values};
 use serde_json::Value;
 use tempfile::TempDir;
@@ -28,8 +29,10 @@ impl Shell {
         Self { folder: tempfile::tempdir().unwrap(), daemon: None }
     }
 
+    /// With a daemon that has only the CPU.
     fn with_daemon() -> Self {
-        Self { daemon: Some(Daemon::private(Config::default()).unwrap()), ..Self::new() }
+        let daemon = Daemon::private_on(Devices::none(), Config::default()).unwrap();
+        Self { daemon: Some(daemon), ..Self::new() }
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -58,6 +61,9 @@ impl Shell {
         let mut command = Command::new(env!("CARGO_BIN_EXE_ork-client"));
         command.args(line.split_whitespace()).current_dir(&self.folder);
         command.env("ORK_SOCKET", self.socket());
+        // A private daemon then finds no GPU, and keeps its records here.
+        command.env("VK_DRIVER_FILES", self.path("absent.json"));
+        command.envs(["STATE_DIRECTORY", "CACHE_DIRECTORY"].map(|name| (name, self.path("state"))));
         command
     }
 

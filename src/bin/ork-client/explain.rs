@@ -34,10 +34,14 @@ pub fn run(global: &Global, args: &Explain) -> Result<()> {
 }
 
 fn text(report: &Report) -> String {
-    let plan = |candidate: &Candidate| {
+    let chosen = report.candidates.iter().position(|it| report.backend == Some(it.backend));
+    let plan = |(index, candidate): (usize, &Candidate)| {
         let Candidate { backend, tactic, simulated, copy_bytes, .. } = candidate;
         let role = match candidate.only_by_name {
-            _ if report.backend == Some(*backend) => "chosen",
+            _ if chosen == Some(index) => "chosen",
+            _ if report.candidates[..index].iter().any(|it| it.backend == *backend) => {
+                "while it has no copy of the weight"
+            }
             true => "only when named",
             false => "fallback",
         };
@@ -49,5 +53,6 @@ fn text(report: &Report) -> String {
         }
         text + &output::facts(&candidate.facts)
     };
-    report.candidates.iter().map(plan).collect::<String>() + &output::declines(&report.declined)
+    report.candidates.iter().enumerate().map(plan).collect::<String>()
+        + &output::declines(&report.declined)
 }

@@ -20,8 +20,12 @@ struct Report {
     passed: bool,
     /// The daemon's release.
     version: String,
-    /// The name of the board's profile.
+    /// The NPU's own SoC, which a container does not hide; otherwise the board's profile.
     soc: String,
+    /// The NPU's kernel driver and its version.
+    driver: Option<String>,
+    /// The NPU is simulated, and `soc` and `driver` with it.
+    simulated: bool,
     model: Option<String>,
     compatible: Vec<String>,
     kernel: Option<String>,
@@ -57,10 +61,14 @@ pub fn run(global: &Global, args: &Selftest) -> Result<()> {
         report.outcome == "passed" || (report.outcome == "unavailable" && args.backend.is_none())
     };
     let (machine, status) = (Machine::at("/"), service.client.status()?);
+    let npu = status.backends.iter().find(|backend| backend.name == Backend::Npu);
+    let npu_fact = |name| npu?.facts.get(name).cloned();
     let report = Report {
         passed: backends.iter().all(is_fine) && failures.is_empty(),
         version: status.version,
-        soc: status.board,
+        soc: npu_fact("soc").unwrap_or(status.board),
+        driver: npu_fact("driver"),
+        simulated: npu.is_some_and(|npu| npu.simulated),
         model: machine.model(),
         compatible: machine.compatible(),
         kernel: machine.kernel(),
@@ -93,7 +101,8 @@ fn text(report: &Report) -> String {
     let line = |text: String| plain_text(text.trim_end()) + "\n";
     let Report { version, soc, .. } = report;
     let kernel = report.kernel.as_deref().unwrap_or("unknown");
-    let mut text = line(format!("Ork {version}, board {soc}, Linux {kernel}"));
+    let label = if report.simulated { " (simulated)" } else { "" };
+    let mut text = line(format!("Ork {version}, board {soc}{label}, Linux {kernel}"));
     for backend in &report.backends {
         let name = output::backend(backend.backend, backend.simulated);
         let detail = backend.reason.as_ref().unwrap_or(&backend.device);

@@ -10,6 +10,9 @@ use ork_tensor::{WeightSpec, reference};
 /// shares no period with any kernel's tiles.
 const FOLDED_ROWS: usize = 251;
 
+/// Fewer values than this can all be near zero by chance, which inflates their relative error.
+const ENOUGH_VALUES: usize = 64;
+
 /// A weight, folded.
 pub struct Checker {
     k: usize,
@@ -21,6 +24,8 @@ pub struct Checker {
 pub struct Expected<'a> {
     signs: &'a [f64],
     folded: Vec<f64>,
+    /// The norm that `folded` has on average, for operands of these sizes.
+    usual_norm: f64,
 }
 
 impl Checker {
@@ -39,16 +44,33 @@ impl Checker {
     }
 
     pub fn expect<X: Copy + Into<f64>>(&self, x: &[X]) -> Expected<'_> {
-        let mut folded = vec![];
+        let (mut folded, mut x_squared) = (vec![], 0.0);
         for x in x.chunks_exact(self.k) {
             let x: Vec<f64> = x.iter().map(|&value| value.into()).collect();
+            x_squared += reference::dot(&x, &x);
             folded.extend(self.folded.chunks_exact(self.k).map(|row| reference::dot(&x, row)));
         }
-        Expected { signs: &self.signs, folded }
+        let usual_norm = (x_squared / self.k as f64).sqrt() * norm(&self.folded);
+        Expected { signs: &self.signs, folded, usual_norm }
     }
 }
 
+fn norm(values: &[f64]) -> f64 {
+    reference::dot(values, values).sqrt()
+}
+
 impl Expected<'_> {
+    /// The largest error that keeps a promise about the RMS. A handful of values is no sample of
+    /// that, so they are judged against twice their usual size.
+    pub fn limit(&self, tolerance: f64) -> f64 {
+        match norm(&self.folded) {
+            norm if norm > 0.0 && self.folded.len() < ENOUGH_VALUES => {
+                tolerance * (2.0 * self.usual_norm / norm).max(1.0)
+            }
+            _ => tolerance,
+        }
+    }
+
     /// The relative RMS error of `y`.
     pub fn error<Y: Copy + Into<f64>>(&self, y: &[Y]) -> f64 {
         let (n, mut folded) = (self.signs.len(), vec![0.0; self.folded.len()]);
@@ -81,6 +103,16 @@ mod tests {
             assert!(expected.error(&y) > 0.0);
             y[at] -= 1.0;
         }
+    }
+
+    #[test]
+    fn a_lone_value_that_cancels_is_judged_against_its_usual_size() {
+        let spec = WeightSpec::new(WeightType::I8, 1, 2).unwrap();
+        let checker = Checker::new(spec, &[1, 1]);
+        let lone = checker.expect(&[1.0, -0.99]);
+        assert!(lone.error(&[0.015]) < lone.limit(0.02) && lone.error(&[0.1]) > lone.limit(0.02));
+        assert_eq!(lone.limit(0.0), 0.0);
+        assert_eq!(checker.expect(&[1.0, -0.99].repeat(ENOUGH_VALUES)).limit(0.02), 0.02);
     }
 
     #[test]

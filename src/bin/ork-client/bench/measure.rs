@@ -99,6 +99,7 @@ impl<'a> Subject<'a> {
         let input = &mut x.as_mut_slice()[..m * k];
         input.copy_from_slice(&random(m * k, 2));
         let expected = self.checker.expect(input);
+        let tolerance = expected.limit(tolerance);
 
         let mut call = |options: Options| -> Result<_> {
             y.as_mut_slice().fill(POISON);

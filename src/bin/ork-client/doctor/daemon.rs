@@ -10,19 +10,24 @@ use crate::service::Service;
 
 const REPORT: &str = "run `ork-client selftest --json`, and send its output with a bug report";
 
-pub fn findings(global: &Global) -> Vec<Finding> {
+/// `has_npu` says that sysfs shows an NPU which the daemon should be able to use.
+pub fn findings(global: &Global, has_npu: bool) -> Vec<Finding> {
     match status(global) {
         Ok(status) => {
-            let backends = status.backends.iter().map(backend);
+            let backends = status.backends.iter().map(|status| backend(status, has_npu));
             [release(&status), memory(&status)].into_iter().chain(backends).collect()
         }
         Err(error) => {
-            // Ork's messages give the cure after the cause.
             let message = format!("{error:#}");
-            let (cause, cure) = message.split_once("; ").unwrap_or((&message, "journalctl -u ork"));
+            let (cause, cure) = cause_and_cure(&message).unwrap_or((&message, "journalctl -u ork"));
             vec![Finding::problem("daemon", cause, cure)]
         }
     }
+}
+
+/// Ork's messages give the cure, if there is one, after a semicolon.
+fn cause_and_cure(message: &str) -> Option<(&str, &str)> {
+    message.split_once("; ")
 }
 
 fn status(global: &Global) -> Result<Status> {
@@ -50,7 +55,7 @@ fn memory(Status { memory, .. }: &Status) -> Finding {
     }
 }
 
-fn backend(status: &BackendStatus) -> Finding {
+fn backend(status: &BackendStatus, has_npu: bool) -> Finding {
     let BackendStatus { name, state, faults, .. } = status;
     let topic = name.to_string();
     let device = format!("{}{}", status.device, if status.simulated { " (simulated)" } else { "" });
@@ -67,7 +72,12 @@ fn backend(status: &BackendStatus) -> Finding {
                 if *name == Backend::Vulkan { Finding::warning } else { Finding::problem };
             finding(topic, format!("{device}: out of service: {cause}"), REPORT)
         }
-        (_, Some(reason), _) => Finding::note(topic, format!("{state}: {reason}")),
+        (_, Some(reason), _) => match cause_and_cure(reason) {
+            Some((cause, cure)) if *name == Backend::Npu && has_npu => {
+                Finding::problem(topic, cause, cure)
+            }
+            _ => Finding::note(topic, format!("{state}: {reason}")),
+        },
         (_, None, _) => Finding::note(topic, state),
     }
 }

@@ -7,6 +7,8 @@ use ork_daemon::Board;
 use super::Finding;
 use crate::machine::Machine;
 
+/// The topic of a finding that every usable NPU has.
+pub const NPU_ACCESS: &str = "npu access";
 /// The oldest vendor driver that Ork uses.
 const OLDEST_RKNPU: [u32; 3] = [0, 9, 6];
 const NEWER_KERNEL: &str =
@@ -102,7 +104,7 @@ fn no_driver(machine: &Machine, profile: &Board) -> Finding {
 fn access(machine: &Machine, node: &str, udev_match: &str) -> Finding {
     let Ok(file) = machine.path(node).metadata() else {
         let cure = format!("run the daemon on the host, or give its container --device {node}");
-        return Finding::problem("npu access", format!("{node} does not exist"), cure);
+        return Finding::problem(NPU_ACCESS, format!("{node} does not exist"), cure);
     };
     let groups = machine.text("/etc/group").unwrap_or_default();
     let group = groups.lines().find_map(|line| match line.split(':').collect::<Vec<_>>()[..] {
@@ -117,11 +119,11 @@ fn access(machine: &Machine, node: &str, udev_match: &str) -> Finding {
          sudo udevadm trigger --settle && sudo systemctl restart ork"
     );
     if mode & 0o006 == 0o006 {
-        Finding::warning("npu access", state + "; any user could take over the kernel", cure)
+        Finding::warning(NPU_ACCESS, state + "; any user could take over the kernel", cure)
     } else if mode & 0o060 == 0o060 && SERVICE_GROUPS.contains(&group.as_str()) {
-        Finding::ok("npu access", state)
+        Finding::ok(NPU_ACCESS, state)
     } else {
-        Finding::problem("npu access", state + ", so the service cannot open it", cure)
+        Finding::problem(NPU_ACCESS, state + ", so the service cannot open it", cure)
     }
 }
 

@@ -68,8 +68,9 @@ pub fn run(global: &Global, args: &Doctor) -> Result<()> {
     ensure!(args.sysroot.is_dir(), "--sysroot {} is not a folder", args.sysroot.display());
     let machine = Machine::at(&args.sysroot);
     let mut findings = devices::findings(&machine);
+    let has_npu = findings.iter().any(|finding| finding.topic == devices::NPU_ACCESS);
     findings.extend(tuning::findings(&machine));
-    findings.extend(daemon::findings(global));
+    findings.extend(daemon::findings(global, has_npu));
     let problems = findings.iter().filter(|finding| finding.level == Level::Problem).count();
     output::report(global.json, &Report { findings }, text)?;
     ensure!(problems == 0, "found {problems} problem{}", if problems == 1 { "" } else { "s" });

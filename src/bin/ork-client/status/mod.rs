@@ -27,13 +27,12 @@ pub fn summary(status: &Status) -> String {
     let uptime = std::time::Duration::try_from_secs_f64(status.uptime_seconds).unwrap_or_default();
     format!(
         "Ork {version}, board {board}, {threads} CPU threads, up {}\n\
-         Memory: {} of {} used; {} weights in {} ({} idle); regions {}\n",
+         Memory {} of {} ({} idle), weights {}, regions {}\n",
         indicatif::FormattedDuration(uptime),
         bytes(memory.used_bytes),
         bytes(memory.budget_bytes),
-        memory.weights,
-        bytes(memory.weight_bytes),
         bytes(memory.idle_bytes),
+        memory.weights,
         bytes(memory.region_bytes),
     )
 }

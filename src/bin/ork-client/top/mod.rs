@@ -8,6 +8,7 @@ use std::thread;
 
 use anyhow::Result;
 use ork_client::Status;
+use ork_protocol::plain_text;
 
 use self::screen::Screen;
 use self::view::View;
@@ -54,7 +55,7 @@ fn watch(global: &Global, args: &Top, mut service: Service, mut before: Status) 
                 before = now;
                 text
             }
-            Err(error) => ork_protocol::plain_text(&format!("Waiting for the daemon: {error}")),
+            Err(error) => format!("Waiting for the daemon\n{}", plain_text(&error.to_string())),
         };
         if screen.show(&text, args.interval)?.is_break() {
             break;

@@ -6,7 +6,9 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::NonNull;
 
 use ork_driver_api::{DmaBufRange, Kernel};
-use ork_protocol::{Access, ErrorKind, MAX_CHUNK_BYTES, Refusal, RegionId, SharedMemory, WeightId};
+use ork_protocol::{
+    Access, ErrorKind, MAX_CHUNK_BYTES, Refusal, RegionId, Shareable, SharedMemory, WeightId,
+};
 use ork_tensor::WeightSpec;
 
 use super::Peer;
@@ -30,6 +32,7 @@ enum WeightState {
 
 pub struct Region<'a> {
     memory: SharedMemory,
+    identity: (u64, u64),
     /// A memfd's descriptor is closed at once, so only dma-bufs cost one.
     dma_buf: Option<DmaBuf<'a>>,
     _charges: [Charge; 4],
@@ -49,8 +52,9 @@ impl<'a> Handles<'a> {
     pub fn register(&mut self, fd: OwnedFd) -> Result<RegionId, Refusal> {
         let (service, user, limits) =
             (self.service, &self.peer.user, self.service.limits().per_user);
-        let memory = SharedMemory::map(&fd).map_err(|error| ErrorKind::Invalid.because(error))?;
-        let size = memory.size();
+        let invalid = |error| ErrorKind::Invalid.because(error);
+        let shareable = Shareable::inspect(fd.as_fd()).map_err(invalid)?;
+        let (size, identity) = (shareable.size(), shareable.identity);
         let _charges = [
             user.regions.charge(1, Limit::Count("limits.per_user.regions", limits.regions))?,
             user.region_bytes.charge(
@@ -60,12 +64,13 @@ impl<'a> Handles<'a> {
             service.region_bytes.charge(size, service.region_limit())?,
             self.peer.region_bytes.add(size),
         ];
+        let memory = shareable.map().map_err(invalid)?;
         // A simulated board's dma-bufs are memfds that it agrees to sync.
         let syncs = |kernel: &dyn Kernel| ork_npu::flush_dma_buf(kernel, fd.as_fd()).is_ok();
         let is_dma_buf = memory.is_dma_buf() || service.stand_in.as_deref().is_some_and(syncs);
         let dma_buf = is_dma_buf.then(|| DmaBuf { id: service.new_id(), fd, service });
         self.last += 1;
-        self.regions.insert(self.last, Region { memory, dma_buf, _charges });
+        self.regions.insert(self.last, Region { memory, identity, dma_buf, _charges });
         Ok(RegionId(self.last))
     }
 
@@ -143,6 +148,11 @@ impl<'a> Handles<'a> {
 }
 
 impl Region<'_> {
+    /// Whether both are the same memory, which a client may have registered twice.
+    pub fn is_same_memory(&self, other: &Region) -> bool {
+        self.identity == other.identity
+    }
+
     pub fn range(&self, offset: usize, len: usize) -> Result<Range<usize>, Refusal> {
         let size = self.memory.size();
         let end = offset.checked_add(len).filter(|&end| end <= size);

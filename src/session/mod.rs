@@ -6,7 +6,7 @@ mod peer;
 mod seat;
 mod validate;
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -16,8 +16,7 @@ use execute::{Executor, Failure};
 use handles::Handles;
 use ork_protocol::mailbox::{End, Mailbox};
 use ork_protocol::{
-    Channel, ChannelError, ErrorKind, Hello, Refusal, Reply, Request, SharedMemory, VERSION,
-    Welcome, plain_text,
+    Channel, ChannelError, ErrorKind, Hello, Refusal, Reply, Request, VERSION, Welcome, plain_text,
 };
 pub use peer::{Admission, Peer};
 use seat::Seat;
@@ -160,7 +159,7 @@ impl Session<'_> {
     }
 
     fn open_mailbox(&mut self, fd: OwnedFd) -> Result<(), Refusal> {
-        let mailbox = SharedMemory::map(fd).and_then(|memory| Mailbox::new(memory, End::Daemon));
+        let mailbox = Mailbox::map(fd.as_fd(), End::Daemon);
         self.channel.attach(mailbox.map_err(|error| ErrorKind::Invalid.because(error))?);
         Ok(())
     }

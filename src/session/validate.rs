@@ -237,7 +237,7 @@ impl<'a> Matrix<'a> {
 
     /// Judged by the bytes from the first element to the last, gaps included.
     fn overlaps(&self, other: &Matrix) -> bool {
-        std::ptr::addr_eq(self.region, other.region)
+        self.region.is_same_memory(other.region)
             && self.bytes.start.max(other.bytes.start) < self.bytes.end.min(other.bytes.end)
     }
 
@@ -248,9 +248,10 @@ impl<'a> Matrix<'a> {
     }
 
     fn read_ids(&self, op: OpKind, weight: WeightSpec) -> Result<Vec<i32>, Refusal> {
-        let Layout { element, rows, .. } = self.layout;
+        let Layout { element, rows, columns, .. } = self.layout;
         require!(element == ElementType::I32, Invalid, "the ids are {element}, but must be i32");
-        let view = self.input();
+        // Empty rows count against no limit, so they must take no time either.
+        let (view, rows) = (self.input(), if columns == 0 { 0 } else { rows });
         let ids: Vec<i32> = (0..rows).flat_map(|row| view.row(row)).copied().collect();
         let (count, what) =
             if op == OpKind::GetRows { (weight.n, "rows") } else { (weight.experts, "experts") };

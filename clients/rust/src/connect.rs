@@ -136,8 +136,7 @@ impl Connection {
 
     fn open_mailbox(&mut self) -> Result<()> {
         let fd = SharedMemory::new_memfd(mailbox::BYTES).map_err(Error::memory)?;
-        let mailbox = SharedMemory::map(&fd).and_then(|memory| Mailbox::new(memory, End::Client));
-        let mailbox = mailbox.map_err(Error::memory)?;
+        let mailbox = Mailbox::map(fd.as_fd(), End::Client).map_err(Error::memory)?;
         self.call(&Request::OpenMailbox {}, Some(fd.as_fd()))?;
         self.channel.attach(mailbox);
         Ok(())

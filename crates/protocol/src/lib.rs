@@ -11,7 +11,7 @@ mod report;
 mod text;
 
 pub use channel::{Channel, ChannelError};
-pub use memory::{Access, MemoryError, SharedMemory};
+pub use memory::{Access, MemoryError, Shareable, SharedMemory};
 pub use message::{
     Batch, ErrorKind, Hello, Op, Operand, Priority, Question, Refusal, RegionId, Reply, Request,
     WeightId, Welcome,

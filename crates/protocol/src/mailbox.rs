@@ -7,13 +7,14 @@
 //! Nobody calls `sched_yield`. Beside a busy process, each call would give a whole time slice away.
 
 use std::hint::spin_loop;
+use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::{Duration, Instant};
 
 use rustix::thread::{futex, sched_getcpu};
 
-use crate::{ChannelError, MemoryError, SharedMemory};
+use crate::{ChannelError, MemoryError, Shareable, SharedMemory};
 
 /// The size of a mailbox: the requests' slot, then the replies'.
 pub const BYTES: usize = 2 * size_of::<Slot>();
@@ -58,12 +59,12 @@ pub struct Mailbox {
 }
 
 impl Mailbox {
-    /// A mailbox in memory of exactly [`BYTES`].
-    pub fn new(memory: SharedMemory, end: End) -> Result<Self, MemoryError> {
-        match memory.size() {
-            BYTES if !memory.is_dma_buf() => Ok(Self { memory, end }),
-            size => Err(MemoryError::NotAMailbox(size)),
-        }
+    /// A mailbox in a sealed memfd of exactly [`BYTES`].
+    pub fn map(fd: BorrowedFd, end: End) -> Result<Self, MemoryError> {
+        let memfd = Shareable::inspect(fd)?;
+        let memory = (memfd.size() == BYTES).then(|| memfd.map()).transpose()?;
+        let memory = memory.filter(|memory| !memory.is_dma_buf());
+        Ok(Self { memory: memory.ok_or(MemoryError::NotAMailbox(memfd.size()))?, end })
     }
 
     /// Tells the peer that its next message may come here.
@@ -131,7 +132,7 @@ impl Mailbox {
     }
 
     fn slots(&self) -> &[Slot; 2] {
-        // SAFETY: the mapping is page-aligned, `new` checked its size, and any bytes are atomics.
+        // SAFETY: the mapping is page-aligned, `map` checked its size, and any bytes are atomics.
         unsafe { self.memory.start().cast().as_ref() }
     }
 }

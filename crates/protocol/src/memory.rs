@@ -21,6 +21,18 @@ pub struct SharedMemory {
     is_dma_buf: bool,
 }
 
+/// A sealed memfd or a dma-buf that is not mapped yet, and so has taken no address space.
+#[derive(Debug)]
+pub struct Shareable<'a> {
+    fd: BorrowedFd<'a>,
+    size: usize,
+    is_dma_buf: bool,
+    /// The bytes that have no page yet, and take one when they are first touched.
+    pub sparse_bytes: usize,
+    /// The device and inode, which all descriptors of the same memory share.
+    pub identity: (u64, u64),
+}
+
 /// Why a descriptor cannot be shared memory.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs, reason = "the messages say it")]
@@ -67,6 +79,41 @@ impl Access {
     }
 }
 
+impl<'a> Shareable<'a> {
+    /// Asks the kernel what a descriptor is. The sender's word is never taken.
+    pub fn inspect(fd: BorrowedFd<'a>) -> Result<Self, MemoryError> {
+        let is_dma_buf = match fs::fstatfs(fd)?.f_type {
+            DMA_BUF_MAGIC => true,
+            TMPFS_MAGIC
+                if fs::fcntl_get_seals(fd).is_ok_and(|seals| seals.contains(SealFlags::SHRINK)) =>
+            {
+                false
+            }
+            TMPFS_MAGIC => return Err(MemoryError::Unsealed),
+            _ => return Err(MemoryError::WrongKind),
+        };
+        let size = usize::try_from(fs::seek(fd, SeekFrom::End(0))?).map_err(io::Error::other)?;
+        if size == 0 {
+            return Err(MemoryError::Empty);
+        }
+        let stat = fs::fstat(fd)?;
+        let backed = usize::try_from(stat.st_blocks).unwrap_or(0).saturating_mul(512);
+        let sparse_bytes = if is_dma_buf { 0 } else { size.saturating_sub(backed) };
+        Ok(Self { fd, size, is_dma_buf, sparse_bytes, identity: (stat.st_dev, stat.st_ino) })
+    }
+
+    /// The size in bytes, which can only grow.
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// Maps as much as there was when it was inspected.
+    pub fn map(&self) -> Result<SharedMemory, MemoryError> {
+        let mapping = MmapOptions::new().len(self.size).map_raw(&self.fd)?;
+        Ok(SharedMemory { mapping, is_dma_buf: self.is_dma_buf })
+    }
+}
+
 impl SharedMemory {
     /// A new memfd of zeros, sealed at its size.
     pub fn new_memfd(bytes: usize) -> io::Result<OwnedFd> {
@@ -96,24 +143,9 @@ impl SharedMemory {
         }
     }
 
-    /// Maps all of a sealed memfd or a dma-buf. The size is the kernel's word, not the sender's.
+    /// Maps all of a sealed memfd or a dma-buf.
     pub fn map(fd: impl AsFd) -> Result<Self, MemoryError> {
-        let fd = fd.as_fd();
-        let is_dma_buf = match fs::fstatfs(fd)?.f_type {
-            DMA_BUF_MAGIC => true,
-            TMPFS_MAGIC
-                if fs::fcntl_get_seals(fd).is_ok_and(|seals| seals.contains(SealFlags::SHRINK)) =>
-            {
-                false
-            }
-            TMPFS_MAGIC => return Err(MemoryError::Unsealed),
-            _ => return Err(MemoryError::WrongKind),
-        };
-        let size = usize::try_from(fs::seek(fd, SeekFrom::End(0))?).map_err(io::Error::other)?;
-        if size == 0 {
-            return Err(MemoryError::Empty);
-        }
-        Ok(Self { mapping: MmapOptions::new().len(size).map_raw(&fd)?, is_dma_buf })
+        Shareable::inspect(fd.as_fd())?.map()
     }
 
     /// The first byte, which is page-aligned.

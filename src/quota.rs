@@ -62,6 +62,12 @@ impl Meter {
     }
 }
 
+impl Charge {
+    pub fn amount(&self) -> usize {
+        self.amount
+    }
+}
+
 impl Drop for Charge {
     fn drop(&mut self) {
         self.meter.0.fetch_sub(self.amount, Relaxed);

@@ -127,7 +127,7 @@ impl<'a> Keeper<'a> {
             _ => {
                 info!("{backend} ready: {}", device.driver.describe().device);
                 // Requests to build that came while it was out of service were dropped.
-                self.service.store.forget_pending_copies(backend);
+                self.service.store.renew_copies(backend, device.opening);
                 self.healthy_since.get_or_insert_with(Instant::now);
                 (State::Ready, Some(device))
             }

@@ -148,13 +148,13 @@ impl Lane {
             Limit::Bytes(key_name, device.driver.describe().copy_capacity.unwrap_or(usize::MAX));
         let built = store
             .charge_copy(self.backend, need.bytes, &self.copy_bytes, capacity)
-            .and_then(|_charges| {
+            .and_then(|charges| {
                 let _in_use = self.in_use.read();
                 let data = contain(|| device.driver.prepare(&weight.master, need.layout, host));
                 let data = data.inspect_err(|fault| self.report(fault));
                 Ok(Arc::new(Copy {
                     data: data.map_err(|fault| Decline::new("copy-failed", fault.to_string()))?,
-                    _charges,
+                    charges,
                 }))
             });
         let built = built.map_err(Arc::new);

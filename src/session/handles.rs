@@ -64,6 +64,7 @@ impl<'a> Handles<'a> {
             service.region_bytes.charge(size, service.region_limit())?,
             self.peer.region_bytes.add(size),
         ];
+        service.store.make_room_for_region(shareable.sparse_bytes)?;
         let memory = shareable.map().map_err(invalid)?;
         // A simulated board's dma-bufs are memfds that it agrees to sync.
         let syncs = |kernel: &dyn Kernel| ork_npu::flush_dma_buf(kernel, fd.as_fd()).is_ok();
@@ -87,7 +88,7 @@ impl<'a> Handles<'a> {
         let charges = [
             user.weights.charge(1, Limit::Count("limits.per_user.weights", limits.weights))?,
             user.weight_bytes.charge(
-                size,
+                self.service.store.cost(spec),
                 Limit::optional_bytes("limits.per_user.weight_memory", limits.weight_memory),
             )?,
             self.peer.weight_bytes.add(size),
@@ -114,22 +115,22 @@ impl<'a> Handles<'a> {
         region.acquire();
         // Hashed and packed from one private copy, so that the identity is always of what is stored.
         let rows = region.copy(region.range(offset, len)?);
-        match self.weights.get_mut(&id).ok_or_else(|| unknown("weight", id))? {
-            (WeightState::Loading(loading), _) => loading.push(&rows)?,
-            _ => {
-                return Err(
-                    ErrorKind::Invalid.because(format!("weight {id} already has all its rows"))
-                );
+        // Taken out meanwhile, so that a panic cannot leave rows that were packed but not hashed.
+        let (mut state, charges) = self.weights.remove(&id).ok_or_else(|| unknown("weight", id))?;
+        let result = match &mut state {
+            WeightState::Loading(loading) => loading.push(&rows),
+            WeightState::Ready(_) => {
+                Err(ErrorKind::Invalid.because(format!("weight {id} already has all its rows")))
             }
-        }
-        let finished = self.weights.remove(&id).map(|(state, charges)| match state {
+        };
+        let state = match state {
             WeightState::Loading(loading) if loading.is_complete() => {
-                (id, (WeightState::Ready(loading.finish()), charges))
+                WeightState::Ready(loading.finish())
             }
-            state => (id, (state, charges)),
-        });
-        self.weights.extend(finished);
-        Ok(())
+            state => state,
+        };
+        self.weights.insert(id, (state, charges));
+        result
     }
 
     pub fn release(&mut self, WeightId(id): WeightId) -> Result<(), Refusal> {

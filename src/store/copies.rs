@@ -25,7 +25,7 @@ pub struct CopyKey {
 
 pub struct Copy {
     pub data: DeviceCopy,
-    pub _charges: [Charge; 2],
+    pub charges: [Charge; 2],
 }
 
 /// What a plan finds when it wants a copy.
@@ -88,15 +88,27 @@ impl Weight {
             .set(key, built.map_or_else(|why| Slot::Refused(why, Instant::now()), Slot::Ready));
     }
 
+    pub(super) fn copy_bytes(&self) -> usize {
+        let size = |(_, slot): &(CopyKey, Slot)| match slot {
+            Slot::Ready(copy) => copy.charges[0].amount(),
+            _ => 0,
+        };
+        self.usage.lock().slots.iter().map(size).sum()
+    }
+
     fn has_copy(&self, backend: Option<Backend>) -> bool {
         let usage = self.usage.lock();
         usage.slots.iter().any(|(key, slot)| key.is_on(backend) && matches!(slot, Slot::Ready(_)))
     }
 
     fn drop_copies(&self, backend: Option<Backend>) {
+        self.drop_slots(|key, _| key.is_on(backend));
+    }
+
+    fn drop_slots(&self, unwanted: impl Fn(&CopyKey, &Slot) -> bool) {
         // Freeing may call into a kernel, so it happens after the lock is released.
         let dropped: Vec<_> =
-            self.usage.lock().slots.extract_if(.., |(key, _)| key.is_on(backend)).collect();
+            self.usage.lock().slots.extract_if(.., |(key, slot)| unwanted(key, slot)).collect();
         drop(dropped);
     }
 }
@@ -132,21 +144,20 @@ impl Store {
         self.weights().iter().for_each(|weight| weight.drop_copies(Some(backend)));
     }
 
-    /// Lets every copy that is not there yet be asked for again.
-    pub fn forget_pending_copies(&self, backend: Backend) {
+    /// Lets every copy that is not there yet be asked for again, and drops those of earlier openings.
+    pub fn renew_copies(&self, backend: Backend, opening: u64) {
         for weight in self.weights() {
-            weight
-                .usage
-                .lock()
-                .slots
-                .retain(|(key, slot)| key.backend != backend || matches!(slot, Slot::Ready(_)));
+            weight.drop_slots(|key, slot| {
+                key.backend == backend
+                    && (key.opening != opening || !matches!(slot, Slot::Ready(_)))
+            });
         }
     }
 
     /// Drops the copies of the least recently used weight that is idle or has gone `unused`.
     pub(super) fn evict_copy(&self, backend: Option<Backend>, unused: Duration) -> bool {
         let last_used =
-            |weight: &Weight| (weight.holders.used() > 0).then(|| weight.usage.lock().last_used);
+            |weight: &Weight| (!weight.is_idle()).then(|| weight.usage.lock().last_used);
         let weights = self.weights();
         let victim = weights
             .iter()

@@ -6,10 +6,9 @@ use ork_cpu::Packer;
 use ork_driver_api::WeightSource;
 use ork_protocol::{ErrorKind, Refusal};
 use ork_tensor::WeightSpec;
-use parking_lot::Mutex;
 
 use super::{Digest, Held, Store, Weight};
-use crate::quota::{Charge, Meter};
+use crate::quota::Charge;
 
 /// What a weight costs beside its master copy, so that tiny ones are not free.
 const OVERHEAD: usize = 512;
@@ -34,12 +33,17 @@ enum Sink {
 }
 
 impl Store {
+    /// What a weight takes from the budget. Padding can make that many times its own size.
+    pub fn cost(&self, spec: WeightSpec) -> usize {
+        self.cpu.packed_bytes(spec) + OVERHEAD
+    }
+
     /// Sets memory aside, at the cost of idle weights and devices' copies if need be.
     pub fn reserve(self: &Arc<Self>, spec: WeightSpec) -> Result<Loading, Refusal> {
-        let size = self.cpu.packed_bytes(spec) + OVERHEAD;
+        let size = self.cost(spec);
         let charge = loop {
             match self.charge(size) {
-                Err(_) if size <= self.budget() && self.evict_any() => {}
+                Err(_) if self.give_way(self.shortfall(size)) => {}
                 result => break result?,
             }
         };
@@ -78,7 +82,7 @@ impl Loading {
             );
             return Err(ErrorKind::Invalid.because(message));
         }
-        if let Sink::Empty = self.sink {
+        if self.rows == 0 {
             self.opening = self.hasher.clone().update(&rows[..row_bytes]).finalize().into();
             self.sink = self.store.twin(self.opening).map_or(Sink::Empty, Sink::Following);
         }
@@ -108,13 +112,13 @@ impl Loading {
             Sink::Following(twin) => return store.hold(twin),
             Sink::Empty => unreachable!("a complete weight has at least one row"),
         };
-        let (size, holders) = (store.cpu.packed_bytes(spec), Meter::default());
-        let ours =
-            Arc::new(Weight { master, size, holders, usage: Mutex::default(), _charge: charge });
+        let (size, (holders, usage)) = (store.cpu.packed_bytes(spec), Default::default());
+        let ours = Arc::new(Weight { master, size, holders, usage, charge });
         let mut index = store.index.lock();
         let entry = index.entry((opening, hasher.finalize().into())).or_default();
         let first = entry.upgrade().unwrap_or(ours);
         *entry = Arc::downgrade(&first);
+        drop(index);
         store.hold(first)
     }
 

@@ -2,6 +2,8 @@
 
 mod copies;
 mod loading;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Deref;
@@ -36,23 +38,23 @@ pub struct Store {
     /// The part of `used` that is reserved, which the system still counts as available.
     promised: Meter,
     index: Mutex<BTreeMap<Key, Weak<Weight>>>,
-    /// Keeps released weights alive, oldest first.
+    /// Keeps alive the weights that nobody holds, oldest first.
     idle: Mutex<VecDeque<(Instant, Arc<Weight>)>>,
 }
 
 pub struct Weight {
     pub master: PackedWeight,
     size: usize,
-    holders: Meter,
+    /// Changed only under the lock of the store's idle list.
+    holders: AtomicUsize,
     usage: Mutex<copies::Usage>,
-    _charge: Charge,
+    charge: Charge,
 }
 
 /// A session's hold on a weight. The weight lingers after the last one goes.
 pub struct Held {
     weight: Arc<Weight>,
     store: Arc<Store>,
-    _holder: Charge,
 }
 
 /// Distinct weights, their bytes, and the bytes of those that nobody holds.
@@ -82,7 +84,7 @@ impl Store {
 
     pub fn census(&self) -> Census {
         let weights = self.weights();
-        let idle = weights.iter().filter(|weight| weight.holders.used() == 0);
+        let idle = weights.iter().filter(|weight| weight.is_idle());
         Census {
             weights: weights.len(),
             bytes: weights.iter().map(|weight| weight.size).sum(),
@@ -90,10 +92,21 @@ impl Store {
         }
     }
 
+    /// Makes sure that touching the holes of a client's region cannot exhaust the machine.
+    pub fn make_room_for_region(&self, sparse_bytes: usize) -> Result<(), Refusal> {
+        loop {
+            match self.memory.available() {
+                available if available >= sparse_bytes => return Ok(()),
+                available if self.give_way(sparse_bytes - available) => {}
+                available => return Err(machine_is_full(sparse_bytes, available)),
+            }
+        }
+    }
+
     /// Forgets weights that have been idle for `keep`, and gives way if memory is short.
     pub fn tidy(&self, keep: Duration) {
         while self.evict_idle(keep) {}
-        while self.charge(0).is_err() && self.evict_any() {}
+        while self.shortfall(0) > 0 && self.evict_any() {}
         self.index.lock().retain(|_, weight| weight.strong_count() > 0);
     }
 
@@ -105,12 +118,30 @@ impl Store {
     fn charge(&self, size: usize) -> Result<Charge, Refusal> {
         let charge = self.used.charge(size, Limit::Bytes("limits.memory", self.budget()))?;
         let headroom = self.memory.headroom().saturating_sub(self.promised.used());
-        if size >= headroom {
-            let (size, headroom) = (bytes(size), bytes(headroom));
-            return Err(ErrorKind::Limit
-                .because(format!("no room for {size} more: the machine has {headroom} to spare")));
+        if size > headroom { Err(machine_is_full(size, headroom)) } else { Ok(charge) }
+    }
+
+    /// How much would have to be freed for [`Store::charge`] to succeed.
+    fn shortfall(&self, size: usize) -> usize {
+        let over_budget = (self.used() + size).saturating_sub(self.budget());
+        // With no headroom at all, there is no telling how much is missing.
+        let over_machine =
+            (self.promised.used() + size.max(1)).saturating_sub(self.memory.headroom());
+        over_budget.max(over_machine)
+    }
+
+    /// Frees `size` bytes of idle weights and copies. A request that they could not satisfy is
+    /// going to be refused anyway, so then none of them is dropped.
+    fn give_way(&self, size: usize) -> bool {
+        let expendable = |weight: &Arc<Weight>| {
+            weight.copy_bytes() + if weight.is_idle() { weight.charge.amount() } else { 0 }
+        };
+        let target = self.used().saturating_sub(size);
+        if self.weights().iter().map(expendable).sum::<usize>() < size || !self.evict_any() {
+            return false;
         }
-        Ok(charge)
+        while self.used() > target && self.evict_any() {}
+        true
     }
 
     /// Drops an idle weight, or failing that a device's copy, which is only a cache.
@@ -124,7 +155,18 @@ impl Store {
     }
 
     fn hold(self: &Arc<Self>, weight: Arc<Weight>) -> Held {
-        Held { _holder: weight.holders.add(1), weight, store: Arc::clone(self) }
+        let mut idle = self.idle.lock();
+        // A weight that has only just been packed is on no list.
+        if weight.holders.fetch_add(1, Relaxed) == 0 && Arc::strong_count(&weight) > 1 {
+            idle.retain(|(_, other)| !Arc::ptr_eq(other, &weight));
+        }
+        Held { weight, store: Arc::clone(self) }
+    }
+}
+
+impl Weight {
+    fn is_idle(&self) -> bool {
+        self.holders.load(Relaxed) == 0
     }
 }
 
@@ -139,9 +181,16 @@ impl Deref for Held {
 impl Drop for Held {
     fn drop(&mut self) {
         let mut idle = self.store.idle.lock();
-        idle.push_back((Instant::now(), Arc::clone(&self.weight)));
-        if idle.len() > MAX_IDLE {
-            idle.pop_front();
+        if self.weight.holders.fetch_sub(1, Relaxed) == 1 {
+            idle.push_back((Instant::now(), Arc::clone(&self.weight)));
         }
+        let oldest = (idle.len() > MAX_IDLE).then(|| idle.pop_front());
+        // Freeing its copies may call into a kernel, so the lock goes first.
+        drop((idle, oldest));
     }
+}
+
+fn machine_is_full(size: usize, spare: usize) -> Refusal {
+    let (size, spare) = (bytes(size), bytes(spare));
+    ErrorKind::Limit.because(format!("no room for {size} more: the machine has {spare} to spare"))
 }

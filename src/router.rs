@@ -5,10 +5,10 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ork_driver_api::{Decline, Host, Plan, Residency, Shape};
+use ork_driver_api::{Decline, Description, Host, Plan, Residency, Shape};
 use ork_tensor::Backend;
 
-use crate::backend::{Device, Job, Lane};
+use crate::backend::{Job, Lane};
 use crate::service::Service;
 use crate::store::{Copy, Wanted, Weight};
 
@@ -23,7 +23,9 @@ pub type Declines<'a> = Vec<(&'a Lane, Arc<Decline>)>;
 
 pub struct Candidate<'a> {
     pub lane: &'a Lane,
-    pub device: Arc<Device>,
+    /// Names the device without keeping it open, since an idle session's ranking may last for days.
+    pub opening: u64,
+    pub simulated: bool,
     pub plan: Plan,
     pub only_by_name: Option<Arc<Decline>>,
     /// What to say of it when a cheaper plan runs.
@@ -72,11 +74,13 @@ impl<'a> Candidate<'a> {
         let resident = device.driver.plan(shape, Residency::Resident)?;
         let per_call =
             resident.copy.and_then(|_| device.driver.plan(shape, Residency::PerCall).ok());
-        let only_by_name = device.driver.describe().only_by_name.map(Arc::new);
+        let Description { only_by_name, simulated, .. } = device.driver.describe();
+        let only_by_name = only_by_name.map(Arc::new);
         let size = format!("{} {}x{}x{}", shape.weight.ty, shape.m, shape.weight.k, shape.weight.n);
         let candidate = |plan: Plan| Self {
             lane,
-            device: Arc::clone(&device),
+            opening: device.opening,
+            simulated,
             plan,
             only_by_name: only_by_name.clone(),
             slower: Decline::new(
@@ -177,14 +181,16 @@ fn find_copy(
     weight: &Arc<Weight>,
     wait: bool,
 ) -> Result<Option<Arc<Copy>>, Arc<Decline>> {
-    let Candidate { lane, device, plan, .. } = candidate;
+    let Candidate { lane, opening, plan, .. } = candidate;
     let Some(need) = plan.copy else { return Ok(None) };
-    match weight.want_copy(lane.copy_key(device, need)) {
+    match weight.want_copy(lane.copy_key(*opening, need)) {
         Wanted::Ready(copy) => return Ok(Some(copy)),
         Wanted::Refused(why) => return Err(why),
         _ if wait => {
             let host = Host::uninterrupted(service.cpu.workers());
-            return lane.build_copy(device, weight, need, &service.store, &host).map(Some);
+            return lane
+                .build_copy(&*lane.device()?, weight, need, &service.store, &host)
+                .map(Some);
         }
         Wanted::Missing => lane.ask(Job::Build(Arc::downgrade(weight), need)),
         Wanted::Building => {}

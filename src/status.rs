@@ -40,10 +40,12 @@ pub fn explain(service: &Service, shape: &Shape) -> Explanation {
         backend: candidate.lane.backend,
         tactic: candidate.plan.tactic.into(),
         seconds: candidate.plan.cost.as_secs_f64(),
-        simulated: candidate.device.simulated,
+        simulated: candidate.simulated,
         copy_bytes: candidate.plan.copy.map_or(0, |need| need.bytes),
         only_by_name: candidate.only_by_name.is_some(),
-        facts: candidate.device.driver.explain(shape, &candidate.plan),
+        facts: (candidate.lane.device())
+            .map(|device| device.driver.explain(shape, &candidate.plan))
+            .unwrap_or_default(),
     });
     Explanation { candidates: candidates.collect(), declined: declined(&ranking.declines) }
 }

@@ -124,7 +124,12 @@ impl<'a> Keeper<'a> {
                 // A lost GPU only comes back by being opened again.
                 (State::Quarantined(Decline::new("self-test-failed", failure).into()), None)
             }
-            _ => {
+            failure => {
+                if let Some(failure) = failure {
+                    warn!(
+                        "{backend} self-test failed, but nothing could take its place: {failure}"
+                    );
+                }
                 info!("{backend} ready: {}", device.driver.describe().device);
                 // Requests to build that came while it was out of service were dropped.
                 self.service.store.renew_copies(backend, device.opening);
@@ -141,11 +146,7 @@ impl<'a> Keeper<'a> {
         let opened = contain(|| Ok((self.opener.open)()));
         let driver = opened.unwrap_or_else(|panic| Err(Decline::new("open", panic.to_string())))?;
         self.openings += 1;
-        Ok(Arc::new(Device {
-            simulated: driver.describe().simulated,
-            driver,
-            opening: self.openings,
-        }))
+        Ok(Arc::new(Device { driver, opening: self.openings }))
     }
 
     fn give_up(&mut self, why: Decline) {

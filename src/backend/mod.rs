@@ -24,8 +24,7 @@ use crate::store::{Copy, CopyKey, Store, Wanted, Weight};
 pub struct Device {
     pub driver: Arc<dyn Driver>,
     /// Tells this opening from earlier ones, whose copies it cannot use.
-    opening: u64,
-    pub simulated: bool,
+    pub opening: u64,
 }
 
 #[derive(Clone)]
@@ -89,11 +88,17 @@ impl Lane {
 
     /// The device, if it may be given work.
     pub fn device(&self) -> Result<Arc<Device>, Arc<Decline>> {
-        match self.health() {
-            Health { state: State::Ready, device: Some(device), .. } => Ok(device),
-            Health { state: State::Quarantined(why) | State::Unavailable(why), .. } => Err(why),
+        match &*self.health.lock() {
+            Health { state: State::Ready, device: Some(device), .. } => Ok(Arc::clone(device)),
+            Health { state: State::Quarantined(why) | State::Unavailable(why), .. } => {
+                Err(Arc::clone(why))
+            }
             _ => Err(Decline::new("self-test", "the device is being opened or tested").into()),
         }
+    }
+
+    pub fn is_quarantined(&self) -> bool {
+        matches!(self.health.lock().state, State::Quarantined(_))
     }
 
     /// Waits until the device has been opened and tested, or has turned out to be unusable.
@@ -124,8 +129,8 @@ impl Lane {
         }
     }
 
-    pub fn copy_key(&self, device: &Device, need: CopyNeed) -> CopyKey {
-        CopyKey { backend: self.backend, opening: device.opening, layout: need.layout }
+    pub fn copy_key(&self, opening: u64, need: CopyNeed) -> CopyKey {
+        CopyKey { backend: self.backend, opening, layout: need.layout }
     }
 
     /// The device's copy of a weight, built now unless it exists or was lately refused.
@@ -137,7 +142,7 @@ impl Lane {
         store: &Store,
         host: &Host,
     ) -> Result<Arc<Copy>, Arc<Decline>> {
-        let (key, _one_at_a_time) = (self.copy_key(device, need), self.building.lock());
+        let (key, _one_at_a_time) = (self.copy_key(device.opening, need), self.building.lock());
         match weight.want_copy(key) {
             Wanted::Ready(copy) => return Ok(copy),
             Wanted::Refused(why) => return Err(why),
@@ -163,7 +168,8 @@ impl Lane {
     }
 
     fn change(&self, change: impl FnOnce(&mut Health)) {
-        change(&mut self.health.lock());
+        let mut health = self.health.lock();
+        change(&mut health);
         self.changes.fetch_add(1, Relaxed);
         self.health_changed.notify_all();
     }

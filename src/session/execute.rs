@@ -12,10 +12,13 @@ use super::Peer;
 use super::validate::CheckedOp;
 use crate::backend::{Lane, contain};
 use crate::quota::Limit;
-use crate::router::{Declines, Route, Router};
+use crate::router::{Candidate, Declines, Route, Router};
 use crate::scheduler::Share;
 use crate::service::Service;
 use crate::status;
+
+/// How long a batch of operations that are too short for checkpoints runs on for a client that has left.
+const UNWATCHED: Duration = Duration::from_millis(2);
 
 /// Why a request has no result.
 pub enum Failure {
@@ -35,6 +38,15 @@ pub struct Executor<'a> {
     peer: &'a Peer,
     share: Arc<Share>,
     router: Router<'a>,
+    /// Time on devices since the batch began, or the client was last seen to be there.
+    unwatched: Duration,
+}
+
+/// Why a group of operations was not finished.
+enum Setback {
+    /// The device went out of service after they were routed, through no fault of theirs.
+    DeviceLeft,
+    Fault(Fault),
 }
 
 /// An operation that has a route and no result yet.
@@ -54,6 +66,7 @@ impl<'a> Executor<'a> {
             peer,
             share: Share::new(Arc::clone(&peer.user.share), priority),
             router: Router::new(service),
+            unwatched: Duration::ZERO,
         }
     }
 
@@ -67,6 +80,7 @@ impl<'a> Executor<'a> {
             Limit::Count("limits.per_user.queued_work", self.service.limits().per_user.queued_work);
         let _queued = self.peer.user.queued_work.charge(work, limit)?;
 
+        self.unwatched = Duration::ZERO;
         let mut reports: Vec<OpReport> = ops.iter().map(empty_report).collect();
         let mut unreported = reports.iter_mut();
         for stage in ops.chunk_by(|_, next| !next.starts_stage) {
@@ -75,13 +89,12 @@ impl<'a> Executor<'a> {
                 pending.push(self.route(op, report, Declines::new())?);
             }
             while let Some(first) = pending.first() {
-                let device = Arc::clone(&first.route.candidate.device);
-                let group = pending
-                    .extract_if(.., |other| Arc::ptr_eq(&other.route.candidate.device, &device));
+                let device = first.device();
+                let group = pending.extract_if(.., |other| other.device() == device);
                 let mut group: Vec<Pending> = group.collect();
                 match self.run_group(&mut group) {
                     Ok(()) => group.into_iter().for_each(|done| done.finish(report_declines)),
-                    Err(fault) => pending.extend(self.fall_back(group, &fault)?),
+                    Err(setback) => pending.extend(self.route_again(group, setback)?),
                 }
             }
         }
@@ -106,44 +119,49 @@ impl<'a> Executor<'a> {
         Err(kind.because(format!("cannot run {} on {}", op.shape.op, reasons.join("; "))))
     }
 
-    fn fall_back<'b>(
+    /// A backend that failed the operations is not tried again.
+    fn route_again<'b>(
         &mut self,
         group: Vec<Pending<'a, 'b>>,
-        fault: &Fault,
+        setback: Setback,
     ) -> Result<Vec<Pending<'a, 'b>>, Failure> {
         let lane = group[0].route.candidate.lane;
-        let clause = match fault {
-            Fault::Cancelled | Fault::Runaway(_) => return Err(Failure::Hangup),
-            Fault::Memory(_) => "no-memory",
-            Fault::Device(_) => "fault",
+        let failure = match setback {
+            Setback::DeviceLeft => None,
+            Setback::Fault(Fault::Cancelled | Fault::Runaway(_)) => return Err(Failure::Hangup),
+            Setback::Fault(fault @ Fault::Memory(_)) => Some(("no-memory", fault)),
+            Setback::Fault(fault @ Fault::Device(_)) => Some(("fault", fault)),
         };
-        let why = Arc::new(Decline::new(clause, fault.to_string()));
+        let why = failure.map(|(clause, fault)| Arc::new(Decline::new(clause, fault.to_string())));
         let reroute = |Pending { op, report, mut declines, failures, .. }: Pending<'a, 'b>| {
             declines.truncate(failures);
-            declines.push((lane, Arc::clone(&why)));
+            declines.extend(why.clone().map(|why| (lane, why)));
             let pending = self.route(op, report, declines)?;
-            lane.counters.lock().fallbacks += 1;
+            lane.counters.lock().fallbacks += u64::from(pending.device().0 != lane.backend);
             Ok(pending)
         };
         group.into_iter().map(reroute).collect()
     }
 
     /// Runs independent operations that share a device, in one turn and one call to its driver.
-    fn run_group(&self, group: &mut [Pending]) -> Result<(), Fault> {
-        let (lane, device) = (group[0].route.candidate.lane, &group[0].route.candidate.device);
+    fn run_group(&mut self, group: &mut [Pending]) -> Result<(), Setback> {
+        let Candidate { lane, opening, .. } = *group[0].route.candidate;
         let _in_use = lane.in_use.read();
         let (turn, waited) = lane.turnstile.enter(&self.share);
+        if waited || self.unwatched > UNWATCHED {
+            self.unwatched = Duration::ZERO;
+            if self.peer.has_left() {
+                return Err(Setback::Fault(Fault::Cancelled));
+            }
+        }
+        let device = lane.device().ok().filter(|device| device.opening == opening);
+        let device = device.ok_or(Setback::DeviceLeft)?;
         let paused = Cell::new(Duration::ZERO);
+        // Whoever overtakes at a checkpoint may leave the device broken.
         let checkpoint = || {
             paused.set(paused.get() + turn.checkpoint());
-            if self.peer.has_left() { Err(Cancelled) } else { Ok(()) }
+            if self.peer.has_left() || lane.is_quarantined() { Err(Cancelled) } else { Ok(()) }
         };
-        if waited && self.peer.has_left() {
-            return Err(Fault::Cancelled);
-        }
-        if waited && let Err(why) = lane.device() {
-            return Err(Fault::Device(why.to_string()));
-        }
 
         let mut tasks: Vec<Task> = group.iter().map(Pending::task).collect();
         let start = Instant::now();
@@ -152,9 +170,13 @@ impl<'a> Executor<'a> {
         });
         let busy = start.elapsed().saturating_sub(paused.get());
         // Reported within the turn, so that nobody else's work starts on a failed device.
-        result.inspect_err(|fault| lane.report(fault))?;
+        result.inspect_err(|fault| lane.report(fault)).map_err(|fault| match fault {
+            Fault::Cancelled if lane.is_quarantined() => Setback::DeviceLeft,
+            fault => Setback::Fault(fault),
+        })?;
         drop(turn);
 
+        self.unwatched += busy;
         self.peer.count(group.len(), busy);
         let device_times = profile(lane, group, &tasks, busy);
         for (pending, time) in group.iter_mut().zip(device_times) {
@@ -165,6 +187,10 @@ impl<'a> Executor<'a> {
 }
 
 impl Pending<'_, '_> {
+    fn device(&self) -> (Backend, u64) {
+        (self.route.candidate.lane.backend, self.route.candidate.opening)
+    }
+
     fn task(&self) -> Task<'_> {
         Task {
             shape: self.op.shape,
@@ -184,7 +210,7 @@ impl Pending<'_, '_> {
         count(&declines);
         report.backend = candidate.lane.backend;
         report.tactic = candidate.plan.tactic.into();
-        report.simulated = candidate.device.simulated;
+        report.simulated = candidate.simulated;
         if report_declines {
             report.declined = status::declined(&declines);
         }

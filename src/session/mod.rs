@@ -116,7 +116,14 @@ impl Session<'_> {
                 Err(Failure::Refused(refusal)) => refuse(self.service, refusal),
                 Err(Failure::Hangup) => return,
             };
-            if self.channel.send(&reply, None).is_err() {
+            let sent = self.channel.send(&reply, None).or_else(|error| match error {
+                ChannelError::TooLong(_) => {
+                    let why = ErrorKind::Limit.because(format!("cannot reply: {error}"));
+                    self.channel.send(&refuse(self.service, why), None)
+                }
+                error => Err(error),
+            });
+            if sent.is_err() {
                 return;
             }
         }

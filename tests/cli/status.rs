@@ -1,3 +1,8 @@
+use std::fs::File;
+use std::io::{BufReader, Read, Write};
+use std::os::fd::FromRawFd;
+use std::ptr::{null, null_mut};
+
 use ork_client::{Backend, Client, Options, Weight, WeightSpec, WeightType};
 
 use crate::{Shell, assert_has, find};
@@ -59,6 +64,29 @@ fn top_gives_rates_between_updates() {
         top.join().unwrap()
     });
     assert!(updates.lines().any(busy), "{updates}");
+}
+
+#[test]
+fn top_draws_on_a_terminal_of_no_size_and_gives_it_back() {
+    let (mut ours, mut theirs) = (0, 0);
+    // SAFETY: openpty takes null for its other arguments, and gives two new descriptors.
+    let [mut ours, theirs] = unsafe {
+        assert_eq!(libc::openpty(&mut ours, &mut theirs, null_mut(), null(), null()), 0);
+        [ours, theirs].map(|fd| File::from_raw_fd(fd))
+    };
+    let shell = Shell::with_daemon();
+    let keyboard = theirs.try_clone().unwrap();
+    let mut top = shell.command("top").stdin(keyboard).stdout(theirs).spawn().unwrap();
+    let (mut reader, mut screen) = (BufReader::new(ours.try_clone().unwrap()), vec![]);
+    let mut read_until = |end: &str| {
+        while !screen.ends_with(end.as_bytes()) {
+            screen.push(reader.by_ref().bytes().next().unwrap().unwrap());
+        }
+    };
+    read_until("FALLBACKS");
+    ours.write_all(b"q").unwrap();
+    read_until("\x1b[?1049l");
+    assert!(top.wait().unwrap().success());
 }
 
 #[test]

@@ -1,3 +1,10 @@
+use std::os::unix::process::ExitStatusExt;
+use std::process::Stdio;
+use std::time::Duration;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
 use crate::Shell;
 
 #[test]
@@ -42,5 +49,19 @@ fn a_private_daemon_takes_a_configuration_and_leaves_nothing() {
     let temporary = tempfile::tempdir().unwrap();
     let run = shell.command("status --standalone").env("TMPDIR", temporary.path()).output();
     assert!(run.unwrap().status.success());
+    assert_eq!(temporary.path().read_dir().unwrap().count(), 0);
+}
+
+#[test]
+fn an_interrupt_stops_a_private_daemon_in_good_order() {
+    let (shell, temporary) = (Shell::new(), tempfile::tempdir().unwrap());
+    let mut bench = shell.command("--standalone bench --shape 1x8x8 --type i8 --seconds 60");
+    let bench = bench.env("TMPDIR", temporary.path()).stderr(Stdio::piped()).spawn().unwrap();
+    while temporary.path().read_dir().unwrap().count() == 0 {
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    kill(Pid::from_raw(bench.id().cast_signed()), Signal::SIGINT).unwrap();
+    let run = bench.wait_with_output().unwrap();
+    assert!(run.status.signal() == Some(libc::SIGINT) && run.stderr.is_empty(), "{run:?}");
     assert_eq!(temporary.path().read_dir().unwrap().count(), 0);
 }

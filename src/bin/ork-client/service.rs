@@ -1,15 +1,20 @@
 //! The daemon that serves a command: a running one, or a private one in this process.
 
+use std::path::PathBuf;
+use std::thread::{self, JoinHandle};
+
 use anyhow::{Context, Result, anyhow};
 use ork_client::{Client, ErrorKind, Options};
 use ork_daemon::{Config, Daemon};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::{Handle, Signals};
 
 use crate::args::{Global, Route};
 
 /// A session. A private daemon stops when this is dropped.
 pub struct Service {
     pub client: Client,
-    _daemon: Option<Daemon>,
+    _daemon: Option<Interruptible>,
 }
 
 impl Service {
@@ -19,8 +24,8 @@ impl Service {
 
     /// `threads` applies to a private daemon.
     pub fn with_threads(global: &Global, threads: Option<usize>) -> Result<Self> {
-        let daemon = private_daemon(global, threads)?;
-        let client = match daemon.as_ref().map(Daemon::socket).or(global.socket.as_deref()) {
+        let daemon = Interruptible::start(global, threads)?;
+        let client = match daemon.as_ref().map(|it| &it.socket).or(global.socket.as_ref()) {
             Some(socket) => Client::options().socket(socket).connect(),
             None => Client::connect(),
         };
@@ -29,6 +34,40 @@ impl Service {
             _ => error.into(),
         })?;
         Ok(Self { client, _daemon: daemon })
+    }
+}
+
+/// A private daemon that Ctrl-C stops in good order, since some kernels do not survive a process
+/// that dies with an NPU job in flight. The command then fails, and the signal takes effect here.
+struct Interruptible {
+    socket: PathBuf,
+    signals: Handle,
+    owner: Option<JoinHandle<Option<i32>>>,
+}
+
+impl Interruptible {
+    fn start(global: &Global, threads: Option<usize>) -> Result<Option<Self>> {
+        // Before the daemon, whose self-tests already run jobs.
+        let signals = global.is_private().then(|| Signals::new([SIGINT, SIGTERM])).transpose()?;
+        let Some((mut signals, daemon)) = signals.zip(private_daemon(global, threads)?) else {
+            return Ok(None);
+        };
+        let (socket, handle) = (daemon.socket().to_owned(), signals.handle());
+        let owner = thread::spawn(move || {
+            let signal = signals.forever().next();
+            drop(daemon);
+            signal
+        });
+        Ok(Some(Self { socket, signals: handle, owner: Some(owner) }))
+    }
+}
+
+impl Drop for Interruptible {
+    fn drop(&mut self) {
+        self.signals.close();
+        if let Some(Ok(Some(signal))) = self.owner.take().map(JoinHandle::join) {
+            let _ = signal_hook::low_level::emulate_default_handler(signal);
+        }
     }
 }
 

@@ -64,7 +64,8 @@ impl Drop for Screen {
 
 /// Overwrites each line in place, since clearing the screen first would flicker.
 fn draw(text: &str) -> io::Result<()> {
-    let ((width, height), mut frame) = (terminal::size()?, vec![]);
+    // Unlike crossterm, console gives a usual size to a serial line, which reports none.
+    let ((height, width), mut frame) = (console::Term::stdout().size(), vec![]);
     let mut lines = text.lines();
     for row in 0..height {
         let line = if row + 1 == height { "q quits" } else { lines.next().unwrap_or("") };

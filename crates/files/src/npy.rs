@@ -3,14 +3,13 @@
 use std::fs::{self, File};
 use std::io::{self, BufWriter};
 use std::path::Path;
-use std::sync::Arc;
 
 use half::f16;
 use npyz::{DType, NpyFile, NpyHeader, Order, TypeChar, WriteOptions, WriterBuilder};
 use ork_tensor::WeightType;
 
 use crate::error::{Malformed, malformed, require};
-use crate::{Error, Format, Tensor};
+use crate::{Error, Format, Tensor, Unusable, tensor};
 
 /// An array in C order.
 #[derive(Clone, Debug, PartialEq)]
@@ -118,27 +117,15 @@ impl Array {
 /// The file's one array, as a model's tensor.
 pub(crate) fn tensor(bytes: &[u8]) -> Result<Tensor, Malformed> {
     let Array { shape, values } = Array::parse(bytes)?;
-    let (ty, bytes): (_, Vec<u8>) = match &values {
-        Values::F16(values) => (WeightType::F16, bytemuck::cast_slice(values).into()),
-        Values::F32(values) => (WeightType::F32, bytemuck::cast_slice(values).into()),
-        Values::I8(values) => (WeightType::I8, bytemuck::cast_slice(values).into()),
-        Values::I32(_) => match values.to_i8() {
-            Some(values) => (WeightType::I8, bytemuck::cast_vec(values)),
-            None => {
-                return Err(malformed!(
-                    "integer weights must be from -128 to 127; convert with astype(\"float32\")"
-                ));
-            }
-        },
+    let weight = match &values {
+        Values::F16(values) => Ok((WeightType::F16, bytemuck::cast_slice(values).into())),
+        Values::F32(values) => Ok((WeightType::F32, bytemuck::cast_slice(values).into())),
+        Values::I8(values) => Ok((WeightType::I8, bytemuck::cast_slice(values).into())),
+        Values::I32(_) => (values.to_i8().ok_or(Unusable::WideIntegers))
+            .map(|values| (WeightType::I8, bytemuck::cast_vec(values))),
     };
-    Ok(Tensor {
-        name: "array".into(),
-        type_name: ty.to_string(),
-        shape,
-        blocks: Ok((ty, 0..bytes.len())),
-        storage: Arc::new(bytes),
-        rotation: None,
-    })
+    let type_name = weight.as_ref().map_or("i32".into(), |(ty, _)| ty.to_string());
+    Ok(Tensor::converted("array".into(), type_name, shape, weight))
 }
 
 /// The data of a file that is known to be long enough for its shape.
@@ -176,11 +163,8 @@ impl Body<'_> {
     }
 
     fn doubles(self) -> Result<Values, Malformed> {
-        let narrow = |value: f64| {
-            #[expect(clippy::cast_possible_truncation, reason = "rounding is the purpose")]
-            let single = value as f32;
-            require!(single.is_finite() == value.is_finite(), "{value:e} does not fit in float32");
-            Ok(single)
+        let narrow = |value| {
+            tensor::narrow(value).ok_or_else(|| malformed!("{value:e} does not fit in float32"))
         };
         self.values()?.into_iter().map(narrow).collect::<Result<_, _>>().map(Values::F32)
     }

@@ -45,6 +45,10 @@ pub enum Unusable {
     Type(String),
     #[error("it is too small to show which of the two layouts of GGUF type 42 it has")]
     AmbiguousType,
+    #[error("integer weights must be from -128 to 127; convert with astype(\"float32\")")]
+    WideIntegers,
+    #[error("it has a value that does not fit in float32")]
+    WideFloats,
     #[error("it is not a matrix")]
     NotAMatrix,
     #[error("it has {0} dimensions, and a weight has 2, or 3 for experts")]
@@ -53,7 +57,28 @@ pub enum Unusable {
     Shape(#[from] SpecError),
 }
 
+/// The nearest f32, unless that would turn a number into infinity.
+pub(crate) fn narrow(value: f64) -> Option<f32> {
+    #[expect(clippy::cast_possible_truncation, reason = "rounding is the purpose")]
+    let single = value as f32;
+    (single.is_finite() == value.is_finite()).then_some(single)
+}
+
 impl Tensor {
+    /// A tensor whose values are not used where they lie in the file.
+    pub(crate) fn converted(
+        name: String,
+        type_name: String,
+        shape: Vec<usize>,
+        values: Result<(WeightType, Vec<u8>), Unusable>,
+    ) -> Self {
+        let (blocks, bytes) = match values {
+            Ok((ty, bytes)) => (Ok((ty, 0..bytes.len())), bytes),
+            Err(cause) => (Err(cause), vec![]),
+        };
+        Self { name, type_name, shape, blocks, storage: Arc::new(bytes), rotation: None }
+    }
+
     /// The tensor as a weight.
     pub fn weight(&self) -> Result<Weight<'_>, Error> {
         self.usable().map_err(|cause| Error::Unusable { name: self.name.clone(), cause })

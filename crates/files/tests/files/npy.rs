@@ -73,7 +73,7 @@ fn default_integers_that_fit_are_i8_weights() {
     let weight = model.tensors()[0].weight().unwrap();
     assert_eq!(weight.spec, WeightSpec::new(WeightType::I8, 1, 2).unwrap());
     assert_eq!(weight.bytes, [128, 127]);
-    assert_fails(open(&file([0, 128])), "from -128 to 127");
+    assert_fails(open(&file([0, 128])).unwrap().tensors()[0].weight(), "from -128 to 127");
 }
 
 #[test]

@@ -6,8 +6,19 @@ use crate::{assert_fails, open};
 fn file() -> Vec<u8> {
     let header = r#"{"mask":{"dtype":"BOOL","shape":[2,2],"data_offsets":[12,16]},
         "__metadata__":{"format":"pt"},"w":{"dtype":"BF16","shape":[2,3],"data_offsets":[0,12]}}"#;
-    let data: Vec<u8> = (0..16).collect();
-    [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &data].concat()
+    assemble(header, &Vec::from_iter(0..16))
+}
+
+fn assemble(header: &str, data: &[u8]) -> Vec<u8> {
+    [&(header.len() as u64).to_le_bytes(), header.as_bytes(), data].concat()
+}
+
+#[test]
+fn float64_is_read_as_float32_if_it_fits() {
+    let header = r#"{"w":{"dtype":"F64","shape":[1,1],"data_offsets":[0,8]}}"#;
+    let model = |value: f64| open(&assemble(header, &value.to_le_bytes())).unwrap();
+    assert_eq!(model(0.1).tensors()[0].weight().unwrap().bytes, 0.1f32.to_le_bytes());
+    assert_fails(model(1e300).tensors()[0].weight(), "does not fit in float32");
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
@@ -22,15 +22,23 @@ impl Origin {
     /// this process's memory. ggml keeps the mapping, but has no more use for that part of it.
     pub fn take(bytes: &[u8]) -> Option<Self> {
         let maps = fs::read("/proc/self/maps").ok()?;
-        let (path, offset) =
-            maps.split(|&byte| byte == b'\n').find_map(|line| locate(line, bytes))?;
-        let origin = Self { path, offset, len: bytes.len(), digest: blake3::hash(bytes) };
+        let find = |byte| maps.split(|&byte| byte == b'\n').find_map(|line| locate(line, byte));
+        let ((path, offset), last) = (find(bytes.first()?)?, find(bytes.last()?)?);
+        if last != (path, offset + bytes.len() as u64 - 1) {
+            return None;
+        }
+        let digest = blake3::hash(bytes);
         let page = page_size();
-        let lead = bytes.as_ptr().addr() % page;
-        let start = bytes.as_ptr().wrapping_sub(lead).cast_mut();
-        // SAFETY: these pages belong to a shared mapping of a file, so they read the same after.
-        unsafe { libc::madvise(start.cast(), lead + bytes.len(), libc::MADV_DONTNEED) };
-        Some(origin)
+        let pages = bytes.get(bytes.as_ptr().align_offset(page)..).unwrap_or_default();
+        // The first advice makes these pages a mapping of their own. Otherwise the kernel would map
+        // megabytes of them back in with each small tensor that ggml keeps between them.
+        for advice in [libc::MADV_RANDOM, libc::MADV_DONTNEED] {
+            // SAFETY: the pages belong to a shared mapping of a file, so they read the same after.
+            unsafe {
+                libc::madvise(pages.as_ptr().cast_mut().cast(), pages.len() / page * page, advice)
+            };
+        }
+        Some(Self { path: path.to_owned(), offset, len: bytes.len(), digest })
     }
 
     /// Reads the same bytes again, or fails.
@@ -50,17 +58,17 @@ fn page_size() -> usize {
     usize::try_from(unsafe { libc::getauxval(libc::AT_PAGESZ) }).expect("a 64-bit target")
 }
 
-/// The file and offset of `bytes`, if this line of `/proc/self/maps` covers them.
-fn locate(line: &[u8], bytes: &[u8]) -> Option<(PathBuf, u64)> {
+/// The file and offset of `byte`, if this line of `/proc/self/maps` covers it.
+fn locate<'maps>(line: &'maps [u8], byte: &u8) -> Option<(&'maps Path, u64)> {
     let (numbers, path) = line.split_at(line.iter().position(|&byte| byte == b'/')?);
     let hexadecimal = |field: &str| u64::from_str_radix(field, 16).ok();
     let mut fields = str::from_utf8(numbers).ok()?.split(' ');
     let (start, end) = fields.next()?.split_once('-')?;
     let (start, end) = (hexadecimal(start)?, hexadecimal(end)?);
     let (permissions, offset) = (fields.next()?, hexadecimal(fields.next()?)?);
-    let address = bytes.as_ptr().addr() as u64;
-    (permissions == "r--s" && start <= address && address + bytes.len() as u64 <= end)
-        .then(|| (OsStr::from_bytes(path).into(), offset + address - start))
+    let address = std::ptr::from_ref(byte).addr() as u64;
+    (permissions == "r--s" && (start..end).contains(&address))
+        .then(|| (Path::new(OsStr::from_bytes(path)), offset + address - start))
 }
 
 #[cfg(test)]
@@ -77,7 +85,8 @@ mod tests {
         // SAFETY: the file changes only after the last use of the mapping.
         let mapping = unsafe { memmap2::MmapOptions::new().offset(65536).map(&file) }.unwrap();
 
-        let origin = Origin::take(&mapping[100..90_000]).unwrap();
+        // The second time, the range spans three mappings.
+        let [_, origin] = [(); 2].map(|()| Origin::take(&mapping[100..90_000]).unwrap());
         assert_eq!(origin.read().unwrap(), content[65636..155_536]);
         assert_eq!(mapping[..], content[65536..]);
 

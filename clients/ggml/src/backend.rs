@@ -7,8 +7,8 @@ use anyhow::{Context, Result};
 
 use crate::abi::{FAILED, Handle, SUCCESS, Slot};
 use crate::interlude::{After, Interludes};
+use crate::job::Job;
 use crate::product::Product;
-use crate::session::Job;
 use crate::{devices, plugin, say};
 
 static GUID: [u8; 16] = *b"Ork ggml backend";
@@ -97,7 +97,6 @@ unsafe fn run(graph: Handle, jobs: &mut Vec<Job>) -> Result<Option<After>> {
         } else {
             // An earlier node may be what computes this operand.
             session.run(jobs)?;
-            jobs.clear();
             // SAFETY: the tensor lies in a shared buffer, and no output of its node overlaps it.
             let bytes = unsafe { slice::from_raw_parts(owner.data, plugin.host.bytes(owner)) };
             session.run_with_operand(bytes, &steps.collect::<Vec<_>>())?;

@@ -9,6 +9,8 @@ mod backend;
 mod buffers;
 mod devices;
 mod interlude;
+mod job;
+mod lookahead;
 mod origin;
 mod product;
 mod session;

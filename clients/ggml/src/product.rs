@@ -18,7 +18,7 @@ pub struct Product<'graph> {
 }
 
 /// One operation for the daemon.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Step {
     pub weight: Part,
     pub x: Rows,

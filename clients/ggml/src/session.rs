@@ -1,14 +1,17 @@
 //! The process's connection to the daemon, and its recovery when the daemon restarts.
 
-use std::thread;
+use std::ops::Range;
 use std::time::{Duration, Instant};
+use std::{slice, thread};
 
 use anyhow::{Context, Error, Result};
-use ork_client::{Client, ErrorKind, MAX_BATCH_OPS, Op, Operand, Options, Region, Weight};
-use ork_tensor::{Backend, Precision, WeightSpec, WeightType};
+use ork_client::{Client, ErrorKind, Op, Operand, Options, Region, Weight};
+use ork_tensor::{Backend, WeightSpec, WeightType};
 
 use crate::abi::Tensor;
-use crate::product::{Rows, Step};
+use crate::job::{Job, batch_len};
+use crate::lookahead::{Lookahead, SPARE_BYTES};
+use crate::product::Rows;
 use crate::say;
 use crate::settings::Settings;
 use crate::tally::Tally;
@@ -20,16 +23,11 @@ const RESTART_POLL: Duration = Duration::from_millis(100);
 /// A call that outlives this many daemons may be what ends them.
 const MOST_RESTARTS_PER_CALL: usize = 3;
 
-/// An operation, and the address of the tensor that its weight is part of.
-pub struct Job {
-    pub tensor: usize,
-    pub step: Step,
-    pub precision: Precision,
-}
-
 pub struct Session {
     client: Client,
+    /// The first is spare memory for `lookahead`, and the rest are ggml's buffers.
     regions: Vec<Region>,
+    lookahead: Lookahead,
     pub weights: Weights,
     backend: Option<Backend>,
     tally: Option<Tally>,
@@ -42,9 +40,11 @@ pub struct Session {
 impl Session {
     pub fn open(settings: &Settings) -> Result<Self> {
         let tally = settings.tally.as_deref().map(Tally::open).transpose();
+        let client = Client::connect()?;
         Ok(Self {
-            client: Client::connect()?,
-            regions: Vec::new(),
+            regions: vec![client.region(SPARE_BYTES)?],
+            client,
+            lookahead: Lookahead::default(),
             weights: Weights::default(),
             backend: settings.backend,
             tally: tally.context("cannot open ORK_GGML_TALLY")?,
@@ -73,6 +73,7 @@ impl Session {
 
     /// Sets bytes of a tensor of `size` bytes in a buffer of weights.
     pub fn write_weight(&mut self, tensor: &Tensor, size: usize, offset: usize, bytes: &[u8]) {
+        self.lookahead = Lookahead::default();
         let ([k, n, experts, _], address) = (tensor.ne, tensor.data.addr());
         let claim = WeightType::from_gguf_id(tensor.ty)
             .and_then(|ty| Some((tensor.name(), WeightSpec::stacked(ty, experts, n, k).ok()?)))
@@ -86,14 +87,36 @@ impl Session {
         }
     }
 
+    /// Drops the tensors of a buffer of weights.
+    pub fn forget_weights(&mut self, addresses: Range<usize>) {
+        self.lookahead = Lookahead::default();
+        self.weights.forget(addresses);
+    }
+
     pub fn fail_next_compute(&mut self, error: Error) {
         self.failure.get_or_insert(error);
     }
 
-    /// Runs jobs in order, in as few batches as the daemon's rules allow.
-    pub fn run(&mut self, mut jobs: &[Job]) -> Result<()> {
+    /// Runs jobs in order, and leaves the list empty.
+    pub fn run(&mut self, jobs: &mut Vec<Job>) -> Result<()> {
         self.failure.take().map_or(Ok(()), Err)?;
         self.weights.end_loading();
+        if let Some(x) = Lookahead::common_input(jobs) {
+            let (spare, input) = (self.regions[0].as_ptr().addr(), self.pointer(x.address)?);
+            // SAFETY: the operands lie in regions, and only this call uses them while it lasts.
+            let input = unsafe { slice::from_raw_parts(input, x.span().len()) };
+            for (from, to) in self.lookahead.revise(jobs, input, spare) {
+                // SAFETY: as above.
+                unsafe { self.pointer(to)?.copy_from(self.pointer(from.start)?, from.len()) };
+            }
+        }
+        self.submit(jobs).inspect_err(|_| self.lookahead = Lookahead::default())?;
+        jobs.clear();
+        Ok(())
+    }
+
+    /// Sends as few batches as the daemon's rules allow.
+    fn submit(&mut self, mut jobs: &[Job]) -> Result<()> {
         while let Some(batch) = jobs.split_off(..batch_len(jobs)).filter(|batch| !batch.is_empty())
         {
             self.reconnecting(|session| {
@@ -134,14 +157,24 @@ impl Session {
 
     fn operand(&self, matrix: Rows) -> Result<Operand<'_>> {
         let Rows { address, ty, rows, columns, stride } = matrix;
-        let within = |region: &Region| {
-            address.checked_sub(region.as_ptr().addr()).filter(|&offset| offset < region.size())
-        };
-        let (region, offset) = (self.regions.iter())
-            .find_map(|region| Some((region, within(region)?)))
-            .context("an operand lies outside the ORK device's buffers")?;
+        let (region, offset) = self.locate(address)?;
         let operand = region.operand(ty, offset, rows, columns);
         Ok(if stride == columns * ty.bytes() { operand } else { operand.stride(stride) })
+    }
+
+    fn pointer(&self, address: usize) -> Result<*mut u8> {
+        self.locate(address).map(|(region, offset)| region.as_ptr().wrapping_add(offset))
+    }
+
+    fn locate(&self, address: usize) -> Result<(&Region, usize)> {
+        let offsets = self
+            .regions
+            .iter()
+            .map(|region| (region, address.wrapping_sub(region.as_ptr().addr())));
+        offsets
+            .into_iter()
+            .find(|&(region, offset)| offset < region.size())
+            .context("an operand lies outside the ORK device's buffers")
     }
 
     fn count(&mut self, reports: &[ork_client::OpReport]) -> Result<()> {
@@ -193,40 +226,4 @@ impl Session {
 fn is_disconnection(error: &Error) -> bool {
     let error = error.downcast_ref::<ork_client::Error>();
     error.is_some_and(|error| error.kind() == ErrorKind::Disconnected)
-}
-
-/// How many of these jobs can go in one batch. ggml reuses an input's memory once it has been read,
-/// but a batch must leave its inputs as they were, so that it can be run again.
-fn batch_len(jobs: &[Job]) -> usize {
-    let overwrites_an_input = |&index: &usize| {
-        let output = jobs[index].step.y.span();
-        let inputs = jobs[..index].iter().flat_map(|job| job.step.ids.iter().chain([&job.step.x]));
-        inputs.map(Rows::span).any(|input| input.start < output.end && output.start < input.end)
-    };
-    let most = jobs.len().min(MAX_BATCH_OPS);
-    (1..most).find(overwrites_an_input).unwrap_or(most)
-}
-
-#[cfg(test)]
-mod tests {
-    use ork_tensor::ElementType;
-
-    use super::*;
-    use crate::product::Part;
-
-    fn job(x: usize, y: usize) -> Job {
-        let row = |address| Rows { address, ty: ElementType::F32, rows: 1, columns: 4, stride: 16 };
-        let weight = Part::whole(WeightSpec::new(WeightType::F32, 4, 4).unwrap());
-        let step = Step { weight, x: row(x), ids: None, y: row(y) };
-        Job { tensor: 0, step, precision: Precision::Auto }
-    }
-
-    #[test]
-    fn a_batch_ends_before_an_output_that_reuses_an_input() {
-        assert_eq!(batch_len(&[]), 0);
-        assert_eq!(batch_len(&[job(0, 16), job(0, 32), job(32, 48)]), 3);
-        assert_eq!(batch_len(&[job(0, 32), job(0, 48), job(32, 12)]), 2);
-        let many: Vec<_> = (1..=MAX_BATCH_OPS + 1).map(|index| job(0, 16 * index)).collect();
-        assert_eq!(batch_len(&many), MAX_BATCH_OPS);
-    }
 }

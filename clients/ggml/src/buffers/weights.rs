@@ -40,7 +40,7 @@ unsafe fn addresses(buffer: Handle) -> Range<usize> {
 unsafe extern "C" fn free(buffer: Handle) {
     // SAFETY: ggml calls a buffer's functions with that buffer, and uses it no more after this one.
     unsafe {
-        plugin().session.lock().weights.forget(addresses(buffer));
+        plugin().session.lock().forget_weights(addresses(buffer));
         libc::munmap(base(buffer).cast(), addresses(buffer).len());
     }
 }
@@ -85,5 +85,5 @@ unsafe extern "C" fn get(_: Handle, tensor: &Tensor, to: *mut u8, offset: usize,
 /// they did not set fails.
 unsafe extern "C" fn clear(buffer: Handle, _byte: u8) {
     // SAFETY: ggml calls a buffer's functions with that buffer.
-    plugin().session.lock().weights.forget(unsafe { addresses(buffer) });
+    plugin().session.lock().forget_weights(unsafe { addresses(buffer) });
 }

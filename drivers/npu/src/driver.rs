@@ -32,6 +32,7 @@ pub struct Npu {
     engine: Engine,
     config: NpuConfig,
     state_dir: Option<PathBuf>,
+    kernel_release: String,
     modes: Mutex<Modes>,
     /// Repeating an fp16 job that failed on several cores has hung boards.
     fp16_has_failed: AtomicBool,
@@ -58,6 +59,7 @@ impl Npu {
             Decline::new("open-failed", format!("cannot start the NPU's thread: {error}"))
         })?;
         Ok(Self {
+            kernel_release: kernel::release(&*engine.kernel),
             engine,
             config: config.clone(),
             state_dir: state_dir.map(Into::into),
@@ -82,9 +84,8 @@ impl Npu {
 
     /// The SoC, its kernel and the NPU's driver.
     fn system(&self) -> String {
-        let (soc, release) =
-            (self.engine.device.identity().location.soc, kernel::release(&*self.engine.kernel));
-        format!("{soc}, Linux {release}, {}", self.driver_name())
+        let soc = self.engine.device.identity().location.soc;
+        format!("{soc}, Linux {}, {}", self.kernel_release, self.driver_name())
     }
 }
 
@@ -119,7 +120,7 @@ impl Driver for Npu {
         };
         let facts = [
             ("soc", location.soc.into()),
-            ("kernel", kernel::release(&*engine.kernel)),
+            ("kernel", self.kernel_release.clone()),
             ("driver", self.driver_name()),
             ("node", location.node.display().to_string()),
             ("cores", location.cores.to_string()),
@@ -224,7 +225,8 @@ impl Driver for Npu {
             is_thorough: thorough,
         };
         let can_hang = !engine.kernel.is_simulated() || self.state_dir.is_some();
-        let record = can_hang.then(|| Record::load(self.state_dir.as_deref(), self.system()));
+        let (folder, boot) = (self.state_dir.as_deref(), kernel::boot_id(&*engine.kernel));
+        let record = can_hang.then(|| Record::load(folder, self.system(), boot));
         let (mut report, modes) = Ladder::climb(engine, host, record, &ambition);
         *self.modes.lock() = modes;
 

@@ -90,10 +90,11 @@ impl Resident {
                     let experts = filled.collect::<Result<_, _>>()?;
                     return Ok(Self { recipe, depth, experts });
                 }
-                Err(fault) if panels[0].len() * depth.row_bytes() <= SMALLEST_PANEL_BYTES => {
+                Err(fault)
+                    if bytes.min(panels[0].len() * depth.row_bytes()) <= SMALLEST_PANEL_BYTES =>
+                {
                     return Err(fault);
                 }
-                Err(fault) if bytes <= SMALLEST_PANEL_BYTES => return Err(fault),
                 Err(_) => bytes /= 4,
             }
         }

@@ -190,6 +190,11 @@ pub fn release(kernel: &dyn Kernel) -> String {
     lines.into_iter().next().unwrap_or_else(|| "unknown".into())
 }
 
+/// A name for this run of the kernel.
+pub fn boot_id(kernel: &dyn Kernel) -> Option<String> {
+    Sysfs(kernel).strings(Path::new("/proc/sys/kernel/random/boot_id")).pop()
+}
+
 /// The present clocks of the NPU, memory, GPU and CPUs, as far as sysfs has them.
 pub fn clocks(kernel: &dyn Kernel) -> Facts {
     let sysfs = Sysfs(kernel);

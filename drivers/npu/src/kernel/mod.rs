@@ -15,7 +15,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use buffer::{Buffer, PAGE, Window};
-pub use discover::{KernelDriver, Location, clocks, locate, open, release};
+pub use discover::{KernelDriver, Location, boot_id, clocks, locate, open, release};
 pub use linux::Linux;
 
 use crate::program::Iova;

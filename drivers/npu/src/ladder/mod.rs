@@ -154,10 +154,16 @@ impl<'a> Ladder<'a> {
     fn dma_buf(&mut self, format: Format, name: &str) {
         const LEN: usize = 1 << 16;
         let step = format!("{name} in a dma-buf");
-        if self.prober.modes.driver == KernelDriver::Rocket {
-            return self.note(&step, "skipped", "the mainline driver cannot import one".into());
-        } else if self.prober.engine.device.identity().version < [0, 9, 6] {
-            return self.note(&step, "skipped", "the driver is older than 0.9.6".into());
+        let obstacle = match self.prober.engine.device.identity() {
+            npu if npu.location.driver == KernelDriver::Rocket => Some("rocket cannot import one"),
+            npu if npu.version < [0, 9, 6] => Some("the driver is older than 0.9.6"),
+            npu if !npu.has_iommu => {
+                Some("without an IOMMU, the NPU cannot follow scattered pages")
+            }
+            _ => None,
+        };
+        if let Some(why) = obstacle {
+            return self.note(&step, "skipped", why.into());
         }
         match HeapBuffer::new(&self.prober.engine.kernel, LEN) {
             Ok(heap) => {

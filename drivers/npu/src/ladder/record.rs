@@ -15,8 +15,8 @@ type Entries = BTreeMap<String, Entry>;
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 struct Entry {
-    /// Steps that began and never ended.
-    started: BTreeSet<String>,
+    /// Steps that began and never ended, each with the boot in which it began.
+    started: BTreeMap<String, Option<String>>,
     passed: BTreeSet<String>,
 }
 
@@ -25,33 +25,30 @@ pub struct Record {
     path: Result<PathBuf, String>,
     entries: Entries,
     system: String,
+    boot: Option<String>,
 }
 
 impl Record {
-    pub fn load(state_dir: Option<&Path>, system: String) -> Self {
-        let Some(path) = state_dir.map(|folder| folder.join(FILE_NAME)) else {
-            let path = Err("there is no state directory".into());
-            return Self { path, entries: Entries::new(), system };
+    pub fn load(state_dir: Option<&Path>, system: String, boot: Option<String>) -> Self {
+        // A file that cannot be read may name a step that hung, so it is not written over.
+        let (path, entries) = match state_dir.map(|folder| folder.join(FILE_NAME)) {
+            None => (Err("there is no state directory".into()), Entries::new()),
+            Some(path) => match read(&path) {
+                Ok(entries) => (Ok(path), entries),
+                Err(error) => {
+                    (Err(format!("cannot read {}: {error}", path.display())), Entries::new())
+                }
+            },
         };
-        let entries = match fs::read(&path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Entries::new()),
-            read => read.and_then(|text| Ok(serde_json::from_slice(&text)?)),
-        };
-        match entries {
-            Ok(entries) => Self { path: Ok(path), entries, system },
-            // It may name a step that hung, so it is not written over.
-            Err(error) => {
-                let path = Err(format!("cannot read {}: {error}", path.display()));
-                Self { path, entries: Entries::new(), system }
-            }
-        }
+        Self { path, entries, system, boot }
     }
 
-    /// Why a step must not be run, if it once began and never ended.
+    /// Why a step must not be run, if it began and never ended. If the board has not restarted
+    /// since, it was only the daemon that was stopped.
     pub fn hang(&mut self, step: &str) -> Option<String> {
-        let path = self.path.clone().ok()?;
-        self.entry().started.contains(step).then(|| {
-            let path = path.display();
+        let began_in = self.entry().started.get(step)?.clone();
+        let path = self.path.as_ref().ok()?.display();
+        (began_in.is_none() || began_in != self.boot).then(|| {
             format!("it never finished last time, and may have hung the board; delete {path} to try again")
         })
     }
@@ -62,7 +59,8 @@ impl Record {
 
     /// Notes that a step is about to run, along with how the steps before it ended.
     pub fn begin(&mut self, step: &str) -> Result<(), String> {
-        self.entry().started.insert(step.into());
+        let boot = self.boot.clone();
+        self.entry().started.insert(step.into(), boot);
         let saved = self.save();
         self.entry().started.remove(step);
         saved
@@ -93,5 +91,12 @@ impl Record {
 
     fn entry(&mut self) -> &mut Entry {
         self.entries.entry(self.system.clone()).or_default()
+    }
+}
+
+fn read(path: &Path) -> io::Result<Entries> {
+    match fs::read(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Entries::new()),
+        text => Ok(serde_json::from_slice(&text?)?),
     }
 }

@@ -45,7 +45,7 @@ pub struct Depth {
     pub driver: KernelDriver,
     /// K before any padding.
     pub k: usize,
-    /// Why the gate refused K, if it did.
+    /// The clause under which the gate refused K, if it did.
     pub refusal: Option<&'static str>,
     /// End to end from zero. The last may reach into padding.
     pub slices: Vec<Range<usize>>,
@@ -55,11 +55,11 @@ impl Depth {
     pub fn new(arithmetic: Arithmetic, driver: KernelDriver, gate: Gate, k: usize) -> Self {
         let format = arithmetic.format();
         let needed = if arithmetic == Arithmetic::Rotated { Rotation::new(k).depth() } else { k };
-        let refusal = match format {
+        let refusal = match needed {
             _ if gate.admits(format, needed) => None,
-            _ if !gate.powers_of_two => Some("full-k is off, or has not passed the self-test"),
-            Format::Int8 => Some("full-k needs K to be a power of two up to 4096 for int8"),
-            Format::Fp16 => Some("full-k needs K to be a power of two up to 1024 for fp16"),
+            _ if !gate.powers_of_two => Some("full-k-off"),
+            deep if deep.is_power_of_two() => Some("k-over-full-k-limit"),
+            _ => Some("k-not-a-power-of-two"),
         };
         let needed = needed.next_multiple_of(K_STEP);
         let with = |slices| Self { arithmetic, driver, k, refusal, slices };

@@ -14,7 +14,8 @@ const OUTPUT_TO_MEMORY: usize = 2;
 /// The program of a task, with all addresses zero.
 pub fn encode(task: &Matmul) -> Result<Vec<u64>, Violation> {
     let Matmul { m, k, n, dialect, .. } = *task;
-    if [m, k, n].iter().any(|size| !(1..1 << 16).contains(size)) {
+    let is_ragged_cube = dialect == Dialect::CubeRdma && !m.is_multiple_of(4);
+    if is_ragged_cube || [m, k, n].iter().any(|size| !(1..1 << 16).contains(size)) {
         return Err(Violation::field_range(format!("no task can be {m}x{k}x{n}")));
     }
     let mut program = Encoder { task: *task, words: Vec::with_capacity(128), overflow: None };

@@ -1,7 +1,6 @@
 //! Operands that the NPU reads or writes in a client's dma-buf, with no copy.
 
 use std::collections::HashMap;
-use std::io;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
@@ -9,6 +8,7 @@ use ork_driver_api::{DmaBufRange, Kernel, Layout, Op};
 use ork_tensor::ElementType;
 use parking_lot::Mutex;
 
+use super::Stop;
 use super::pass::Member;
 use crate::kernel::{Buffer, Device, dma_buf};
 use crate::plan::{Arithmetic, Modes};
@@ -81,13 +81,18 @@ impl Imported<'_> {
         self.range.offset + row * self.stride
     }
 
-    pub fn flush(&self, kernel: &dyn Kernel) -> io::Result<()> {
-        dma_buf::flush_dma_buf(kernel, self.range.fd)
+    pub fn flush(&self, kernel: &dyn Kernel) -> Result<(), Stop> {
+        dma_buf::flush_dma_buf(kernel, self.range.fd).map_err(unsynced)
     }
 
-    pub fn invalidate(&self, kernel: &dyn Kernel) -> io::Result<()> {
-        dma_buf::invalidate_dma_buf(kernel, self.range.fd)
+    pub fn invalidate(&self, kernel: &dyn Kernel) -> Result<(), Stop> {
+        dma_buf::invalidate_dma_buf(kernel, self.range.fd).map_err(unsynced)
     }
+}
+
+/// A client's dma-buf that will not sync is no reason to blame the NPU, so this leads to a rerun.
+fn unsynced(error: std::io::Error) -> Stop {
+    Stop::Wrong(format!("its dma-buf cannot be synced: {error}"))
 }
 
 impl<'a> InPlace<'a> {

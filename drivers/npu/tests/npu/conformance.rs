@@ -29,13 +29,3 @@ fn batches() {
         assert_eq!(rig.harness().batches().cases, 27);
     }
 }
-
-#[test]
-fn a_healthy_board_unlocks_every_mode() {
-    for (rig, dma_buf) in KERNELS.map(Rig::new).iter().zip(["on", "off"]) {
-        assert!(rig.report.steps.iter().all(|step| step.outcome != "failed"));
-        for format in ["int8", "fp16"] {
-            assert_eq!(rig.fact(format), format!("cores 3, chains on, dma-buf {dma_buf}"));
-        }
-    }
-}

@@ -1,8 +1,22 @@
 //! The daemon as its clients see it.
 
+mod bad_input;
+mod clients;
 mod config;
 mod conversation;
+mod copies;
+mod fake;
+mod faults;
 mod lifecycle;
 mod process;
 mod products;
+#[path = "../../fuzz/properties/mod.rs"]
+mod properties;
+mod quotas;
+mod raw;
+mod resources;
+mod seeded;
+mod sharing;
 mod support;
+mod turns;
+mod usage;

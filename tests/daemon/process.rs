@@ -1,15 +1,18 @@
 //! The real `ork-daemon`, in a folder of its own.
 
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus};
 use std::{fs, io};
 
+use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use ork_client::Client;
 use tempfile::TempDir;
 
 use crate::support::eventually;
+use crate::usage::Usage;
 
 /// A socket's folder, a configuration and a log, which outlive any one daemon.
 pub struct Home(TempDir);
@@ -47,10 +50,30 @@ impl Home {
     }
 
     pub fn start(&self) -> Process {
+        self.start_with(self.command())
+    }
+
+    /// Starts it with a resource limit.
+    pub fn start_under(&self, resource: Resource, limit: u64) -> Process {
+        let mut command = self.command();
+        // SAFETY: the hook makes one system call.
+        unsafe { command.pre_exec(move || Ok(setrlimit(resource, limit, limit)?)) };
+        self.start_with(command)
+    }
+
+    fn start_with(&self, mut command: Command) -> Process {
         let log = fs::File::create(self.0.path().join("log")).unwrap();
-        let process = Process(self.command().stderr(log).spawn().unwrap());
+        let process = Process::spawn(command.stderr(log));
         eventually("the daemon listens", || self.log().contains("listening on"));
         process
+    }
+
+    /// A client of a daemon that has finished opening its devices, which takes memory and descriptors.
+    pub fn connect_when_settled(&self) -> Client {
+        let client = self.connect();
+        let backends = || client.status().unwrap().backends;
+        eventually("no device is starting", || backends().iter().all(|b| b.state != "starting"));
+        client
     }
 
     pub fn connect(&self) -> Client {
@@ -59,12 +82,24 @@ impl Home {
 }
 
 impl Process {
+    pub fn spawn(command: &mut Command) -> Self {
+        Self(command.spawn().unwrap())
+    }
+
+    pub fn usage(&self) -> Usage {
+        Usage::of(self.0.id())
+    }
+
+    pub fn has_exited(&mut self) -> bool {
+        self.0.try_wait().unwrap().is_some()
+    }
+
     pub fn signal(&self, signal: Signal) {
         kill(Pid::from_raw(self.0.id().cast_signed()), signal).unwrap();
     }
 
     pub fn wait(&mut self) -> io::Result<ExitStatus> {
-        eventually("the daemon exits", || self.0.try_wait().unwrap().is_some());
+        eventually("the daemon exits", || self.has_exited());
         self.0.wait()
     }
 }

@@ -1,9 +1,11 @@
 //! Daemons, clients and checked products for the tests.
 
+use std::fmt::Debug;
+use std::io::Write;
 use std::time::{Duration, Instant};
 
 use ork_client::{
-    Backend, BackendStatus, Client, OpReport, Options, Weight, WeightSpec, WeightType,
+    Backend, BackendStatus, Client, ErrorKind, OpReport, Options, Weight, WeightSpec, WeightType,
 };
 use ork_daemon::{Config, Daemon, Devices};
 use ork_tensor::{Precision, reference, synthetic};
@@ -70,4 +72,32 @@ impl Known {
         assert!(error <= tolerance, "error {error} for {spec}: {report:?}");
         report
     }
+}
+
+/// A small i8 weight, whose products are exact on every backend.
+pub fn small(client: &Client, seed: u64) -> Known {
+    Known::load(client, WeightType::I8, 32, 32, seed)
+}
+
+pub fn on(backend: Backend) -> Options {
+    Options::default().backend(backend)
+}
+
+/// The clause under which a backend did not run an operation.
+#[track_caller]
+pub fn clause(report: &OpReport, backend: Backend) -> &str {
+    &report.declined.iter().find(|declined| declined.backend == backend).unwrap().clause
+}
+
+#[track_caller]
+pub fn assert_fails<T: Debug>(result: ork_client::Result<T>, kind: ErrorKind, cause: &str) {
+    let error = result.unwrap_err();
+    assert!(error.kind() == kind && error.to_string().contains(cause), "{error:?}");
+}
+
+/// Says that a check cannot be made here, which is a failure in CI.
+pub fn skip(reason: &str) {
+    assert!(std::env::var_os("ORK_NO_SKIPS").is_none(), "{reason}");
+    // Not `eprintln!`, whose output the test runner hides.
+    writeln!(std::io::stderr().lock(), "skipped a check: {reason}").unwrap();
 }

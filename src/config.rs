@@ -134,7 +134,9 @@ impl Config {
         toml::from_str(&text).map_err(|error| {
             let before = text.bytes().take(error.span().map_or(0, |span| span.start));
             let line = 1 + before.filter(|&byte| byte == b'\n').count();
-            ConfigError::Invalid { path: path.into(), line, message: plain_text(error.message()) }
+            // That is all that `ByteSize` says of a size that it cannot read.
+            let message = error.message().replace("parsable string", "a size such as \"2 GiB\"");
+            ConfigError::Invalid { path: path.into(), line, message: plain_text(&message) }
         })
     }
 }

@@ -28,7 +28,7 @@ fn mistakes_name_their_line_and_cause() {
         ("threads", "thread", "line 4: unknown field `thread`"),
         ("[limits]", "[limit]", "line 6: unknown field `limit`"),
         ("= 2", "= 0", "line 4: invalid value: integer `0`"),
-        ("GiB", "gigs", "line 7: invalid value"),
+        ("GiB", "gigs", "line 7: invalid value: string \"1.5 gigs\", expected a size"),
         ("\"warn\"", "\"loud\"", "line 1: unknown variant `loud`"),
         ("log", "simulate", "line 1: unknown field `simulate`"),
     ] {

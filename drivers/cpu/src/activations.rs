@@ -25,7 +25,7 @@ pub struct Activations<'a> {
     pub k: usize,
     bytes: &'a [u8],
     first: usize,
-    stride: usize,
+    pass_bytes: usize,
 }
 
 impl Form {
@@ -75,13 +75,14 @@ impl<'a> Activations<'a> {
                 convert(rows.start + job * rows_per_job, out);
             });
         }
-        Self { form, k, bytes, first: rows.start, stride }
+        Self { form, k, bytes, first: rows.start, pass_bytes: stride / form.passes() }
     }
 
     /// What a row of X gives to one pass.
     #[inline]
     pub fn row(&self, row: usize, pass: usize) -> &[u8] {
-        &self.bytes[(row - self.first) * self.stride..][..self.stride][pass * self.stride / 2..]
+        let index = (row - self.first) * self.form.passes() + pass;
+        &self.bytes[index * self.pass_bytes..][..self.pass_bytes]
     }
 }
 
@@ -115,21 +116,21 @@ fn convert_floats(values: &[f32], form: Form, kernels: &Kernels, out: &mut [u8])
 }
 
 fn quantise(values: &[f32], form: Form, kernels: &Kernels, out: &mut [u8]) {
-    let (first, second) = out.split_at_mut(out.len() / form.passes());
-    let mut run = |values: &[[f32; GROUP]], at: usize| {
-        let place = |pass: &mut [u8]| {
-            let bytes = at * size_of::<Group>()..(at + values.len()) * size_of::<Group>();
-            bytemuck::cast_slice_mut::<u8, Group>(&mut pass[bytes]).as_mut_ptr()
+    let (passes, pass_bytes) = (form.passes(), out.len() / form.passes());
+    let out = out.as_mut_ptr().cast::<Group>();
+    assert!(out.is_aligned() && values.len().div_ceil(GROUP) * size_of::<Group>() <= pass_bytes);
+    let run = |values: &[[f32; GROUP]], at: usize| {
+        let (groups, out) = (values.len(), out.wrapping_add(at));
+        // SAFETY: each pass was just found to have room for all the row's groups.
+        unsafe {
+            (kernels.quantise)(&Row {
+                values: values.as_ptr().cast(),
+                groups,
+                passes,
+                out,
+                pass_bytes,
+            })
         };
-        let residue = (form == Form::Refined).then(|| place(second));
-        let row = Row {
-            values: values.as_ptr().cast(),
-            groups: values.len(),
-            first: place(first),
-            residue,
-        };
-        // SAFETY: each pointer is to a slice of that many groups.
-        unsafe { (kernels.quantise)(&row) };
     };
     let (whole, rest) = values.as_chunks();
     run(whole, 0);

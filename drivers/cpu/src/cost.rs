@@ -45,7 +45,7 @@ pub struct Costs {
 impl Costs {
     /// Guesses, about halfway between a board and a server.
     pub fn new() -> Self {
-        let guesses = || [0.005, 0.02, 0.02, 0.007, 0.1].map(Rate::new);
+        let guesses = || [0.005, 0.02, 0.02, 0.01, 0.007, 0.1].map(Rate::new);
         let rates = WeightType::ALL.iter().map(|_| guesses()).collect();
         Self { rates, read: Rate::new(0.05), read_together: Rate::new(0.03) }
     }

@@ -138,7 +138,7 @@ impl Driver for Cpu {
         let form = Form::of(shape, self.kernels.has_dot);
         let tactic = match shape.op {
             OpKind::GetRows => "decode",
-            _ => form.tactic(shape.weight.ty, spread(shape).1),
+            _ => form.tactic(spread(shape).1),
         };
         let cost = self.costs.operation(shape, form, self.pool.threads());
         Ok(Plan {

@@ -167,28 +167,32 @@ impl<'a> Product<'a> {
                     rows: 0,
                     x: [std::ptr::null(); MAX_TILE_ROWS],
                     y: [std::ptr::null_mut(); MAX_TILE_ROWS],
-                    accumulate: false,
+                    accumulate: [false; MAX_TILE_ROWS],
                 };
                 if let Some(stage) = self.routine.stage {
                     // SAFETY: the block is within the weight, and there is room to stage it.
                     unsafe { stage(&tile) };
                 }
-                for rows in steps(rows.clone(), self.routine.rows) {
-                    tile.rows = rows.len();
+                for (x_row, y_row) in rows.clone().map(|i| self.rows.get(i)) {
+                    assert!(y_row < layout.rows);
+                    let y =
+                        self.y.as_mut_ptr().wrapping_add(y_row * layout.stride + 4 * columns.start);
                     for pass in 0..self.x.form.passes() {
-                        for (r, (x_row, y_row)) in
-                            rows.clone().map(|i| self.rows.get(i)).enumerate()
-                        {
-                            assert!(y_row < layout.rows);
-                            tile.x[r] = self.x.row(x_row, pass).as_ptr();
-                            let offset = y_row * layout.stride + 4 * columns.start;
-                            tile.y[r] = self.y.as_mut_ptr().wrapping_add(offset);
+                        tile.x[tile.rows] = self.x.row(x_row, pass).as_ptr();
+                        tile.y[tile.rows] = y;
+                        tile.accumulate[tile.rows] = tile.depth.start > 0 || pass > 0;
+                        tile.rows += 1;
+                        if tile.rows == self.routine.rows {
+                            // SAFETY: `new` checked that the shapes agree, and the rows were just
+                            // checked. The caller vouches for exclusive use of Y.
+                            unsafe { (self.routine.multiply)(&tile) };
+                            tile.rows = 0;
                         }
-                        tile.accumulate = tile.depth.start > 0 || pass > 0;
-                        // SAFETY: `new` checked that the shapes agree, and the rows were just
-                        // checked. The caller vouches for exclusive use of Y.
-                        unsafe { (self.routine.multiply)(&tile) };
                     }
+                }
+                if tile.rows > 0 {
+                    // SAFETY: as above.
+                    unsafe { (self.routine.multiply)(&tile) };
                 }
             }
         }

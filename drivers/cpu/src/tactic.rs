@@ -3,8 +3,10 @@
 use ork_driver_api::Shape;
 use ork_tensor::{ElementType, Precision, WeightType};
 
-/// From this many rows on, decoding weights once into the cache beats decoding them for each row.
-const STAGED_ROWS: usize = 3;
+use crate::kernels::MAX_TILE_ROWS;
+
+/// From this many rows on, decoding weights once into the cache beats decoding them in passing.
+const STAGED_ROWS: usize = MAX_TILE_ROWS + 1;
 /// From this many rows on, quantising float weights pays for itself.
 const QUANTISED_ROWS: usize = 16;
 
@@ -17,7 +19,7 @@ pub enum Form {
     Floats,
     /// Eight bits, with a scale for every 32.
     Quantised,
-    /// The same, and a second pass with what rounding lost: about 16 bits in all.
+    /// The same three times over, each pass with what the last one's rounding lost: 24 bits in all.
     Refined,
     /// f32 coefficients for `ptq1_0`.
     Coefficients,
@@ -26,10 +28,17 @@ pub enum Form {
 /// A family of kernels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumCount)]
 pub enum Method {
+    /// i8 by i8.
     Exact,
+    /// Floats by f32.
     Float,
+    /// One row by quantised weights.
+    Single,
+    /// A few rows by quantised weights.
     Fused,
+    /// Many rows by weights that are decoded or quantised into the cache.
     Staged,
+    /// One row of f32 by `ptq1_0`.
     Ternary,
 }
 
@@ -59,7 +68,7 @@ impl Form {
 
     /// How many times each row of X meets the weights.
     pub fn passes(self) -> usize {
-        if self == Self::Refined { 2 } else { 1 }
+        if self == Self::Refined { 3 } else { 1 }
     }
 
     /// The kernels for this many rows against one matrix.
@@ -69,19 +78,20 @@ impl Form {
             Self::Floats => Method::Float,
             Self::Coefficients => Method::Ternary,
             _ if is_float(ty) || rows * self.passes() >= STAGED_ROWS => Method::Staged,
-            _ => Method::Fused,
+            _ if rows * self.passes() > 1 => Method::Fused,
+            _ => Method::Single,
         }
     }
 
     /// The name that clients see.
-    pub fn tactic(self, ty: WeightType, rows: usize) -> &'static str {
+    pub fn tactic(self, rows: usize) -> &'static str {
         let [vector, matrix] = match self {
             Self::Integers => ["i8-gemv", "i8-gemm"],
             Self::Floats => ["f32-gemv", "f32-gemm"],
             Self::Quantised => ["q8-gemv", "q8-gemm"],
-            Self::Refined => ["q16-gemv", "q16-gemm"],
+            Self::Refined => ["q24-gemv", "q24-gemm"],
             Self::Coefficients => ["ternary-gemv"; 2],
         };
-        if rows == 1 || self.method(ty, rows) == Method::Fused { vector } else { matrix }
+        if rows == 1 { vector } else { matrix }
     }
 }

@@ -34,7 +34,7 @@ impl<S: Simd> Block<S> {
     fn six_bits(self, which: usize, g: usize) -> S::Vector {
         let four_groups = match g {
             ..4 => self.quad(4 + 4 * which, 6, 0),
-            _ => self.topped(self.quad(12, 4, which), 4, 4 + 4 * which, 2, 3),
+            _ => self.topped((12, which), 2, (4 + 4 * which, 3)),
         };
         self.s.byte(four_groups, g % 4)
     }
@@ -54,9 +54,9 @@ impl Codes for Q3_K {
     const ZERO: u8 = 4;
     const HALVES: bool = true;
     decoders! {
-        fn codes(b, e) = b.topped(b.striped(32, 2, e), 2, e % 32, 1, e / 32);
+        fn codes(b, e) = b.s.or(b.striped(32, 2, e), b.s.byte_bits(b.word(e % 32), e / 32, 1, 2));
         fn scale(b, e) = {
-            let four_groups = b.topped(b.quad(96 + 4 * (e / 64 % 2), 4, e / 128), 4, 104, 2, e / 64);
+            let four_groups = b.topped((96 + 4 * (e / 64 % 2), e / 128), 2, (104, e / 64));
             b.times(108, b.s.sub(b.s.byte(four_groups, e / 16 % 4), b.s.splat(32)))
         };
     }
@@ -74,7 +74,9 @@ impl Codes for Q4_K {
 impl Codes for Q5_K {
     const OFFSETS: bool = true;
     decoders! {
-        fn codes(b, e) = b.topped(b.striped(48, 4, e), 4, 16 + e % 32, 1, e / 32);
+        fn codes(b, e) = {
+            b.topped((48 + 32 * (e / 64) + e % 32, e / 32 % 2), 1, (16 + e % 32, e / 32))
+        };
         fn scale(b, e) = Q4_K::scale(b, e);
         fn offset(b, e) = Q4_K::offset(b, e);
     }
@@ -86,8 +88,8 @@ impl Codes for Q6_K {
     const HALVES: bool = true;
     decoders! {
         fn codes(b, e) = {
-            let low = b.quad(64 * (e / 128) + e % 64, 4, e / 64 % 2);
-            b.topped(low, 4, 128 + 32 * (e / 128) + e % 32, 2, e / 32 % 4)
+            let low = (64 * (e / 128) + e % 64, e / 64 % 2);
+            b.topped(low, 2, (128 + 32 * (e / 128) + e % 32, e / 32 % 4))
         };
         fn scale(b, e) = {
             let at_top = b.s.shl(b.word(192 + 4 * (e / 64)), 24 - 8 * (e / 16 % 4));

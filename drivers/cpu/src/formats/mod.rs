@@ -66,6 +66,27 @@ pub trait Codes: Layout {
     }
 }
 
+/// 32 weights in registers, as two halves.
+pub struct Decoded<S: Simd> {
+    pub codes: [[S::Vector; 4]; 2],
+    pub scales: [S::Vector; 2],
+    pub offsets: [S::Vector; 2],
+}
+
+impl<S: Simd> Decoded<S> {
+    /// The weights from element `e` on.
+    #[inline(always)]
+    pub fn new<F: Codes>(b: Block<S>, e: usize) -> Self {
+        let (scale, offset) = (F::scale(b, e), F::offset(b, e));
+        let mut w = Self { codes: [[scale; 4]; 2], scales: [scale; 2], offsets: [offset; 2] };
+        unroll!(i in [0 1 2 3 4 5 6 7] => w.codes[i / 4][i % 4] = F::codes(b, e + 4 * i));
+        if F::HALVES {
+            (w.scales[1], w.offsets[1]) = (F::scale(b, e + 16), F::offset(b, e + 16));
+        }
+        w
+    }
+}
+
 /// One block of as many neighbouring rows as a vector has lanes.
 #[derive(Clone, Copy)]
 pub struct Block<S> {
@@ -119,10 +140,10 @@ impl<S: Simd> Block<S> {
         self.s.byte_bits(self.word(at), width * index, width, 0)
     }
 
-    /// `low`, with such a field put above it at bit `to`.
+    /// Nibbles with such a field above them. Each pair is a word's offset and a field's index.
     #[inline(always)]
-    fn topped(self, low: S::Vector, to: usize, at: usize, width: usize, index: usize) -> S::Vector {
-        self.s.or(low, self.s.byte_bits(self.word(at), width * index, width, to))
+    fn topped(self, low: (usize, usize), width: usize, top: (usize, usize)) -> S::Vector {
+        self.s.topped_nibbles(self.word(low.0), low.1, self.word(top.0), width * top.1, width)
     }
 
     #[inline(always)]

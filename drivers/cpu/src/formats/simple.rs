@@ -76,7 +76,7 @@ impl Codes for Q4_1 {
 impl Codes for Q5_0 {
     const ZERO: u8 = 16;
     decoders! {
-        fn codes(b, e) = b.topped(b.nibbles(6, e), 4, 2, 1, e / 4);
+        fn codes(b, e) = b.topped((6 + e % 16, e / 16), 1, (2, e / 4));
         fn scale(b, _) = b.half(0);
     }
 }
@@ -84,7 +84,7 @@ impl Codes for Q5_0 {
 impl Codes for Q5_1 {
     const OFFSETS: bool = true;
     decoders! {
-        fn codes(b, e) = b.topped(b.nibbles(8, e), 4, 4, 1, e / 4);
+        fn codes(b, e) = b.topped((8 + e % 16, e / 16), 1, (4, e / 4));
         fn scale(b, _) = b.half(0);
         fn offset(b, _) = b.half(2);
     }

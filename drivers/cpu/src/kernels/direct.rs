@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 
-use super::prefetch_ahead;
+use super::stream::Stream;
 use super::tile::{MAX_TILE_VECTORS, Tile, with_rows};
 use crate::activations::INTEGER_HEADER;
 use crate::formats::{Block, Floats, I8};
@@ -65,10 +65,13 @@ impl<A: Arithmetic> Kernel for Multiply<A> {
 
 #[inline(always)]
 unsafe fn multiply<S: Simd, A: Arithmetic, const ROWS: usize>(s: S, tile: &Tile) {
-    let vectors = S::TILE.1;
+    // A single row has few sums, so each is split into chains that do not wait for each other.
+    let vectors = if ROWS == 1 { S::ROW_VECTORS } else { S::TILE.1 };
+    let chains = if ROWS == 1 { MAX_TILE_VECTORS / vectors } else { 1 };
     // A step is four words of each row of X.
     let (header, step) = if A::FLOAT { (0, 4) } else { (INTEGER_HEADER, 16) };
-    let step_bytes = PANEL * step * A::Layout::BYTES / A::Layout::WEIGHTS;
+    let bytes = PANEL * step * A::Layout::BYTES / A::Layout::WEIGHTS;
+    let stream = Stream { vectors, bytes, groups: 1 };
     for column in (0..tile.columns).step_by(vectors * S::LANES) {
         let mut weights = [(tile.panels, 0); MAX_TILE_VECTORS];
         for v in 0..vectors {
@@ -79,7 +82,9 @@ unsafe fn multiply<S: Simd, A: Arithmetic, const ROWS: usize>(s: S, tile: &Tile)
         unsafe {
             if !A::FLOAT && tile.depth.start == 0 {
                 for r in 0..ROWS {
-                    sums[r] = [s.splat(tile.x[r].cast::<i32>().read()); MAX_TILE_VECTORS];
+                    for v in 0..vectors {
+                        sums[r][v] = s.splat(tile.x[r].cast::<i32>().read());
+                    }
                 }
             }
             for at in tile.depth.start / step..tile.depth.end / step {
@@ -94,16 +99,24 @@ unsafe fn multiply<S: Simd, A: Arithmetic, const ROWS: usize>(s: S, tile: &Tile)
                     }
                     for r in 0..ROWS {
                         for v in 0..vectors {
-                            sums[r][v] = A::add(s, sums[r][v], w[v], x[r], i);
+                            let sum = &mut sums[r][i % chains * vectors + v];
+                            *sum = A::add(s, *sum, w[v], x[r], i);
                         }
                     }
                 });
                 for v in 0..vectors {
-                    prefetch_ahead::<S>(weights[v].0, v, step_bytes);
-                    weights[v].0 = weights[v].0.add(step_bytes);
+                    // Full tiles mostly find their weights in the cache, and have no loads to spare.
+                    if ROWS < S::TILE.0 {
+                        stream.prefetch::<S>(weights[v].0, weights[v].1, 0);
+                    }
+                    weights[v].0 = weights[v].0.add(bytes);
                 }
             }
-            tile.write(s, column, vectors, &sums, A::FLOAT);
+            for v in vectors..vectors * chains {
+                let (a, b) = (sums[0][v % vectors], sums[0][v]);
+                sums[0][v % vectors] = if A::FLOAT { s.fadd(a, b) } else { s.add(a, b) };
+            }
+            tile.write(s, 0, column, vectors, &sums, A::FLOAT);
         }
     }
 }

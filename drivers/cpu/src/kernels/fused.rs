@@ -1,70 +1,101 @@
-//! The matrix-vector product for quantised weights, which are decoded in registers as they stream by.
+//! Products of a few rows with quantised weights, which are decoded in registers as they stream by.
 
+use std::hint::black_box;
 use std::marker::PhantomData;
 
-use super::prefetch_ahead;
 use super::quantise::{GROUP, Group};
-use super::tile::{MAX_TILE_VECTORS, Tile};
-use crate::formats::{Block, Codes};
+use super::stream::Stream;
+use super::tile::{MAX_TILE_ROWS, MAX_TILE_VECTORS, Tile, Vectors};
+use crate::formats::{Block, Codes, Decoded};
 use crate::layout::PANEL;
 use crate::simd::{BIAS, Kernel, Simd};
 
-pub struct Multiply<F>(PhantomData<F>);
+/// With `SINGLE` the tile has one row, whose sums stay in registers.
+pub struct Multiply<F, const SINGLE: bool>(PhantomData<F>);
 
-impl<F: Codes> Kernel for Multiply<F> {
+impl<F: Codes, const SINGLE: bool> Kernel for Multiply<F, SINGLE> {
     type Args = Tile;
 
     #[inline(always)]
     unsafe fn run<S: Simd>(s: S, tile: &Tile) {
-        let vectors = S::TILE.1;
+        let (vectors, rows) =
+            (S::ROW_VECTORS, if SINGLE { 1 } else { tile.rows.min(MAX_TILE_ROWS) });
         for column in (0..tile.columns).step_by(vectors * S::LANES) {
-            let mut weights = [(tile.panels, 0); MAX_TILE_VECTORS];
-            for v in 0..vectors {
-                weights[v] = tile.locate::<S, F>(column, v, vectors);
-            }
-            let mut sums = [s.splat(0); MAX_TILE_VECTORS];
+            let (mut weights, lane) = tile.locate::<S, F>(column, 0, vectors);
+            let mut sums = [[s.splat(0); MAX_TILE_VECTORS]; MAX_TILE_ROWS];
             // SAFETY: all offsets are within the tile's depth, for which the caller vouches.
             unsafe {
-                let mut x = tile.x[0].cast::<Group>().add(tile.depth.start / GROUP);
-                for _ in 0..tile.depth.len() / F::WEIGHTS {
-                    for v in 0..vectors {
-                        let b = Block::new(s, weights[v].0, weights[v].1);
-                        prefetch_ahead::<S>(weights[v].0, v, PANEL * F::BYTES);
-                        unroll!(g in ..F::WEIGHTS / GROUP => {
-                            sums[v] = add_group::<S, F>(sums[v], b, GROUP * g, &*x.add(g));
+                for block in tile.depth.start / F::WEIGHTS..tile.depth.end / F::WEIGHTS {
+                    let (x, sums) = (&tile.x[..rows], &mut sums[..rows]);
+                    let first = block * (F::WEIGHTS / GROUP);
+                    if const { F::WEIGHTS == GROUP || S::ROW_VECTORS == 1 } {
+                        unroll!(v in ..S::ROW_VECTORS => {
+                            Self::add_block(s, (weights, lane), v, x, first, sums);
                         });
-                        weights[v].0 = weights[v].0.add(PANEL * F::BYTES);
+                    } else {
+                        for v in 0..vectors {
+                            // Otherwise a long block's X is hoisted out of this loop, and spilled.
+                            Self::add_block(s, (weights, lane), v, x, black_box(first), sums);
+                        }
                     }
-                    x = x.add(F::WEIGHTS / GROUP);
+                    weights = weights.add(PANEL * F::BYTES);
                 }
-                tile.write(s, column, vectors, &[sums], true);
+                for r in 0..rows {
+                    tile.write(s, r, column, vectors, &[sums[r]], true);
+                }
             }
         }
     }
 }
 
-/// Adds the product of `x` with the 32 weights from `e` on.
-#[inline(always)]
-fn add_group<S: Simd, F: Codes>(mut sum: S::Vector, b: Block<S>, e: usize, x: &Group) -> S::Vector {
-    let s = b.s;
-    if const { F::TERNARY && S::HAS_DOT } {
-        let product = s.fmul(dot_fractions::<S, F>(b, e, x), F::scale(b, e));
-        return s.fma(sum, product, s.splat_float(x.scale));
+impl<F: Codes, const SINGLE: bool> Multiply<F, SINGLE> {
+    /// Adds to vector `v` of each row's sums a block's product with X, from group `first` on.
+    #[inline(always)]
+    unsafe fn add_block<S: Simd>(
+        s: S,
+        (weights, first_lane): (*const u8, usize),
+        v: usize,
+        x: &[*const u8],
+        first: usize,
+        sums: &mut [Vectors<S>],
+    ) {
+        let (lane, groups) = (first_lane + v * S::LANES, F::WEIGHTS / GROUP);
+        let stream = Stream { vectors: S::ROW_VECTORS, bytes: PANEL * F::BYTES, groups };
+        // SAFETY: the caller vouches for the block, and for its groups of X.
+        unsafe {
+            let b = Block::new(s, weights, lane);
+            unroll!(g in ..F::WEIGHTS / GROUP => {
+                stream.prefetch::<S>(weights, lane, g);
+                if const { SINGLE && F::TERNARY && S::HAS_DOT } {
+                    let x = &*x[0].cast::<Group>().add(first + g);
+                    let product = s.fmul(dot_fractions::<S, F>(b, GROUP * g, x), F::scale(b, 0));
+                    sums[0][v] = s.fma(sums[0][v], product, s.splat_float(x.scale));
+                } else {
+                    let w = Decoded::new::<F>(b, GROUP * g);
+                    for r in 0..x.len() {
+                        let x = &*x[r].cast::<Group>().add(first + g);
+                        sums[r][v] = add_group::<S, F>(s, sums[r][v], &w, x);
+                    }
+                }
+            });
+        }
     }
+}
+
+#[inline(always)]
+fn add_group<S: Simd, F: Codes>(s: S, mut sum: S::Vector, w: &Decoded<S>, x: &Group) -> S::Vector {
     let mut dot = s.splat(0);
     unroll!(half in 2 => {
-        let (e, part) = (e + 16 * half, F::HALVES.then_some(half));
+        let part = F::HALVES.then_some(half);
         if F::HALVES || half == 0 {
             dot = s.add(s.open_sum(), x.correction(s, F::ZERO, part));
         }
-        let mut codes = [dot; 4];
-        unroll!(i in 4 => codes[i] = F::codes(b, e + 4 * i));
-        let words = x.words(s, half);
+        let (codes, words) = (w.codes[half], x.words(s, half));
         dot = if F::SMALL { s.dot_small(dot, codes, words) } else { s.dot_all(dot, codes, words) };
         if F::HALVES || half == 1 {
-            sum = s.fma(sum, s.fmul(s.close_sum(dot), F::scale(b, e)), s.splat_float(x.scale));
+            sum = s.fma(sum, s.fmul(s.close_sum(dot), w.scales[half]), s.splat_float(x.scale));
             if F::OFFSETS {
-                sum = s.fma(sum, F::offset(b, e), x.total(s, part));
+                sum = s.fma(sum, w.offsets[half], x.total(s, part));
             }
         }
     });

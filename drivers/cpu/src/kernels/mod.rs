@@ -9,6 +9,7 @@ mod direct;
 mod fused;
 pub mod quantise;
 mod staged;
+mod stream;
 pub mod ternary;
 mod tile;
 
@@ -17,10 +18,9 @@ pub use staged::STAGED_BYTES_PER_GROUP;
 pub use tile::{MAX_TILE_ROWS, Tile};
 
 use crate::formats::Codes;
-use crate::layout::PANEL;
 #[cfg(target_arch = "aarch64")]
 use crate::simd::neon::Neon;
-use crate::simd::{Simd, portable::Portable, prefetch};
+use crate::simd::{Simd, portable::Portable};
 #[cfg(target_arch = "x86_64")]
 use crate::simd::{avx2::Avx2, avx512::Avx512};
 use crate::tactic::Method;
@@ -123,22 +123,9 @@ fn routine<S: Simd>(method: Method, ty: WeightType) -> Routine {
             },
             codes => match method {
                 Method::Staged => staged(S::enter::<staged::Decode<F>>, F::HALVES, F::OFFSETS),
-                _ => plain(S::enter::<fused::Multiply<F>>, (1, S::TILE.1)),
+                Method::Fused => plain(S::enter::<fused::Multiply<F, false>>, (MAX_TILE_ROWS, S::ROW_VECTORS)),
+                _ => plain(S::enter::<fused::Multiply<F, true>>, (1, S::ROW_VECTORS)),
             }
         ),
-    }
-}
-
-/// How far ahead of its loads a kernel asks for each panel's weights.
-const PREFETCH_BYTES: usize = 1024;
-
-/// Asks for the `bytes` that will follow `block` in a while, unless another vector shares its panel
-/// and does so.
-#[inline(always)]
-fn prefetch_ahead<S: Simd>(block: *const u8, v: usize, bytes: usize) {
-    if (v * S::LANES).is_multiple_of(PANEL) {
-        for line in 0..bytes.div_ceil(64) {
-            prefetch(block.wrapping_add(PREFETCH_BYTES + 64 * line));
-        }
     }
 }

@@ -1,14 +1,11 @@
 //! Quantising activations to eight bits, with one scale for every 32, as llama.cpp does.
 
-use bytemuck::{Pod, Zeroable};
-
 use crate::simd::{Kernel, ROUNDER, Simd};
 
 /// Elements that share a scale.
 pub const GROUP: usize = 32;
 
 /// 32 activations, with the sums that spare the kernels from centring the weights' codes.
-#[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Group {
     /// From -127 to 127.
@@ -56,9 +53,11 @@ impl Group {
 pub struct Row {
     pub values: *const f32,
     pub groups: usize,
-    pub first: *mut Group,
-    /// If set, what rounding lost is quantised in turn and written here.
-    pub residue: Option<*mut Group>,
+    /// Each pass after the first quantises what rounding has lost so far.
+    pub passes: usize,
+    pub out: *mut Group,
+    /// Bytes from one pass's groups to the next's.
+    pub pass_bytes: usize,
 }
 
 pub struct Quantise;
@@ -75,9 +74,8 @@ impl Kernel for Quantise {
                 for v in 0..GROUP / S::LANES {
                     values[v] = s.load(row.values.add(GROUP * g + v * S::LANES).cast());
                 }
-                quantise(s, &mut values, &mut *row.first.add(g));
-                if let Some(residue) = row.residue {
-                    quantise(s, &mut values, &mut *residue.add(g));
+                for pass in 0..row.passes {
+                    quantise(s, &mut values, &mut *row.out.byte_add(pass * row.pass_bytes).add(g));
                 }
             }
         }

@@ -8,10 +8,10 @@
 
 use std::marker::PhantomData;
 
-use super::prefetch_ahead;
 use super::quantise::{GROUP, Group};
+use super::stream::Stream;
 use super::tile::{MAX_TILE_VECTORS, Tile, Vectors, with_rows};
-use crate::formats::{Block, Codes, Floats};
+use crate::formats::{Block, Codes, Decoded, Floats};
 use crate::layout::{Layout, PANEL};
 use crate::simd::{BIAS, Kernel, ROUNDER, Simd};
 
@@ -72,6 +72,7 @@ impl<T: Source> Kernel for T {
     #[inline(always)]
     unsafe fn run<S: Simd>(s: S, tile: &Tile) {
         let (vectors, bytes) = (S::SCALED_TILE.1, PANEL * T::Layout::BYTES);
+        let stream = Stream { vectors, bytes, groups: T::Layout::WEIGHTS / GROUP };
         let mut slot = Slot::first(s, tile, T::HALVES, T::OFFSETS);
         for column in (0..tile.columns).step_by(vectors * S::LANES) {
             for block in 0..tile.depth.len() / T::Layout::WEIGHTS {
@@ -80,13 +81,13 @@ impl<T: Source> Kernel for T {
                     // SAFETY: the caller vouches for the tile's depth, and for room to stage it.
                     unsafe {
                         let b = Block::new(s, first.add(block * bytes), lane);
-                        prefetch_ahead::<S>(first.add(block * bytes), v, bytes);
                         unroll!(g in ..T::Layout::WEIGHTS / GROUP => {
+                            stream.prefetch::<S>(first.add(block * bytes), lane, g);
                             T::stage(b, GROUP * g, slot.after(g), v);
                         });
                     }
                 }
-                slot = slot.after(T::Layout::WEIGHTS / GROUP);
+                slot = slot.after(stream.groups);
             }
         }
     }
@@ -103,21 +104,16 @@ impl<F: Codes> Source for Decode<F> {
     #[inline(always)]
     unsafe fn stage<S: Simd>(b: Block<S>, e: usize, slot: Slot<S>, v: usize) {
         let (s, recentre) = (b.s, b.s.splat_byte(BIAS.wrapping_sub(F::ZERO)));
-        // All loads come first, since the compiler cannot tell that the stores leave them alone.
-        let (mut codes, mut factors) = ([recentre; 8], [(recentre, recentre); 2]);
-        unroll!(i in [0 1 2 3 4 5 6 7] => codes[i] = s.add_bytes(F::codes(b, e + 4 * i), recentre));
-        unroll!(half in 2 => {
-            factors[half] = (F::scale(b, e + 16 * half), F::offset(b, e + 16 * half));
-        });
+        let w = Decoded::new::<F>(b, e);
         // SAFETY: the caller vouches for the slot.
         unsafe {
             for i in 0..8 {
-                s.store(slot.quad(i, v), codes[i]);
+                s.store(slot.quad(i, v), s.add_bytes(w.codes[i / 4][i % 4], recentre));
             }
             for half in 0..slot.parts {
-                s.store(slot.scale(half, v), factors[half].0);
+                s.store(slot.scale(half, v), w.scales[half]);
                 if F::OFFSETS {
-                    s.store(slot.offset(half, v), factors[half].1);
+                    s.store(slot.offset(half, v), w.offsets[half]);
                 }
             }
         }
@@ -178,16 +174,19 @@ impl<const HALVES: bool, const OFFSETS: bool> Multiply<HALVES, OFFSETS> {
             let mut sums = [[s.splat(0); MAX_TILE_VECTORS]; ROWS];
             // SAFETY: the caller vouches for the tile, and has staged it.
             unsafe {
-                for g in tile.depth.start / GROUP..tile.depth.end / GROUP {
-                    let mut x = [&*tile.x[0].cast::<Group>(); ROWS];
-                    for r in 0..ROWS {
-                        x[r] = &*tile.x[r].cast::<Group>().add(g);
-                    }
+                let mut x = [tile.x[0].cast::<Group>(); ROWS];
+                for r in 0..ROWS {
+                    x[r] = tile.x[r].cast::<Group>().add(tile.depth.start / GROUP);
+                }
+                for _ in 0..tile.depth.len() / GROUP {
                     let mut dots = sums;
                     unroll!(half in 2 => Self::add_half(slot, x, half, &mut dots, &mut sums));
                     slot = slot.after(1);
+                    for r in 0..ROWS {
+                        x[r] = x[r].add(1);
+                    }
                 }
-                tile.write(s, column, vectors, &sums, true);
+                tile.write(s, 0, column, vectors, &sums, true);
             }
         }
     }
@@ -196,12 +195,14 @@ impl<const HALVES: bool, const OFFSETS: bool> Multiply<HALVES, OFFSETS> {
     #[inline(always)]
     unsafe fn add_half<S: Simd, const ROWS: usize>(
         slot: Slot<S>,
-        x: [&Group; ROWS],
+        x: [*const Group; ROWS],
         half: usize,
         dots: &mut [Vectors<S>; ROWS],
         sums: &mut [Vectors<S>; ROWS],
     ) {
         let (s, vectors, part) = (slot.s, S::SCALED_TILE.1, HALVES.then_some(half));
+        // SAFETY: the caller vouches for the groups.
+        let x = x.map(|group| unsafe { &*group });
         if HALVES || half == 0 {
             for r in 0..ROWS {
                 for v in 0..vectors {

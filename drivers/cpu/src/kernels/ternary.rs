@@ -7,7 +7,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::prefetch_ahead;
+use super::stream::Stream;
 use super::tile::{MAX_TILE_VECTORS, Tile};
 use crate::formats::{Block, Codes, PTQ1_0};
 use crate::layout::{Layout, PANEL};
@@ -49,7 +49,7 @@ impl Kernel for Multiply {
 
     #[inline(always)]
     unsafe fn run<S: Simd>(s: S, tile: &Tile) {
-        let bytes = PANEL * PTQ1_0::BYTES;
+        let stream = Stream { vectors: 1, bytes: PANEL * PTQ1_0::BYTES, groups: 1 };
         for column in (0..tile.columns).step_by(S::LANES) {
             let (mut weights, lane) = tile.locate::<S, PTQ1_0>(column, 0, 1);
             let mut sum = s.splat(0);
@@ -57,11 +57,11 @@ impl Kernel for Multiply {
             unsafe {
                 for block in tile.depth.start / PTQ1_0::WEIGHTS..tile.depth.end / PTQ1_0::WEIGHTS {
                     let (b, x) = (Block::new(s, weights, lane), tile.x[0].cast::<Coefficients>());
-                    prefetch_ahead::<S>(weights, 0, bytes);
+                    stream.prefetch::<S>(weights, lane, 0);
                     sum = s.fma(sum, dot(b, &*x.add(block)), PTQ1_0::scale(b, 0));
-                    weights = weights.add(bytes);
+                    weights = weights.add(stream.bytes);
                 }
-                tile.write(s, column, 1, &[[sum; MAX_TILE_VECTORS]], true);
+                tile.write(s, 0, column, 1, &[[sum; MAX_TILE_VECTORS]], true);
             }
         }
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::layout::{Layout, PANEL};
 use crate::simd::Simd;
 
-pub const MAX_TILE_ROWS: usize = 6;
+pub const MAX_TILE_ROWS: usize = 12;
 pub const MAX_TILE_VECTORS: usize = 4;
 
 /// One register for each vector of a tile's row.
@@ -26,8 +26,8 @@ pub struct Tile {
     pub x: [*const u8; MAX_TILE_ROWS],
     /// The first column of each row of Y.
     pub y: [*mut u8; MAX_TILE_ROWS],
-    /// Whether to add to what Y holds.
-    pub accumulate: bool,
+    /// Whether each row adds to what Y holds. Rows are written in order, and may share a row of Y.
+    pub accumulate: [bool; MAX_TILE_ROWS],
 }
 
 /// Calls a function whose first constant parameter is the tile's number of rows, up to `$most`.
@@ -65,14 +65,15 @@ impl Tile {
         (self.panels.wrapping_add(offset), first_lane + v * S::LANES % PANEL)
     }
 
-    /// Writes the first `vectors` of each row of `sums` to Y, from `column` on.
+    /// Writes the first `vectors` of each row of `sums` to Y, from `row` and `column` on.
     ///
     /// # Safety
-    /// The tile is valid and has `ROWS` rows.
+    /// The tile is valid and has those rows.
     #[inline(always)]
     pub unsafe fn write<S: Simd, const ROWS: usize>(
         &self,
         s: S,
+        row: usize,
         column: usize,
         vectors: usize,
         sums: &[Vectors<S>; ROWS],
@@ -88,15 +89,15 @@ impl Tile {
                 }
             }
             // SAFETY: the caller vouches for the tile.
-            return unsafe { self.write_ragged(column, &spilled, float) };
+            return unsafe { self.write_ragged(row, column, &spilled, float) };
         }
-        let (y, accumulate) = (self.y, self.accumulate);
+        let (y, accumulate) = (&self.y[row..], &self.accumulate[row..]);
         for r in 0..ROWS {
             for v in 0..vectors {
                 // SAFETY: these columns were just found to be within the tile.
                 unsafe {
                     let at = y[r].add(4 * (column + v * S::LANES));
-                    let sum = match accumulate {
+                    let sum = match accumulate[r] {
                         false => sums[r][v],
                         true if float => s.fadd(s.load(at), sums[r][v]),
                         true => s.add(s.load(at), sums[r][v]),
@@ -111,15 +112,16 @@ impl Tile {
     #[inline(never)]
     unsafe fn write_ragged(
         &self,
+        row: usize,
         column: usize,
         sums: &[[u32; MAX_TILE_VECTORS * PANEL]],
         float: bool,
     ) {
-        for (y, sums) in self.y.iter().zip(sums) {
+        for ((y, accumulate), sums) in self.y.iter().zip(self.accumulate).skip(row).zip(sums) {
             for (at, &sum) in (column..self.columns).zip(sums) {
                 // SAFETY: the row and the column are within the tile.
                 let y = unsafe { &mut *y.cast::<u32>().add(at) };
-                *y = match self.accumulate {
+                *y = match accumulate {
                     false => sum,
                     true if float => (f32::from_bits(*y) + f32::from_bits(sum)).to_bits(),
                     true => y.wrapping_add(sum),

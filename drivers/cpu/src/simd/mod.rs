@@ -35,6 +35,8 @@ pub mod avx512;
 pub mod neon;
 pub mod portable;
 
+use crate::layout::PANEL;
+
 /// What is added to a signed weight before [`Simd::dot`] reads it: x86 multiplies unsigned bytes
 /// by signed ones, and Arm signed by signed.
 pub const BIAS: u8 = if cfg!(target_arch = "x86_64") { 128 } else { 0 };
@@ -66,6 +68,9 @@ pub trait Simd: Copy {
     const TILE: (usize, usize);
     /// Rows and vectors of a tile that keeps two: a block's integer sum and the float total.
     const SCALED_TILE: (usize, usize);
+    /// The vectors of a matrix-vector product's tile. They stay within one panel, since the panels
+    /// then make one unbroken stream, which memory serves fastest.
+    const ROW_VECTORS: usize = if PANEL / Self::LANES < 4 { PANEL / Self::LANES } else { 4 };
     /// Whether [`Simd::dot`] is one instruction.
     const HAS_DOT: bool;
 
@@ -161,6 +166,19 @@ pub trait Simd: Copy {
         self.and(moved, self.splat_byte(((1 << width) - 1) << to))
     }
 
+    /// The low (0) or high (1) nibble of each byte of `a`, with bits of `top`'s bytes above it.
+    #[inline(always)]
+    fn topped_nibbles(
+        self,
+        a: Self::Vector,
+        nibble: usize,
+        top: Self::Vector,
+        from: usize,
+        width: usize,
+    ) -> Self::Vector {
+        self.or(self.byte_bits(a, 4 * nibble, 4, 0), self.byte_bits(top, from, width, 4))
+    }
+
     /// Byte `i` of each lane.
     #[inline(always)]
     fn byte(self, a: Self::Vector, i: usize) -> Self::Vector {
@@ -195,19 +213,18 @@ pub trait Simd: Copy {
     }
 }
 
-/// Starts to bring a line into the cache. Any address will do.
+/// Starts to bring the line at `at + OFFSET` into the cache. Any address will do.
+///
+/// The compiler gathers the intrinsic's prefetches at the end of a loop, and leaves these in place.
 #[inline(always)]
-pub fn prefetch(at: *const u8) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch never faults.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(at.cast());
-    }
-    #[cfg(target_arch = "aarch64")]
+pub fn prefetch<const OFFSET: usize>(at: *const u8) {
+    let _address = at.addr();
     // SAFETY: a prefetch never faults, and changes nothing that the program can see.
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
     unsafe {
-        let at = at.addr();
-        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) at, options(nomem, nostack, preserves_flags));
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("prefetcht0 [{} + {}]", in(reg) _address, const OFFSET, options(nomem, nostack, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pldl1keep, [{}, {}]", in(reg) _address, const OFFSET, options(nomem, nostack, preserves_flags));
     }
-    let _ = at;
 }

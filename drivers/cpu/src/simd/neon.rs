@@ -59,8 +59,8 @@ impl<const DOTPROD: bool> Simd for Neon<DOTPROD> {
     type Words = V;
 
     const LANES: usize = 4;
-    // 16 sums and a register of X for each row leave room to load weights ahead.
-    const TILE: (usize, usize) = (4, 4);
+    // 20 sums, a register of X for each row and four of weights, in 32 registers.
+    const TILE: (usize, usize) = (5, 4);
     const SCALED_TILE: (usize, usize) = (4, 2);
     const HAS_DOT: bool = DOTPROD;
 
@@ -82,15 +82,7 @@ impl<const DOTPROD: bool> Simd for Neon<DOTPROD> {
             cast(vmovl_u16(vget_low_u16(vmovl_u8(bytes))))
         };
         fn load_u16(from: *const u8) -> V = cast(vmovl_u16(cast(vld1_u8(from))));
-        fn load_f16(from: *const u8) -> V = {
-            // Armv8.0 has this conversion, though it cannot compute in f16.
-            let wide: V;
-            asm!(
-                "fcvtl {:v}.4s, {:v}.4h", lateout(vreg) wide, in(vreg) vld1_u8(from),
-                options(pure, nomem, nostack, preserves_flags),
-            );
-            wide
-        };
+        fn load_f16(from: *const u8) -> V = cast(vcvt_f32_f16(cast(vld1_u8(from))));
         fn load_words(from: *const u8) -> V = from.cast::<V>().read_unaligned();
         fn store(to: *mut u8, a: V) -> () = to.cast::<V>().write_unaligned(a);
         fn store_u8(to: *mut u8, a: V) -> () = {
@@ -126,15 +118,38 @@ impl<const DOTPROD: bool> Simd for Neon<DOTPROD> {
             let (one, two) = (vcgtq_s8(cast(a), vdupq_n_s8(-43)), vcgtq_s8(cast(a), vdupq_n_s8(42)));
             cast(vabsq_s8(cast(vaddq_u8(one, two))))
         };
-        fn byte(a: V, i: usize) -> V =
-            cast(vqtbl1q_u8(cast(a), cast([[count(i), -1, -1, -1], [count(4 + i), -1, -1, -1],
-                [count(8 + i), -1, -1, -1], [count(12 + i), -1, -1, -1]])));
+        fn byte(a: V, i: usize) -> V = match i {
+            0 | 3 => Self(()).lane_bits(a, 8 * i, 8),
+            _ => {
+                let first = i32::from(count(i)) - 256;
+                cast(vqtbl1q_u8(cast(a), cast([first, first + 4, first + 8, first + 12])))
+            }
+        };
         // Bytes shift on their own here, so a field at the top needs no mask.
         fn byte_bits(a: V, from: usize, width: usize, to: usize) -> V = {
             let moved = vshlq_u8(cast(a), vdupq_n_s8(count(to) - count(from)));
             let moved = if from == to { a } else { cast(moved) };
             let mask = cast(vdupq_n_u8(((1 << width) - 1) << to));
             if to == 0 && from + width == 8 { moved } else { vandq_s32(moved, mask) }
+        };
+
+        // One instruction both extracts the nibble and merges it.
+        fn topped_nibbles(a: V, nibble: usize, top: V, from: usize, width: usize) -> V = {
+            let mask = cast(vdupq_n_u8((16 << width) - 1));
+            let mut top: V = match from {
+                4 => top,
+                _ => cast(vshlq_u8(cast(top), vdupq_n_s8(4 - count(from)))),
+            };
+            if nibble == 1 {
+                cast(vsriq_n_u8::<4>(cast(vandq_s32(top, mask)), cast(a)))
+            } else {
+                // The compiler would split the intrinsic back into three.
+                asm!(
+                    "bit {:v}.16b, {:v}.16b, {:v}.16b", inout(vreg) top, in(vreg) a,
+                    in(vreg) vdupq_n_u8(15), options(pure, nomem, nostack, preserves_flags),
+                );
+                vandq_s32(top, mask)
+            }
         };
 
         fn pick(x: V, i: usize) -> V = vdupq_n_s32(cast::<V, [i32; 4]>(x)[i]);
@@ -163,12 +178,8 @@ impl<const DOTPROD: bool> Simd for Neon<DOTPROD> {
         };
 
         // A sum that starts from the rounder's bits is a float already, less a subtraction, which
-        // takes half as long as a conversion. Loading the start anew spares a vector pipe the copy.
-        fn open_sum() -> V = {
-            // SAFETY: any 16 bytes are a vector.
-            static START: V = unsafe { cast([ROUNDER; 4]) };
-            (&raw const START).read_volatile()
-        };
+        // takes half as long as a conversion.
+        fn open_sum() -> V = cast(vdupq_n_f32(ROUNDER));
         fn close_sum(sum: V) -> V = cast(vsubq_f32(cast(sum), vdupq_n_f32(ROUNDER)));
     }
 }

@@ -4,13 +4,18 @@ use ork_conformance::{Case, Harness};
 use ork_cpu::{Cpu, KernelSet};
 use ork_tensor::{Precision, WeightType};
 
+use crate::kernel_sets;
+
+pub fn harness(cpu: &Cpu) -> Harness<'_> {
+    Harness::new(cpu, cpu.workers())
+        .with_master(|plain| Box::new(cpu.pack(plain.spec, &plain.bytes).unwrap()))
+}
+
 fn on_every_set(test: impl Fn(KernelSet, Harness)) {
-    for set in KernelSet::available() {
+    for set in kernel_sets() {
         eprintln!("{set} kernels");
         let cpu = Cpu::with_kernels(Some(2), set).unwrap();
-        let harness = Harness::new(&cpu, cpu.workers())
-            .with_master(|plain| Box::new(cpu.pack(plain.spec, &plain.bytes).unwrap()));
-        test(set, harness);
+        test(set, harness(&cpu));
     }
 }
 
@@ -38,7 +43,7 @@ fn batches() {
 fn every_type_over_several_blocks_of_depth() {
     on_every_set(|_, harness| {
         for &ty in WeightType::ALL {
-            for m in [2, 35] {
+            for m in [2, 14, 35] {
                 harness.run(Case::matmul(ty, [m, 2304, 19])).unwrap();
             }
         }
@@ -60,8 +65,8 @@ fn each_shape_takes_its_tactic() {
             (F16, 20, Auto, if has_dot { "q8-gemm" } else { "f32-gemm" }),
             (Q4_K, 1, Auto, "q8-gemv"),
             (Q4_K, 9, Auto, "q8-gemm"),
-            (Q4_K, 1, High, "q16-gemv"),
-            (Q4_K, 9, High, "q16-gemm"),
+            (Q4_K, 1, High, "q24-gemv"),
+            (Q4_K, 9, High, "q24-gemm"),
             (PTQ1_0, 1, Auto, "q8-gemv"),
             (PTQ1_0, 1, High, "ternary-gemv"),
         ] {

@@ -34,7 +34,7 @@ fn rotate_and_quantise(k: usize) -> f64 {
     for ((row, codes), scale) in x.chunks(k).zip(codes.chunks(rotation.depth())).zip(scales) {
         let before: f32 = row.iter().map(|value| value * value).sum();
         let after: f32 = codes.iter().map(|&code| (f32::from(code) * scale).powi(2)).sum();
-        assert!((after * rotation.block() as f32 / before - 1.0).abs() < 0.01);
+        assert!((after * rotation.shortfall() / before - 1.0).abs() < 0.01);
     }
     ratio
 }

@@ -167,9 +167,8 @@ fn pack(
     let mut converted = vec![0u16; format.group() * depth.row_bytes() / 2];
     let converted: &mut [u8] = bytemuck::cast_slice_mut(&mut converted);
     let (mut converter, mut scales) = (RowConverter::default(), vec![1.0; columns.len()]);
-    // Each rotated operand is short of the true rotation by the root of its block.
     let is_rotated = depth.arithmetic == Arithmetic::Rotated;
-    let shortfall = if is_rotated { Rotation::new(depth.k).block() as f32 } else { 1.0 };
+    let shortfall = if is_rotated { Rotation::new(depth.k).shortfall() } else { 1.0 };
 
     for (column, scales) in columns.step_by(format.group()).zip(scales.chunks_mut(format.group())) {
         let first = panel.columns.start + column;

@@ -80,9 +80,9 @@ vectorised! {
     }
 
     fn round(isa, values: &[f32], gain: f32, out: &mut [i8]) -> () {
-        let gain = isa.load(&[gain; 8]);
-        let runs = values.as_chunks::<8>().0.as_chunks::<4>().0;
-        for ([a, b, c, d], out) in runs.iter().zip(out.as_chunks_mut::<32>().0) {
+        let gain = isa.load(&[gain; L]);
+        let runs = values.as_chunks::<L>().0.as_chunks::<4>().0;
+        for ([a, b, c, d], out) in runs.iter().zip(out.as_chunks_mut::<L>().0.as_chunks_mut().0) {
             let (a, b) = (isa.mul(isa.load(a), gain), isa.mul(isa.load(b), gain));
             let (c, d) = (isa.mul(isa.load(c), gain), isa.mul(isa.load(d), gain));
             *out = isa.round([a, b, c, d]);

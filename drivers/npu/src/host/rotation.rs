@@ -6,16 +6,24 @@
 use std::array;
 use std::sync::LazyLock;
 
-use super::simd::{Isa, vectorised};
+use super::simd::{Isa, prefetch, vectorised};
 
-/// Eight vectors of eight lanes, which the first pass transforms in registers.
+/// What the first pass transforms in registers.
 const SMALLEST_BLOCK: usize = 64;
 /// Larger blocks gain nothing, and would leave the first-level cache.
 const LARGEST_BLOCK: usize = 4096;
 
-static SIGNS: LazyLock<[f32; LARGEST_BLOCK]> = LazyLock::new(|| {
+/// Values between the one being read and the one being fetched.
+const PREFETCH_AHEAD: usize = 2048;
+/// The signs are this small, so that no block's sum can overflow.
+const SHRINK: f32 = 1.0 / LARGEST_BLOCK as f32;
+
+#[repr(align(64))]
+struct Signs([f32; LARGEST_BLOCK]);
+
+static SIGNS: LazyLock<Signs> = LazyLock::new(|| {
     let mut rng = fastrand::Rng::with_seed(3588);
-    array::from_fn(|_| if rng.bool() { 1.0 } else { -1.0 })
+    Signs(array::from_fn(|_| if rng.bool() { SHRINK } else { -SHRINK }))
 });
 
 /// The rotation for one K.
@@ -42,16 +50,18 @@ impl Rotation {
 
     /// The sign that a channel gets before the transform.
     pub fn sign(channel: usize) -> f32 {
-        SIGNS[channel % LARGEST_BLOCK]
+        SIGNS.0[channel % LARGEST_BLOCK].signum()
+    }
+
+    /// What the product of two rotated rows must be multiplied by, as neither is normalised.
+    pub fn shortfall(self) -> f32 {
+        1.0 / (SHRINK * SHRINK * self.block() as f32)
     }
 
     /// Rotates a row, reading each value once.
-    ///
-    /// Each output is a mean and not a sum, so that nothing overflows. The product of two rotated
-    /// rows is therefore [`Rotation::block`] times too small.
     pub fn apply(self, row: &[f32], rotated: &mut [f32]) {
         assert!(row.len() <= self.depth && rotated.len() == self.depth);
-        rotate(row, self.block(), &*SIGNS, rotated);
+        rotate(row, self.block(), &SIGNS.0, rotated);
     }
 }
 
@@ -62,49 +72,89 @@ vectorised! {
 }
 
 #[inline(always)]
-fn rotate_with<I: Isa>(isa: I, row: &[f32], block: usize, signs: &[f32], rotated: &mut [f32]) {
-    let (whole, rest) = row.as_chunks::<SMALLEST_BLOCK>();
-    let mut ragged = [0.0; SMALLEST_BLOCK];
-    ragged[..rest.len()].copy_from_slice(rest);
-    let mut runs = whole.iter().chain([&ragged]);
-    let mut signs = signs.as_chunks::<SMALLEST_BLOCK>().0.iter().cycle();
-    let mean = isa.load(&[(block as f32).recip(); 8]);
-
-    for values in rotated.chunks_exact_mut(block) {
-        let vectors = values.as_chunks_mut::<8>().0;
-        for (out, signs) in vectors.as_chunks_mut::<8>().0.iter_mut().zip(&mut signs) {
-            let run = runs.next().unwrap_or(&[0.0; SMALLEST_BLOCK]).as_chunks::<8>().0;
-            let mut held = [mean; 8];
-            for ((held, values), signs) in held.iter_mut().zip(run).zip(signs.as_chunks().0) {
-                *held = isa.hadamard(isa.mul(isa.load(values), isa.mul(isa.load(signs), mean)));
-            }
-            butterflies(isa, &mut held);
-            for (out, held) in out.iter_mut().zip(held) {
-                *out = isa.store(held);
-            }
+fn rotate_with<const L: usize, I: Isa<L>>(
+    isa: I,
+    row: &[f32],
+    block: usize,
+    signs: &[f32],
+    rotated: &mut [f32],
+) {
+    for (start, values) in (0..).step_by(block).zip(rotated.chunks_exact_mut(block)) {
+        let source = &row[start.min(row.len())..row.len().min(start + block)];
+        let (signs, vectors) = (&signs[start % LARGEST_BLOCK..], values.as_chunks_mut::<L>().0);
+        match SMALLEST_BLOCK / L {
+            4 => begin::<L, I, 4>(isa, source, signs, vectors),
+            _ => begin::<L, I, 8>(isa, source, signs, vectors),
         }
         // Three levels to a pass over memory, while that many remain.
-        let mut span = 8;
+        let mut span = SMALLEST_BLOCK / L;
         while span < vectors.len() {
             match vectors.len() / span {
-                2 => merge::<I, 2>(isa, vectors, span),
-                4 => merge::<I, 4>(isa, vectors, span),
-                _ => merge::<I, 8>(isa, vectors, span),
+                2 => merge::<L, I, 2>(isa, vectors, span),
+                4 => merge::<L, I, 4>(isa, vectors, span),
+                _ => merge::<L, I, 8>(isa, vectors, span),
             }
             span *= 8;
         }
     }
 }
 
+/// Applies the signs and transforms each run of `WAYS` vectors. Past its end, `source` is zeros.
+#[inline(always)]
+fn begin<const L: usize, I: Isa<L>, const WAYS: usize>(
+    isa: I,
+    source: &[f32],
+    signs: &[f32],
+    vectors: &mut [[f32; L]],
+) {
+    let (whole, rest) = source.split_at(source.len() / SMALLEST_BLOCK * SMALLEST_BLOCK);
+    let (signs, outs) = (signs.as_chunks::<L>().0.as_chunks::<WAYS>().0, vectors.as_chunks_mut().0);
+    let runs = whole.as_chunks::<L>().0.as_chunks().0;
+    for ((run, signs), out) in runs.iter().zip(signs).zip(&mut *outs) {
+        // Memory would otherwise stand idle during the later passes, and then hold up this one.
+        for line in (0..SMALLEST_BLOCK).step_by(16) {
+            prefetch(run.as_ptr().cast::<f32>().wrapping_add(PREFETCH_AHEAD + line));
+        }
+        transform_run(isa, run, signs, out);
+    }
+    if let [out, padding @ ..] = &mut outs[runs.len()..] {
+        let mut ragged = [[0.0; L]; WAYS];
+        ragged.as_flattened_mut()[..rest.len()].copy_from_slice(rest);
+        transform_run(isa, &ragged, &signs[runs.len()], out);
+        padding.fill([[0.0; L]; WAYS]);
+    }
+}
+
+#[inline(always)]
+fn transform_run<const L: usize, I: Isa<L>, const WAYS: usize>(
+    isa: I,
+    run: &[[f32; L]; WAYS],
+    signs: &[[f32; L]; WAYS],
+    out: &mut [[f32; L]; WAYS],
+) {
+    let mut held = [isa.load(&[0.0; L]); WAYS];
+    for ((held, values), signs) in held.iter_mut().zip(run).zip(signs) {
+        *held = isa.hadamard(isa.mul(isa.load(values), isa.load(signs)));
+    }
+    butterflies(isa, &mut held);
+    for (out, held) in out.iter_mut().zip(held) {
+        *out = isa.store(held);
+    }
+}
+
 /// Makes one transform of every `WAYS` that are `span` vectors long.
 #[inline(always)]
-fn merge<I: Isa, const WAYS: usize>(isa: I, vectors: &mut [[f32; 8]], span: usize) {
+fn merge<const L: usize, I: Isa<L>, const WAYS: usize>(
+    isa: I,
+    vectors: &mut [[f32; L]],
+    span: usize,
+) {
     for merged in vectors.chunks_exact_mut(WAYS * span) {
         let mut parts = merged.chunks_exact_mut(span);
         let mut parts: [_; WAYS] =
             array::from_fn(|_| &mut parts.next().unwrap_or_default()[..span]);
         for index in 0..span {
-            let mut held = [isa.load(&[0.0; 8]); WAYS];
+            let mut held = [isa.load(&[0.0; L]); WAYS];
             for (held, part) in held.iter_mut().zip(&parts) {
                 *held = isa.load(&part[index]);
             }
@@ -117,7 +167,7 @@ fn merge<I: Isa, const WAYS: usize>(isa: I, vectors: &mut [[f32; 8]], span: usiz
 }
 
 #[inline(always)]
-fn butterflies<I: Isa, const WAYS: usize>(isa: I, held: &mut [I::Vector; WAYS]) {
+fn butterflies<const L: usize, I: Isa<L>, const WAYS: usize>(isa: I, held: &mut [I::Vector; WAYS]) {
     for level in 0..WAYS.ilog2() {
         for low in 0..WAYS {
             let high = low | 1 << level;
@@ -150,10 +200,15 @@ mod tests {
             let mut native = vec![f32::NAN; rotation.depth()];
             let mut portable = native.clone();
             rotation.apply(&row, &mut native);
-            rotate_with(Portable, &row, block, &*SIGNS, &mut portable);
+            rotate_with(Portable, &row, block, &SIGNS.0, &mut portable);
             assert_eq!(native, portable);
+            #[cfg(target_arch = "x86_64")]
+            if let Some(avx2) = crate::host::simd::x86::Avx2::detect() {
+                rotate_with(avx2, &row, block, &SIGNS.0, &mut portable);
+                assert_eq!(native, portable);
+            }
             for (value, expected) in native.iter().zip(expected) {
-                assert!((value * (block as f32).sqrt() - expected).abs() < 1e-5, "K = {k}");
+                assert!((value * rotation.shortfall().sqrt() - expected).abs() < 1e-5, "K = {k}");
             }
         }
     }

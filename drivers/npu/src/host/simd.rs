@@ -1,22 +1,37 @@
-//! Vectors of eight floats on each instruction set.
+//! Vectors of floats on each instruction set.
 
-/// An instruction set. A value of it exists only where its instructions do.
-pub trait Isa: Copy {
+/// An instruction set with vectors of `L` floats. A value of it exists only where it can run.
+pub trait Isa<const L: usize>: Copy {
     type Vector: Copy;
 
-    fn load(self, values: &[f32; 8]) -> Self::Vector;
-    fn store(self, vector: Self::Vector) -> [f32; 8];
+    fn load(self, values: &[f32; L]) -> Self::Vector;
+    fn store(self, vector: Self::Vector) -> [f32; L];
     fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// The Walsh-Hadamard transform across the lanes, not normalised.
     fn hadamard(self, vector: Self::Vector) -> Self::Vector;
     /// Rounds to the nearest int8, ties to even.
-    fn round(self, vectors: [Self::Vector; 4]) -> [i8; 32];
+    fn round(self, vectors: [Self::Vector; 4]) -> [[i8; L]; 4];
 }
 
-/// Compiles each function for the best instruction set, which its first parameter receives. Plain
-/// loops in it are vectorised for that set too.
+/// Asks for a cache line to be fetched. Any address will do.
+#[inline(always)]
+pub fn prefetch(address: *const f32) {
+    // SAFETY: a prefetch never faults, and changes nothing that a program can see.
+    #[cfg(target_arch = "aarch64")]
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
+    }
+    // SAFETY: as above.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+    }
+}
+
+/// Compiles each function for every instruction set, and runs it on the best, which its first
+/// parameter receives. Plain loops in it are vectorised for that set too.
 macro_rules! vectorised {
     ($(
         $(#[$doc:meta])*
@@ -25,16 +40,27 @@ macro_rules! vectorised {
         $(#[$doc])*
         $visibility fn $name($($argument: $ty),*) -> $result {
             #[inline(always)]
-            fn generic<I: Isa>($isa: I, $($argument: $ty),*) -> $result $body
+            fn generic<const L: usize, I: Isa<L>>($isa: I, $($argument: $ty),*) -> $result $body
 
             #[cfg(target_arch = "x86_64")]
-            if let Some(isa) = $crate::host::simd::avx2::Avx2::detect() {
-                #[target_feature(enable = "avx2,fma")]
-                fn wide(isa: $crate::host::simd::avx2::Avx2, $($argument: $ty),*) -> $result {
+            {
+                use $crate::host::simd::x86::{Avx2, Avx512};
+
+                #[target_feature(enable = "avx512f,avx512bw")]
+                fn widest(isa: Avx512, $($argument: $ty),*) -> $result {
                     generic(isa, $($argument),*)
                 }
-                // SAFETY: the features were just detected.
-                return unsafe { wide(isa, $($argument),*) };
+                #[target_feature(enable = "avx2,fma")]
+                fn wide(isa: Avx2, $($argument: $ty),*) -> $result {
+                    generic(isa, $($argument),*)
+                }
+                if let Some(isa) = Avx512::detect() {
+                    // SAFETY: the features were just detected.
+                    return unsafe { widest(isa, $($argument),*) };
+                } else if let Some(isa) = Avx2::detect() {
+                    // SAFETY: as above.
+                    return unsafe { wide(isa, $($argument),*) };
+                }
             }
             generic($crate::host::simd::Baseline, $($argument),*)
         }
@@ -61,17 +87,17 @@ macro_rules! intrinsics {
 
 /// Loads and stores, which the compiler makes from a change of type.
 macro_rules! moves {
-    () => {
+    ($lanes:literal) => {
         #[inline(always)]
-        fn load(self, values: &[f32; 8]) -> Self::Vector {
-            // SAFETY: a vector is eight floats.
-            unsafe { std::mem::transmute::<[f32; 8], Self::Vector>(*values) }
+        fn load(self, values: &[f32; $lanes]) -> Self::Vector {
+            // SAFETY: a vector is that many floats.
+            unsafe { std::mem::transmute::<[f32; $lanes], Self::Vector>(*values) }
         }
 
         #[inline(always)]
-        fn store(self, vector: Self::Vector) -> [f32; 8] {
+        fn store(self, vector: Self::Vector) -> [f32; $lanes] {
             // SAFETY: as above.
-            unsafe { std::mem::transmute::<Self::Vector, [f32; 8]>(vector) }
+            unsafe { std::mem::transmute::<Self::Vector, [f32; $lanes]>(vector) }
         }
     };
 }
@@ -100,10 +126,10 @@ mod neon {
         vqmovn_high_s32(vqmovn_s32(vcvtnq_s32_f32(low)), vcvtnq_s32_f32(high))
     }
 
-    impl super::Isa for Neon {
+    impl super::Isa<8> for Neon {
         type Vector = [float32x4_t; 2];
 
-        moves!();
+        moves!(8);
         intrinsics! {
             fn add(a: Self::Vector, b: Self::Vector) -> Self::Vector {
                 [vaddq_f32(a[0], b[0]), vaddq_f32(a[1], b[1])]
@@ -118,20 +144,20 @@ mod neon {
                 let (low, high) = (hadamard4(vector[0]), hadamard4(vector[1]));
                 [vaddq_f32(low, high), vsubq_f32(low, high)]
             }
-            fn round(vectors: [Self::Vector; 4]) -> [i8; 32] {
+            fn round(vectors: [Self::Vector; 4]) -> [[i8; 8]; 4] {
                 let low = vqmovn_high_s16(vqmovn_s16(round8(vectors[0])), round8(vectors[1]));
                 let high = vqmovn_high_s16(vqmovn_s16(round8(vectors[2])), round8(vectors[3]));
-                transmute::<[int8x16_t; 2], [i8; 32]>([low, high])
+                transmute::<[int8x16_t; 2], [[i8; 8]; 4]>([low, high])
             }
         }
     }
 }
 
+/// For the simulator and the benchmark: no NPU sits beside such a CPU.
 #[cfg(target_arch = "x86_64")]
-pub mod avx2 {
+pub mod x86 {
     use std::arch::x86_64::*;
 
-    /// For the simulator and the benchmark: no NPU sits beside such a CPU.
     #[derive(Clone, Copy)]
     pub struct Avx2(());
 
@@ -143,10 +169,10 @@ pub mod avx2 {
         }
     }
 
-    impl super::Isa for Avx2 {
+    impl super::Isa<8> for Avx2 {
         type Vector = __m256;
 
-        moves!();
+        moves!(8);
         intrinsics! {
             fn add(a: __m256, b: __m256) -> __m256 { _mm256_add_ps(a, b) }
             fn sub(a: __m256, b: __m256) -> __m256 { _mm256_sub_ps(a, b) }
@@ -159,12 +185,54 @@ pub mod avx2 {
                 let signs = _mm256_setr_ps(1., 1., 1., 1., -1., -1., -1., -1.);
                 _mm256_fmadd_ps(x, signs, _mm256_permute2f128_ps::<1>(x, x))
             }
-            fn round(x: [__m256; 4]) -> [i8; 32] {
+            fn round(x: [__m256; 4]) -> [[i8; 8]; 4] {
                 let low = _mm256_packs_epi32(_mm256_cvtps_epi32(x[0]), _mm256_cvtps_epi32(x[1]));
                 let high = _mm256_packs_epi32(_mm256_cvtps_epi32(x[2]), _mm256_cvtps_epi32(x[3]));
                 // Packing works within each half of the register, which this undoes.
                 let order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
                 bytemuck::cast(_mm256_permutevar8x32_epi32(_mm256_packs_epi16(low, high), order))
+            }
+        }
+    }
+
+    #[derive(Clone, Copy)]
+    pub struct Avx512(());
+
+    impl Avx512 {
+        #[inline]
+        pub fn detect() -> Option<Self> {
+            is_x86_feature_detected!("avx512bw").then_some(Self(()))
+        }
+    }
+
+    /// One level of the transform: `partner + x`, or `partner - x` in the `high` lanes.
+    #[inline]
+    #[target_feature(enable = "avx512f")]
+    fn level(x: __m512, partner: __m512, high: __mmask16) -> __m512 {
+        let signs = _mm512_mask_blend_ps(high, _mm512_set1_ps(1.0), _mm512_set1_ps(-1.0));
+        _mm512_fmadd_ps(x, signs, partner)
+    }
+
+    impl super::Isa<16> for Avx512 {
+        type Vector = __m512;
+
+        moves!(16);
+        intrinsics! {
+            fn add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
+            fn sub(a: __m512, b: __m512) -> __m512 { _mm512_sub_ps(a, b) }
+            fn mul(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
+            fn hadamard(x: __m512) -> __m512 {
+                let x = level(x, _mm512_permute_ps::<0b10_11_00_01>(x), 0xAAAA);
+                let x = level(x, _mm512_permute_ps::<0b01_00_11_10>(x), 0xCCCC);
+                let x = level(x, _mm512_shuffle_f32x4::<0b10_11_00_01>(x, x), 0xF0F0);
+                level(x, _mm512_shuffle_f32x4::<0b01_00_11_10>(x, x), 0xFF00)
+            }
+            fn round(x: [__m512; 4]) -> [[i8; 16]; 4] {
+                let low = _mm512_packs_epi32(_mm512_cvtps_epi32(x[0]), _mm512_cvtps_epi32(x[1]));
+                let high = _mm512_packs_epi32(_mm512_cvtps_epi32(x[2]), _mm512_cvtps_epi32(x[3]));
+                let order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+                let bytes = _mm512_permutexvar_epi32(order, _mm512_packs_epi16(low, high));
+                std::mem::transmute::<__m512i, [[i8; 16]; 4]>(bytes)
             }
         }
     }
@@ -177,7 +245,7 @@ pub mod portable {
     #[derive(Clone, Copy)]
     pub struct Portable;
 
-    impl super::Isa for Portable {
+    impl super::Isa<8> for Portable {
         type Vector = [f32; 8];
 
         fn load(self, values: &[f32; 8]) -> [f32; 8] {
@@ -207,8 +275,8 @@ pub mod portable {
         }
 
         #[allow(clippy::cast_possible_truncation, reason = "the value is whole, and saturates")]
-        fn round(self, vectors: [[f32; 8]; 4]) -> [i8; 32] {
-            from_fn(|index| vectors[index / 8][index % 8].round_ties_even() as i8)
+        fn round(self, vectors: [[f32; 8]; 4]) -> [[i8; 8]; 4] {
+            vectors.map(|vector| vector.map(|value| value.round_ties_even() as i8))
         }
     }
 }

@@ -118,6 +118,7 @@ impl Driver for Npu {
             KernelDriver::Rknpu => "npu_clock_mhz",
             KernelDriver::Rocket => "assumed_npu_clock_mhz",
         };
+        let in_place = *engine.in_place.lock();
         let facts = [
             ("soc", location.soc.into()),
             ("kernel", self.kernel_release.clone()),
@@ -129,9 +130,9 @@ impl Driver for Npu {
             ("fp16", summary(modes.fp16)),
             ("budget_bytes", engine.weights.budget().to_string()),
             ("weight_buffer_bytes", engine.weights.held().to_string()),
-            ("inputs_in_place", engine.in_place.inputs.load(Relaxed).to_string()),
-            ("outputs_in_place", engine.in_place.outputs.load(Relaxed).to_string()),
-            ("reruns_on_copies", engine.in_place.reruns.load(Relaxed).to_string()),
+            ("inputs_in_place", in_place.inputs.to_string()),
+            ("outputs_in_place", in_place.outputs.to_string()),
+            ("reruns_on_copies", in_place.reruns.to_string()),
         ];
         let refusal = engine.imports.refusal().map(|why| ("dma_buf_copied_because", why));
         let simulated = engine.kernel.is_simulated();

@@ -81,19 +81,16 @@ impl<'a> Ladder<'a> {
         }
         if ladder.report.failure.is_none() {
             engine.submitter.release_retired();
+            // Without the reserve, products decline sooner when memory is short.
+            let _ = engine.reserve();
         }
         (ladder.report, ladder.prober.modes)
     }
 
     fn basics(&mut self) {
-        self.step("first job", Standing::Basic, |prober| {
-            // Without the reserve, large products decline once memory is short. Small ones still run.
-            let _ = prober.engine.reserve();
-            prober.ask(Fp16, [1, 32, 16]).map(drop)
-        });
-        self.step("new data in the same buffers", Standing::Basic, |prober| {
-            prober.ask(Fp16, [1, 32, 16]).map(drop)
-        });
+        for name in ["first job", "new data in the same buffers"] {
+            self.step(name, Standing::Basic, |prober| prober.ask(Fp16, [1, 32, 16]).map(drop));
+        }
         self.step("each type twice, then alternating", Standing::Basic, |prober| {
             let formats = [Int8, Int8, Fp16, Fp16, Int8, Fp16, Int8];
             formats.into_iter().try_for_each(|format| prober.ask(format, SMALL).map(drop))

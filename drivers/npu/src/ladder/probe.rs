@@ -1,12 +1,12 @@
 //! Products with known answers, run through the same code as a client's.
 
+use std::mem;
 use std::ptr::NonNull;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use half::f16;
 use ork_driver_api::{
-    DeviceCopy, DmaBufRange, Host, Input, Layout, Op, Output, PlainWeight, Plan, Shape, Task,
+    DeviceCopy, DmaBufRange, Fault, Host, Input, Layout, Op, Output, PlainWeight, Plan, Shape, Task,
 };
 use ork_tensor::{ElementType, OpKind, Precision, WeightSpec, WeightType, reference, synthetic};
 
@@ -16,7 +16,7 @@ use crate::program::Format;
 use crate::run::{Engine, Settings, Stop, Timing};
 use crate::weight::Resident;
 
-/// The daemon counts its dma-bufs up from zero.
+/// Beyond any id that the daemon gives out.
 const DMA_BUF_ID: u64 = u64::MAX;
 /// Small whole numbers times this are fp16 subnormals.
 const SUBNORMAL: f32 = 1.0 / (1 << 20) as f32;
@@ -108,9 +108,7 @@ impl Prober<'_> {
         len: usize,
     ) -> Result<(), Stop> {
         let [m, k, n] = size;
-        let counts = &self.engine.in_place;
-        let written_in_place = || counts.outputs.load(std::sync::atomic::Ordering::Relaxed);
-        let before = written_in_place();
+        let earlier = mem::take(&mut *self.engine.in_place.lock());
         let asked = [1.0, SUBNORMAL].into_iter().try_for_each(|unit| {
             let question = Question::new(format, size, unit);
             let (x_bytes, element) = (m * k * format.bytes(), question.shape.input);
@@ -143,16 +141,14 @@ impl Prober<'_> {
                 heap.memory.bytes(x_bytes..x_bytes + 4 * m * n)
             }))
         });
+        // The counts are of clients' operands.
+        let counts = mem::replace(&mut *self.engine.in_place.lock(), earlier);
         let refusal = self.engine.imports.refusal();
         self.engine.imports.forget(DMA_BUF_ID);
         asked?;
         match refusal {
-            Some(why) => {
-                Err(ork_driver_api::Fault::Device(format!("the import failed: {why}")).into())
-            }
-            None if written_in_place() - before < 2 => {
-                Err(Stop::Wrong("was right only on copies".into()))
-            }
+            Some(why) => Err(Fault::Device(format!("the import failed: {why}")).into()),
+            None if counts.outputs < 2 => Err(Stop::Wrong("was right only on copies".into())),
             None => Ok(()),
         }
     }
@@ -187,8 +183,7 @@ impl Prober<'_> {
     fn copy(&self, shape: &Shape, weight: &PlainWeight) -> Result<DeviceCopy, Stop> {
         let recipe = Recipe::new(Arithmetic::of(shape), &self.modes);
         // Not from the budget, which may be used up.
-        let pool: &Arc<_> = &self.engine.transient;
-        Ok(Box::new(Resident::new(weight, recipe, pool, self.host)?))
+        Ok(Box::new(Resident::new(weight, recipe, &self.engine.transient, self.host)?))
     }
 
     fn run<'t>(

@@ -4,7 +4,6 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::Timing;
 use crate::plan::Model;
 
 /// Shorter times are mostly noise.
@@ -12,6 +11,47 @@ const SHORTEST_SAMPLE: f64 = 200e-6;
 const LARGEST_DRIFT: f64 = 8.0;
 /// A correction lapses, or one that sent all work elsewhere could never be undone.
 const DRIFT_LASTS: Duration = Duration::from_secs(60);
+
+/// Seconds spent, beside what the model expected.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Timing {
+    /// On the NPU and in its submits. Modelled if a simulated kernel tells no time.
+    pub device: f64,
+    pub modelled_device: f64,
+    /// Blocked in the kernel, which includes waiting for other programs' jobs.
+    pub blocked: f64,
+    pub host: f64,
+    pub modelled_host: f64,
+    pub conversion: f64,
+    pub modelled_conversion: f64,
+    /// The most cores in one job.
+    pub cores: usize,
+    /// The most tasks that one core had in one job.
+    pub longest_chain: usize,
+}
+
+impl Timing {
+    /// Measured and modelled seconds, in the order of [`Model::slowed`].
+    pub fn comparisons(&self) -> [(f64, f64); 3] {
+        [
+            (self.device, self.modelled_device),
+            (self.host, self.modelled_host),
+            (self.conversion, self.modelled_conversion),
+        ]
+    }
+
+    pub(super) fn add(&mut self, other: &Self) {
+        self.device += other.device;
+        self.modelled_device += other.modelled_device;
+        self.blocked += other.blocked;
+        self.host += other.host;
+        self.modelled_host += other.modelled_host;
+        self.conversion += other.conversion;
+        self.modelled_conversion += other.modelled_conversion;
+        self.cores = self.cores.max(other.cores);
+        self.longest_chain = self.longest_chain.max(other.longest_chain);
+    }
+}
 
 pub struct Calibration {
     published: Model,

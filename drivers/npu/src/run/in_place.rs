@@ -9,7 +9,7 @@ use ork_tensor::ElementType;
 use parking_lot::Mutex;
 
 use super::Stop;
-use super::pass::Member;
+use super::member::Member;
 use crate::kernel::{Buffer, Device, dma_buf};
 use crate::plan::{Arithmetic, Modes};
 

@@ -4,6 +4,7 @@ mod activations;
 mod calibration;
 mod collect;
 mod in_place;
+mod member;
 mod pass;
 mod stage;
 mod submitter;
@@ -12,15 +13,14 @@ mod verify;
 use std::collections::HashMap;
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
 
-pub use calibration::Calibration;
+pub use calibration::{Calibration, Timing};
 use in_place::Imports;
+use member::Member;
 use ork_driver_api::{Cancelled, Fault, Host, Kernel, Task, Workers};
 use parking_lot::Mutex;
-pub use pass::Timing;
-use pass::{Batch, Member};
+use pass::Batch;
 use submitter::Submitter;
 
 use crate::KernelDriver;
@@ -85,12 +85,12 @@ pub struct Settings {
 }
 
 /// Operands that the NPU has used where they lay.
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 pub struct InPlaceCounts {
-    pub inputs: AtomicU64,
-    pub outputs: AtomicU64,
+    pub inputs: u64,
+    pub outputs: u64,
     /// Products that did not check out in place, and were run again on copies.
-    pub reruns: AtomicU64,
+    pub reruns: u64,
 }
 
 /// An open NPU with its memory.
@@ -104,7 +104,7 @@ pub struct Engine {
     /// Weights that are converted for one call.
     pub transient: Arc<Pool>,
     pub imports: Imports,
-    pub in_place: InPlaceCounts,
+    pub in_place: Mutex<InPlaceCounts>,
     scratch: Scratch,
     programs: Mutex<HashMap<Matmul, Arc<Program>>>,
     /// Host memory for converted rows of X, kept from one call to the next.
@@ -128,7 +128,7 @@ impl Engine {
             weights: Pool::new(windows, budget, if is_rocket { 16 << 20 } else { 64 << 20 }),
             transient: Pool::new(windows, 256 << 20, PER_CALL_PANEL_BYTES),
             imports: Imports::default(),
-            in_place: InPlaceCounts::default(),
+            in_place: Mutex::default(),
             scratch: Scratch::new(windows, is_rocket),
             programs: Mutex::default(),
             spare_rows: Mutex::default(),

@@ -1,135 +1,20 @@
 //! From tasks that share an X to a pipeline of jobs.
 
-use std::borrow::Cow;
 use std::mem;
 use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use ork_driver_api::{Fault, Host, Input, Op, Output, Routes, Task};
+use ork_driver_api::{Fault, Host, Output};
 
 use super::activations::Activations;
 use super::in_place::InPlace;
+use super::member::Member;
 use super::stage::Flight;
-use super::{Engine, Settings, Stop};
-use crate::plan::{self, Arithmetic, Depth, Job, Model, Modes, PER_CALL_PANEL_BYTES, Recipe, Work};
-use crate::weight::{Packer, Panel, Resident};
-
-/// Seconds spent, beside what the model expected.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Timing {
-    /// On the NPU and in its submits. Modelled if a simulated kernel tells no time.
-    pub device: f64,
-    pub modelled_device: f64,
-    /// Blocked in the kernel, which includes waiting for other programs' jobs.
-    pub blocked: f64,
-    pub host: f64,
-    pub modelled_host: f64,
-    pub conversion: f64,
-    pub modelled_conversion: f64,
-    /// The most cores in one job.
-    pub cores: usize,
-    /// The most tasks that one core had in one job.
-    pub longest_chain: usize,
-}
-
-impl Timing {
-    /// Measured and modelled seconds, in the order of [`Model::slowed`].
-    pub fn comparisons(&self) -> [(f64, f64); 3] {
-        [
-            (self.device, self.modelled_device),
-            (self.host, self.modelled_host),
-            (self.conversion, self.modelled_conversion),
-        ]
-    }
-
-    pub(super) fn add(&mut self, other: &Self) {
-        self.device += other.device;
-        self.modelled_device += other.modelled_device;
-        self.blocked += other.blocked;
-        self.host += other.host;
-        self.modelled_host += other.modelled_host;
-        self.conversion += other.conversion;
-        self.modelled_conversion += other.modelled_conversion;
-        self.cores = self.cores.max(other.cores);
-        self.longest_chain = self.longest_chain.max(other.longest_chain);
-    }
-}
-
-/// A task, with what the driver makes of it.
-pub struct Member<'a> {
-    pub task: &'a Task<'a>,
-    pub x: Input<'a>,
-    pub resident: Option<&'a Resident>,
-    pub depth: Cow<'a, Depth>,
-    recipe: Recipe,
-    routes: Option<Routes<'a>>,
-    suits_in_place: bool,
-}
-
-impl<'a> Member<'a> {
-    pub fn new(task: &'a Task<'a>, modes: &Modes) -> Result<Self, Fault> {
-        let (x, routes) = match task.op {
-            Op::Matmul { x } => (x, None),
-            Op::MatmulId { x, routes } => (x, Some(routes)),
-            Op::GetRows { .. } => unreachable!("the NPU plans no get_rows"),
-        };
-        let resident =
-            task.copy.map(|copy| copy.downcast_ref::<Resident>().expect("the NPU made it"));
-        let recipe = resident.map_or_else(
-            || Recipe::new(Arithmetic::of(&task.shape), modes),
-            |weight| weight.recipe,
-        );
-        if !recipe.is_allowed(modes) {
-            return Err(Fault::Memory("the weight is laid out for a mode that is now off".into()));
-        }
-        let depth = match resident {
-            Some(weight) => Cow::Borrowed(&weight.depth),
-            None => Cow::Owned(recipe.depth(task.shape.weight.k)),
-        };
-        let member = Self { task, x, resident, depth, recipe, routes, suits_in_place: false };
-        Ok(Self { suits_in_place: InPlace::suits(&member, modes), ..member })
-    }
-
-    /// Whether one conversion of X serves both.
-    pub fn can_share(&self, next: &Self) -> bool {
-        self.x.is_same(&next.x)
-            && self.depth == next.depth
-            && !self.suits_in_place
-            && !next.suits_in_place
-    }
-
-    fn outputs_per_input(&self) -> usize {
-        self.routes.map_or(1, |routes| routes.outputs_per_input)
-    }
-
-    /// Each expert's rows of Y among those of some rows of X. Rows with no expert are zeroed.
-    fn rows_by_expert(&self, inputs: &Range<usize>) -> Vec<(usize, Vec<usize>)> {
-        let outputs =
-            inputs.start * self.outputs_per_input()..inputs.end * self.outputs_per_input();
-        let Some(routes) = self.routes else { return vec![(0, outputs.collect())] };
-        let mut routed = Vec::new();
-        for (expert, mut rows) in
-            (Routes { ids: &routes.ids[outputs.clone()], ..routes }).by_expert()
-        {
-            rows.iter_mut().for_each(|row| *row += outputs.start);
-            match expert {
-                Some(expert) => routed.push((expert, rows)),
-                None => rows.into_iter().for_each(|row| zero_row(&self.task.y, row)),
-            }
-        }
-        routed
-    }
-}
-
-fn zero_row(y: &Output, row: usize) {
-    let layout = y.layout();
-    assert!(row < layout.rows);
-    // SAFETY: the row is in Y, and no tile has it.
-    unsafe { y.as_mut_ptr().add(row * layout.stride).write_bytes(0, 4 * layout.columns) };
-}
+use super::{Engine, Settings, Stop, Timing};
+use crate::plan::{self, Depth, Job, Model, PER_CALL_PANEL_BYTES, Work};
+use crate::weight::{Packer, Panel};
 
 /// Some rows of X against some panels, and where the results go.
 pub struct Product<'a> {
@@ -177,7 +62,7 @@ impl<'a> Batch<'a> {
     pub fn stop_working_in_place(&mut self) -> bool {
         let InPlace { x, y } = mem::take(&mut self.in_place);
         let was_in_place = x.or(y).is_some();
-        self.engine.in_place.reruns.fetch_add(was_in_place.into(), Relaxed);
+        self.engine.in_place.lock().reruns += u64::from(was_in_place);
         was_in_place
     }
 
@@ -207,8 +92,9 @@ impl<'a> Batch<'a> {
             timing.add(&pass.finish(started)?);
         }
         *engine.spare_rows.lock() = storage;
-        engine.in_place.inputs.fetch_add(in_place.x.is_some().into(), Relaxed);
-        engine.in_place.outputs.fetch_add(in_place.y.is_some().into(), Relaxed);
+        let mut counts = engine.in_place.lock();
+        counts.inputs += u64::from(in_place.x.is_some());
+        counts.outputs += u64::from(in_place.y.is_some());
         Ok(timing)
     }
 }

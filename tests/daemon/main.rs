@@ -8,6 +8,8 @@ mod copies;
 mod fake;
 mod faults;
 mod lifecycle;
+mod npu;
+mod npu_faults;
 mod process;
 mod products;
 #[path = "../../fuzz/properties/mod.rs"]

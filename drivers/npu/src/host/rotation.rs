@@ -79,17 +79,17 @@ fn rotate_with<const L: usize, I: Isa<L>>(
     signs: &[f32],
     rotated: &mut [f32],
 ) {
-    for (start, values) in (0..).step_by(block).zip(rotated.chunks_exact_mut(block)) {
-        let source = &row[start.min(row.len())..row.len().min(start + block)];
-        let (signs, vectors) = (&signs[start % LARGEST_BLOCK..], values.as_chunks_mut::<L>().0);
+    for (start, values) in (0..).step_by(LARGEST_BLOCK).zip(rotated.chunks_mut(LARGEST_BLOCK)) {
+        let source = &row[start.min(row.len())..row.len().min(start + LARGEST_BLOCK)];
+        let vectors = values.as_chunks_mut::<L>().0;
         match SMALLEST_BLOCK / L {
             4 => begin::<L, I, 4>(isa, source, signs, vectors),
             _ => begin::<L, I, 8>(isa, source, signs, vectors),
         }
         // Three levels to a pass over memory, while that many remain.
         let mut span = SMALLEST_BLOCK / L;
-        while span < vectors.len() {
-            match vectors.len() / span {
+        while span < block / L {
+            match block / L / span {
                 2 => merge::<L, I, 2>(isa, vectors, span),
                 4 => merge::<L, I, 4>(isa, vectors, span),
                 _ => merge::<L, I, 8>(isa, vectors, span),

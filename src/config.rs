@@ -7,6 +7,7 @@ use std::{fs, io};
 use bytesize::ByteSize;
 use ork_npu::NpuConfig;
 use ork_protocol::plain_text;
+use ork_vulkan::VulkanConfig;
 use serde::Deserialize;
 
 /// Everything that can be configured.
@@ -25,6 +26,8 @@ pub struct Config {
     pub cpu: CpuConfig,
     /// The NPU driver.
     pub npu: NpuConfig,
+    /// The Vulkan driver.
+    pub vulkan: VulkanConfig,
     /// Budgets and quotas.
     pub limits: Limits,
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use ork_driver_api::{Decline, Driver, Kernel};
 use ork_npu::{Linux, Npu, NpuConfig};
 use ork_tensor::Backend;
+use ork_vulkan::{Vulkan, VulkanConfig};
 
 use crate::{Board, Config, StartError};
 
@@ -38,6 +39,11 @@ impl Opener {
         Self::new(move || Ok(Arc::new(Npu::open(kernel.clone(), &config, state_dir.as_deref())?)))
     }
 
+    fn vulkan(config: &VulkanConfig) -> Self {
+        let config = config.clone();
+        Self::new(move || Ok(Arc::new(Vulkan::open(&config, cache_dir().as_deref())?)))
+    }
+
     fn off(clause: &'static str, why: &str) -> Self {
         let decline = Decline::new(clause, why);
         Self::new(move || Err(decline.clone()))
@@ -50,6 +56,7 @@ impl Devices {
         let board = Board::detect(Path::new("/"));
         let mut devices = Self { board, ..Self::none() };
         devices.npu = Opener::npu(Arc::new(Linux), &config.npu, state_dir());
+        devices.vulkan = Opener::vulkan(&config.vulkan);
         if let Some(why) = &devices.board.npu_off {
             devices.npu = Opener::off("board", why);
         }
@@ -95,4 +102,10 @@ impl Devices {
 fn state_dir() -> Option<PathBuf> {
     let own = || dirs::state_dir().map(|folder| folder.join("ork"));
     std::env::var_os("STATE_DIRECTORY").map(PathBuf::from).or_else(own)
+}
+
+/// Where compiled shaders are kept, chosen in the same way.
+fn cache_dir() -> Option<PathBuf> {
+    let own = || dirs::cache_dir().map(|folder| folder.join("ork"));
+    std::env::var_os("CACHE_DIRECTORY").map(PathBuf::from).or_else(own)
 }

@@ -20,15 +20,16 @@ const uint OPERAND_BYTES = 2;
 #include "weights.glsl"
 
 // The device's matrix shape and subgroup size.
-layout(constant_id = 16) const uint MATRIX_M = 16;
-layout(constant_id = 17) const uint MATRIX_N = 16;
-layout(constant_id = 18) const uint MATRIX_K = 16;
-layout(constant_id = 19) const uint SUBGROUP = 32;
-layout(constant_id = 20) const uint SHARED_CHUNKS = 1;
+layout(constant_id = 15) const uint MATRIX_M = 16;
+layout(constant_id = 16) const uint MATRIX_N = 16;
+layout(constant_id = 17) const uint MATRIX_K = 16;
+layout(constant_id = 18) const uint SUBGROUP = 32;
+layout(constant_id = 19) const uint SHARED_CHUNKS = 1;
 
-#define XMatrix coopmat<Operand, gl_ScopeSubgroup, MATRIX_M, MATRIX_K, gl_MatrixUseA>
-#define WMatrix coopmat<Operand, gl_ScopeSubgroup, MATRIX_K, MATRIX_N, gl_MatrixUseB>
-#define YMatrix coopmat<Sum, gl_ScopeSubgroup, MATRIX_M, MATRIX_N, gl_MatrixUseAccumulator>
+// The weight is the left operand, because devices offer narrower matrices on the right.
+#define WMatrix coopmat<Operand, gl_ScopeSubgroup, MATRIX_N, MATRIX_K, gl_MatrixUseA>
+#define XMatrix coopmat<Operand, gl_ScopeSubgroup, MATRIX_K, MATRIX_M, gl_MatrixUseB>
+#define YMatrix coopmat<Sum, gl_ScopeSubgroup, MATRIX_N, MATRIX_M, gl_MatrixUseAccumulator>
 
 const uint THREADS = WORKERS_M * WORKERS_N * WORKERS_K * SUBGROUP;
 const uint BLOCK_M = WORKERS_M * EACH_M * MATRIX_M, BLOCK_N = WORKERS_N * EACH_N * MATRIX_N;
@@ -39,12 +40,12 @@ const uint W_LOADS = (BLOCK_N * DEPTH + THREADS - 1) / THREADS;
 const uint SPREAD = MATRIX_K * OPERAND_BYTES == 8 ? 2 : 1;
 // An odd pitch puts eight consecutive rows in different banks.
 const uint PITCH = CHUNKS * SPREAD + 1, Y_PITCH = BLOCK_N / 4 + 1;
-const uint STAGE_CHUNKS = (BLOCK_M + BLOCK_N) * PITCH;
 // Rows of X and of the weight are scaled so that their magnitude becomes this.
 const float F16_TOP = 16384;
 
-// Each stage holds the rows of X and then those of the weight. The sums leave through it too.
+// One step: the rows of X and then those of the weight. The sums leave through it too.
 shared uvec4 block[SHARED_CHUNKS];
+shared float x_magnitudes[BLOCK_M];
 
 YMatrix sums[EACH_M][EACH_N];
 uvec4 next_x[X_LOADS];
@@ -58,22 +59,28 @@ uint row_of(uint m) {
     return min(gl_WorkGroupID.x * BLOCK_M + m / MATRIX_M * MATRIX_M, job.m - MATRIX_M) + m % MATRIX_M;
 }
 
-uint item(uint load) {
-    return load * THREADS + gl_LocalInvocationID.x;
+// Which of `items` this invocation loads. Spare ones repeat the last, which is faster than a branch.
+uint item(uint load, uint items) {
+    uint index = load * THREADS + gl_LocalInvocationID.x;
+    return (load + 1) * THREADS <= items ? index : min(index, items - 1);
+}
+
+uint x_item(uint load) {
+    return item(load, BLOCK_M * CHUNKS);
+}
+
+uint w_item(uint load) {
+    return item(load, BLOCK_N * DEPTH);
 }
 
 // Where eight invocations store two rows, those lie four apart, in different banks.
 uint x_row(uint load) {
-    uint m = item(load) / CHUNKS;
+    uint m = x_item(load) / CHUNKS;
     return CHUNKS == 4 ? (m & ~7) | (m % 2 * 4) | (m % 8 / 2) : m;
 }
 
 uint w_row(uint load) {
-    return gl_WorkGroupID.y * BLOCK_N + item(load) % BLOCK_N;
-}
-
-bool within(uint load, uint items) {
-    return (load + 1) * THREADS <= items || item(load) < items;
+    return gl_WorkGroupID.y * BLOCK_N + w_item(load) % BLOCK_N;
 }
 
 #ifdef INTEGER_MATRICES
@@ -115,57 +122,49 @@ uvec4 add_sums(uvec4 a, uvec4 b) {
     return floatBitsToUint(uintBitsToFloat(a) + uintBitsToFloat(b));
 }
 
-// A row of X ends with its magnitude. In this order no product leaves the range of f32 needlessly.
+// In this order no product leaves the range of f32 needlessly.
 uvec4 unscale(uvec4 sum, uint m, vec4 magnitudes) {
-    float x_magnitude = uintBitsToFloat(x_words[4 * (m + 1) * job.x_pitch - 1]);
-    precise vec4 y = uintBitsToFloat(sum) * (1 / (F16_TOP * F16_TOP)) * x_magnitude * magnitudes;
+    precise vec4 y = uintBitsToFloat(sum) * (1 / (F16_TOP * F16_TOP)) * x_magnitudes[m] * magnitudes;
     return floatBitsToUint(y);
 }
 #endif
 
 void request(uint index) {
-    UNROLLED(load, W_LOADS) {
-        if (within(load, BLOCK_N * DEPTH)) next_w[load] = fetch(w_row(load), index + item(load) / BLOCK_N);
-    }
-    UNROLLED(load, X_LOADS) {
-        if (within(load, BLOCK_M * CHUNKS)) next_x[load] = x_chunks[x_starts[load] + index * GROUP_CHUNKS];
-    }
+    UNROLLED(load, W_LOADS) next_w[load] = fetch(w_row(load), index + w_item(load) / BLOCK_N);
+    UNROLLED(load, X_LOADS) next_x[load] = x_chunks[x_starts[load] + index * GROUP_CHUNKS];
 }
 
-void put(uint stage, uint row, uint chunk, uvec4 value) {
-    uint at = stage + row * PITCH + chunk * SPREAD;
+void put(uint row, uint chunk, uvec4 value) {
+    uint at = row * PITCH + chunk * SPREAD;
     block[at] = value;
     if (SPREAD == 2) block[at + 1] = value.zwzw;
 }
 
-void share(uint stage) {
-    UNROLLED(load, X_LOADS) {
-        if (within(load, BLOCK_M * CHUNKS)) put(stage, x_row(load), item(load) % CHUNKS, next_x[load]);
-    }
+void share() {
+    UNROLLED(load, X_LOADS) put(x_row(load), x_item(load) % CHUNKS, next_x[load]);
     UNROLLED(load, W_LOADS) {
-        if (!within(load, BLOCK_N * DEPTH)) continue;
         Scales scales = scales_of(next_w[load]);
         UNROLLED(chunk, GROUP_CHUNKS) {
             uvec4 weights = operand(next_w[load], scales, w_factors[load], chunk);
-            put(stage, BLOCK_M + item(load) % BLOCK_N, item(load) / BLOCK_N * GROUP_CHUNKS + chunk, weights);
+            put(BLOCK_M + w_item(load) % BLOCK_N, w_item(load) / BLOCK_N * GROUP_CHUNKS + chunk, weights);
         }
     }
 }
 
-void multiply(uint stage, uvec3 worker) {
+void multiply(uvec3 worker) {
     const uint STEPS = 32 * DEPTH / MATRIX_K / WORKERS_K;
     UNROLLED(step, STEPS) {
-        uint at = stage + (worker.z * STEPS + step) * (MATRIX_K * OPERAND_BYTES * SPREAD / 16);
+        uint at = (worker.z * STEPS + step) * (MATRIX_K * OPERAND_BYTES * SPREAD / 16);
         WMatrix w[EACH_N];
         UNROLLED(n, EACH_N) {
             uint row = BLOCK_M + (worker.y * EACH_N + n) * MATRIX_N;
-            coopMatLoad(w[n], block, at + row * PITCH, PITCH, gl_CooperativeMatrixLayoutColumnMajor);
+            coopMatLoad(w[n], block, at + row * PITCH, PITCH, gl_CooperativeMatrixLayoutRowMajor);
         }
         UNROLLED(m, EACH_M) {
             XMatrix x;
             uint row = (worker.x * EACH_M + m) * MATRIX_M;
-            coopMatLoad(x, block, at + row * PITCH, PITCH, gl_CooperativeMatrixLayoutRowMajor);
-            UNROLLED(n, EACH_N) sums[m][n] = coopMatMulAdd(x, w[n], sums[m][n]);
+            coopMatLoad(x, block, at + row * PITCH, PITCH, gl_CooperativeMatrixLayoutColumnMajor);
+            UNROLLED(n, EACH_N) sums[m][n] = coopMatMulAdd(w[n], x, sums[m][n]);
         }
     }
 }
@@ -177,17 +176,17 @@ void write_sums(uvec3 worker) {
     vec4 magnitudes;
     UNROLLED(i, 4) magnitudes[i] = row_magnitude(column + i);
     UNROLLED(m, EACH_M) {
-        barrier();
+        if (m > 0) barrier();
         UNROLLED(n, EACH_N) {
             uint at = (worker.z * ROWS + worker.x * MATRIX_M) * Y_PITCH + (worker.y * EACH_N + n) * MATRIX_N / 4;
-            coopMatStore(sums[m][n], block, at, Y_PITCH, gl_CooperativeMatrixLayoutRowMajor);
+            coopMatStore(sums[m][n], block, at, Y_PITCH, gl_CooperativeMatrixLayoutColumnMajor);
         }
         barrier();
         for (uint i = gl_LocalInvocationID.x / QUADS; i < ROWS && column < job.n; i += THREADS / QUADS) {
             uvec4 sum = block[i * Y_PITCH + quad];
             UNROLLED(slice, WORKERS_K - 1) sum = add_sums(sum, block[((slice + 1) * ROWS + i) * Y_PITCH + quad]);
-            uint row = row_of((i / MATRIX_M * EACH_M + m) * MATRIX_M + i % MATRIX_M);
-            y_chunks[(row * job.n + column) / 4] = unscale(sum, row, magnitudes);
+            uint row = (i / MATRIX_M * EACH_M + m) * MATRIX_M + i % MATRIX_M;
+            y_chunks[(row_of(row) * job.n + column) / 4] = unscale(sum, row, magnitudes);
         }
     }
 }
@@ -196,21 +195,23 @@ void main() {
     uvec3 worker = uvec3(gl_SubgroupID % WORKERS_M, gl_SubgroupID / WORKERS_M % WORKERS_N,
                          gl_SubgroupID / (WORKERS_M * WORKERS_N) % WORKERS_K);
     UNROLLED(m, EACH_M) UNROLLED(n, EACH_N) sums[m][n] = YMatrix(0);
-    UNROLLED(load, X_LOADS) x_starts[load] = row_of(x_row(load)) * job.x_pitch + item(load) % CHUNKS;
+    UNROLLED(load, X_LOADS) x_starts[load] = row_of(x_row(load)) * job.x_pitch + x_item(load) % CHUNKS;
+    // A row of X ends with its magnitude.
+    for (uint m = gl_LocalInvocationID.x; m < BLOCK_M; m += THREADS) {
+        x_magnitudes[m] = uintBitsToFloat(x_words[4 * (row_of(m) + 1) * job.x_pitch - 1]);
+    }
     // Both are powers of two, so subtracting exponents divides exactly.
     UNROLLED(load, W_LOADS) {
         w_factors[load] = uintBitsToFloat(floatBitsToUint(F16_TOP) + floatBitsToUint(1.0) - floatBitsToUint(row_magnitude(w_row(load))));
     }
 
     request(0);
-    uint stage = 0;
     [[dont_unroll]] for (uint index = 0; index < job.groups; index += DEPTH) {
-        share(stage);
+        share();
         request(index + DEPTH < job.groups ? index + DEPTH : index);
         barrier();
-        multiply(stage, worker);
-        if (STAGES == 1) barrier();
-        else stage = STAGE_CHUNKS - stage;
+        multiply(worker);
+        barrier();
     }
     write_sums(worker);
 }

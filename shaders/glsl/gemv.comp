@@ -10,7 +10,7 @@
 #include "sums.glsl"
 
 // X holds the coefficients of `add_trits`.
-layout(constant_id = 15) const bool COEFFICIENTS = false;
+layout(constant_id = 14) const bool COEFFICIENTS = false;
 
 const uint BLOCK_N = WORKERS_N * EACH_N;
 
@@ -38,7 +38,6 @@ void add_group(uint slot, uint index) {
 vec2 leading_digits(Group group, uint pair) {
     vec2 bytes = unpackHalf2x16(trit_bytes(group, pair) | BIAS_BITS) - (BIAS + 128);
     vec2 power = vec2(trit_power(group, pair) * (3.0 / 256));
-    if (STAGES == 2) return floor(fma(bytes, power, vec2(0.5)));
     // Adding 1.5 * 2^23 rounds to a whole number on the multiplier's own, faster, pipeline. Only the
     // byte 0 could tie, and the driver stores 1 for it.
     const vec2 ROUNDER = vec2(12582912);

@@ -13,7 +13,6 @@ layout(constant_id = 3) const uint WORKERS_K = 1;
 layout(constant_id = 4) const uint EACH_M = 1;
 layout(constant_id = 5) const uint EACH_N = 1;
 layout(constant_id = 6) const uint DEPTH = 1;
-layout(constant_id = 7) const uint STAGES = 1;
 
 layout(push_constant) uniform Job {
     uint m;            // rows of X and Y

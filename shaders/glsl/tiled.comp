@@ -31,7 +31,7 @@ void load_blocks(uint first_m, uint first_n, uint index) {
         }
     }
     UNROLLED(load, X_LOADS) {
-        uint i = (load * THREADS + gl_LocalInvocationID.x), m = min(first_m + i / CHUNKS, job.m - 1);
+        uint i = load * THREADS + gl_LocalInvocationID.x, m = min(first_m + i / CHUNKS, job.m - 1);
         if (BLOCK_M * CHUNKS % THREADS == 0 || i < BLOCK_M * CHUNKS) {
             x_block[i] = x_chunks[m * job.x_pitch + index * GROUP_CHUNKS + i % CHUNKS];
         }
@@ -47,8 +47,7 @@ void main() {
     [[dont_unroll]] for (uint index = 0; index < job.groups; index += DEPTH) {
         load_blocks(first_m, first_n, index);
         barrier();
-        [[dont_unroll]] for (uint first = 0; first < CHUNKS; first += STAGES) UNROLLED(i, STAGES) {
-            uint chunk = first + i;
+        UNROLLED(chunk, CHUNKS) {
             uvec4 w[EACH_N];
             UNROLLED(n, EACH_N) w[n] = w_block[chunk * BLOCK_N + n * WORKERS_N + own_n];
             UNROLLED(m, EACH_M) {

@@ -9,13 +9,13 @@ const uint INTEGER = 0, I8 = 1, F32 = 2, F16 = 3, BF16 = 4, LINEAR = 5, IQ4 = 6,
 const uint UNSCALED = 0, HALF = 1, SIGN = 2, POWER = 3, BLOCK = 4, BLOCK_AND_OFFSET = 5,
            BYTE_AND_MINIMUM = 6, TWO_BYTES = 7, TWO_NIBBLES_AND_MINIMA = 8;
 
-layout(constant_id = 8) const uint CODING = F16;
-layout(constant_id = 9) const uint SCALING = UNSCALED;
-layout(constant_id = 10) const uint LOW_BITS = 16;
-layout(constant_id = 11) const uint HIGH_BITS = 0;
-layout(constant_id = 12) const uint ZERO = 0;
-layout(constant_id = 13) const uint FINE_GROUPS = 0;
-layout(constant_id = 14) const uint COARSE_GROUPS = 0;
+layout(constant_id = 7) const uint CODING = F16;
+layout(constant_id = 8) const uint SCALING = UNSCALED;
+layout(constant_id = 9) const uint LOW_BITS = 16;
+layout(constant_id = 10) const uint HIGH_BITS = 0;
+layout(constant_id = 11) const uint ZERO = 0;
+layout(constant_id = 12) const uint FINE_GROUPS = 0;
+layout(constant_id = 13) const uint COARSE_GROUPS = 0;
 
 const bool HAS_OFFSET = SCALING == SIGN || SCALING == BLOCK_AND_OFFSET
     || SCALING == BYTE_AND_MINIMUM || SCALING == TWO_NIBBLES_AND_MINIMA;

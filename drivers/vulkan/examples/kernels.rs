@@ -1,7 +1,7 @@
 //! Times kernels by the device's clock, and checks each result. Each line of input is one case:
 //!
 //! ```text
-//! TYPE M K N BATCH [METHOD WORKERS_M WORKERS_N WORKERS_K EACH_M EACH_N DEPTH STAGES]
+//! TYPE M K N BATCH [METHOD WORKERS_M WORKERS_N WORKERS_K EACH_M EACH_N DEPTH MATRIX_ROWS]
 //! q4_k 512 5120 17408 1
 //! f16 1 5120 17408 32 gemv 1 32 8 1 1 2 1
 //! ```
@@ -108,7 +108,7 @@ fn parse(line: &str) -> Result<Case> {
             workers: [number(6)?, number(7)?, number(8)?],
             each: [number(9)?, number(10)?],
             depth: number(11)?,
-            stages: number(12)?,
+            matrix_rows: number(12)?,
         }),
     };
     let spec = WeightSpec::new(word(0)?.parse()?, number(3)?, number(2)?)?;

@@ -1,4 +1,4 @@
-//! An open device, ready for tasks. A lost one is replaced as a whole.
+//! An open device, ready for tasks.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -30,9 +30,6 @@ pub struct Engine {
     transfer: Transfer,
     pub rates: Mutex<Rates>,
 }
-
-/// What a [`DeviceCopy`](ork_driver_api::DeviceCopy) holds. It is made again on a new device.
-struct Copy(Mutex<Arc<Resident>>);
 
 impl Engine {
     pub fn open(config: &VulkanConfig, cache_dir: Option<&Path>) -> Result<Self, Decline> {
@@ -77,37 +74,30 @@ impl Engine {
         }
     }
 
-    pub fn prepare(
-        &self,
-        weight: &dyn WeightSource,
-        host: &Host,
-    ) -> Result<ork_driver_api::DeviceCopy, Fault> {
-        Ok(Box::new(Copy(Mutex::new(self.upload(weight, host)?))))
-    }
-
-    fn upload(&self, weight: &dyn WeightSource, host: &Host) -> Result<Arc<Resident>, Fault> {
+    /// Builds what a [`DeviceCopy`](ork_driver_api::DeviceCopy) holds.
+    pub fn upload(&self, weight: &dyn WeightSource, host: &Host) -> Result<Arc<Resident>, Fault> {
         let panels = self.panels(weight.spec()).map_err(|decline| Fault::Memory(decline.detail))?;
         Resident::upload(&self.lanes, weight, panels, host)
     }
 
-    fn resident(&self, task: &Task, host: &Host) -> Result<Arc<Resident>, Fault> {
-        let Some(Copy(slot)) = task.copy.and_then(|copy| copy.downcast_ref()) else {
-            return Err(Fault::Device("a task came without its copy of the weight".into()));
-        };
-        let mut resident = slot.lock().clone();
-        if !resident.is_on(&self.lanes.gpu) {
-            resident = self.upload(task.weight, host)?;
-            *slot.lock() = resident.clone();
-        }
-        Ok(resident)
+    fn resident<'a>(&self, task: &Task<'a>) -> Result<&'a Arc<Resident>, Fault> {
+        let copy = task.copy.and_then(|copy| copy.downcast_ref::<Arc<Resident>>());
+        copy.filter(|copy| copy.is_on(&self.lanes.gpu))
+            .ok_or_else(|| Fault::Memory("the weight has no copy on this device".into()))
     }
 
     pub fn run(&self, tasks: &mut [Task], tuning: Tuning, host: &Host) -> Result<(), Fault> {
         let rates = *self.rates.lock();
-        let mut cutter = Cutter { caps: self.caps(), rates, forced: tuning.tile, jobs: Vec::new() };
+        let mut cutter = Cutter {
+            caps: self.caps(),
+            rates,
+            forced: tuning.tile,
+            tasks: tasks.len(),
+            jobs: Vec::new(),
+        };
         for (index, task) in tasks.iter_mut().enumerate() {
             task.device_time = None;
-            cutter.add(index, task.op, task.shape.m, &self.resident(task, host)?);
+            cutter.add(index, task.op, task.shape.m, self.resident(task)?);
             if let Op::MatmulId { routes, .. } = task.op {
                 for row in (0..routes.ids.len()).filter(|&row| routes.ids[row] < 0) {
                     // SAFETY: the task is borrowed exclusively.

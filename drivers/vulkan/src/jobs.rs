@@ -92,6 +92,8 @@ pub struct Cutter<'a, 'c> {
     pub rates: Rates,
     /// A tile to use for every product.
     pub forced: Option<Tile>,
+    /// How many tasks the batch has.
+    pub tasks: usize,
     pub jobs: Vec<Job<'a>>,
 }
 
@@ -130,6 +132,7 @@ impl<'a> Cutter<'a, '_> {
         let layout = &weight.panels;
         let format = layout.format.against(x.layout().element);
         let (n, first_panel) = (layout.spec.n, expert * layout.per_expert());
+        let together = self.tasks * layout.spec.experts;
         // Even shares, so that no remainder is left to a slower kernel.
         let most_rows = (self.operand_bytes() / Form::F32.pitch(layout.spec.k)).clamp(1, MAX_ROWS);
         let shares = rows.len().div_ceil(most_rows);
@@ -139,7 +142,7 @@ impl<'a> Cutter<'a, '_> {
             let kernel = match self.forced {
                 Some(tile) => Kernel::new(self.caps, tile, format, m)
                     .expect("a forced tile must fit the device and M"),
-                None => tactics::product(self.caps, format, m, n),
+                None => tactics::product(self.caps, format, [m, n], together),
             };
             let source = Source::Activations {
                 x,

@@ -45,14 +45,14 @@ pub struct Tile {
     pub each: [usize; 2],
     /// Groups of 32 along K that are loaded at once.
     pub depth: usize,
-    /// Steps that shared memory holds: with two, one barrier a step is enough.
-    pub stages: usize,
+    /// The most rows of X in one cooperative matrix.
+    pub matrix_rows: usize,
 }
 
 impl fmt::Display for Tile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { workers: [m, n, k], each: [each_m, each_n], depth, stages, .. } = self;
-        write!(f, "{m}x{n}x{k} workers of {each_m}x{each_n}, depth {depth}, {stages} stages")
+        let Self { workers: [m, n, k], each: [each_m, each_n], depth, .. } = self;
+        write!(f, "{m}x{n}x{k} workers of {each_m}x{each_n}, depth {depth}")
     }
 }
 
@@ -71,7 +71,12 @@ impl Kernel {
     /// The kernel, if the device can run it on `m` rows.
     pub fn new(caps: &Caps, tile: Tile, format: Format, m: usize) -> Option<Self> {
         let (matrix, worker) = match tile.method {
-            Method::Coopmat => (matrix_for(caps, format)?, caps.subgroup),
+            Method::Coopmat => (
+                *matrices(caps, format)
+                    .iter()
+                    .find(|matrix| matrix.m <= m.min(tile.matrix_rows))?,
+                caps.subgroup,
+            ),
             _ => (Matrix { m: 1, n: 1, k: 1 }, 1),
         };
         let kernel = Self { tile, format, matrix, worker };
@@ -83,10 +88,9 @@ impl Kernel {
             _ => true,
         };
         (divides
-            && m >= matrix.m
             && Form::PADDING_CHUNKS.is_multiple_of(kernel.step_chunks())
             && kernel.invocations() <= caps.invocations
-            && 16 * kernel.shared_chunks() <= caps.shared_bytes)
+            && 16 * kernel.shared_chunks() + kernel.magnitude_bytes() <= caps.shared_bytes)
             .then_some(kernel)
     }
 
@@ -121,13 +125,18 @@ impl Kernel {
         self.tile.depth * GROUP * self.form().element_bytes() / 16
     }
 
+    /// Shared memory for the magnitudes of the rows of X.
+    fn magnitude_bytes(&self) -> usize {
+        if self.tile.method == Method::Coopmat { 4 * self.block()[0] } else { 0 }
+    }
+
     fn shared_chunks(&self) -> usize {
-        let Tile { method, workers, stages, .. } = self.tile;
+        let Tile { method, workers, .. } = self.tile;
         let [block_m, block_n] = self.block();
         match method {
             Method::Coopmat => {
                 let spread = if self.matrix.k * self.form().element_bytes() == 8 { 2 } else { 1 };
-                let operands = stages * (block_m + block_n) * (self.step_chunks() * spread + 1);
+                let operands = (block_m + block_n) * (self.step_chunks() * spread + 1);
                 operands.max(workers[0] * workers[2] * self.matrix.m * (block_n / 4 + 1))
             }
             Method::Tiled => (block_m + block_n) * self.step_chunks(),
@@ -153,7 +162,7 @@ impl Kernel {
             &[self.invocations()][..],
             &tile.workers,
             &tile.each,
-            &[tile.depth, tile.stages],
+            &[tile.depth],
             // weights.glsl
             &[format.coding as usize, format.scaling as usize, format.low_bits, format.high_bits],
             &[format.zero, format.fine_groups, format.coarse_groups],
@@ -167,7 +176,7 @@ impl Kernel {
     }
 }
 
-/// The device's cooperative matrices for this format, if it has any.
-pub fn matrix_for(caps: &Caps, format: Format) -> Option<Matrix> {
-    if format.is_integer() { caps.i8_matrix } else { caps.f16_matrix }
+/// The device's cooperative matrices for this format, largest first.
+pub fn matrices(caps: &Caps, format: Format) -> &[Matrix] {
+    if format.is_integer() { &caps.i8_matrices } else { &caps.f16_matrices }
 }

@@ -20,9 +20,8 @@ mod tactics;
 mod trial;
 mod weights;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use ork_driver_api::{
     Claim, Decline, Description, DeviceCopy, Driver, Facts, Fault, Host, Plan, Residency, SelfTest,
@@ -38,13 +37,9 @@ pub use crate::kernel::{Method, Tile};
 use crate::plan::Work;
 use crate::weights::Format;
 
-/// One Vulkan device.
+/// One Vulkan device. Once it is lost every call fails, and only opening it again brings it back.
 pub struct Vulkan {
-    config: VulkanConfig,
-    cache_dir: Option<PathBuf>,
-    engine: Mutex<Arc<Engine>>,
-    /// Whether the device has failed, so that the next self-test must open it afresh.
-    failed: AtomicBool,
+    engine: Arc<Engine>,
     tuning: Tuning,
 }
 
@@ -57,41 +52,19 @@ impl Vulkan {
             return Err(Decline::new("disabled", "vulkan.enabled is false"));
         }
         probe::check(config)?;
-        Ok(Self {
-            config: config.clone(),
-            cache_dir: cache_dir.map(Path::to_owned),
-            engine: Mutex::new(Arc::new(Engine::open(config, cache_dir)?)),
-            failed: AtomicBool::new(false),
-            tuning: Tuning::default(),
-        })
+        Ok(Self { engine: Arc::new(Engine::open(config, cache_dir)?), tuning: Tuning::default() })
     }
 
     /// For benchmarks and tests: the same device, running its tasks in another way.
     pub fn tuned(&self, tuning: Tuning) -> Self {
-        Self {
-            config: self.config.clone(),
-            cache_dir: self.cache_dir.clone(),
-            engine: Mutex::new(self.engine()),
-            failed: AtomicBool::new(false),
-            tuning,
-        }
+        Self { engine: self.engine.clone(), tuning }
     }
 
-    fn engine(&self) -> Arc<Engine> {
-        self.engine.lock().clone()
-    }
-
-    fn reopen(&self) -> Result<(), Decline> {
-        probe::check(&self.config)?;
-        let fresh = Arc::new(Engine::open(&self.config, self.cache_dir.as_deref())?);
-        // Closing a failed device can be slow, so it happens after the lock is released.
-        let _failed = std::mem::replace(&mut *self.engine.lock(), fresh);
-        Ok(())
-    }
-
-    fn note(&self, fault: &Fault) {
-        self.failed
-            .fetch_or(matches!(fault, Fault::Device(_) | Fault::Runaway(_)), Ordering::Relaxed);
+    /// For tests: the tiles that any kind of device would use for this work, if this one can run them.
+    pub fn tiles(&self, claim: Claim) -> Vec<Tile> {
+        let tiles =
+            |format: Format| tactics::all_tiles(self.engine.caps(), format.against(claim.input));
+        Format::of(claim.weight).map(tiles).unwrap_or_default()
     }
 }
 
@@ -101,7 +74,7 @@ impl Driver for Vulkan {
     }
 
     fn describe(&self) -> Description {
-        let engine = self.engine();
+        let engine = &self.engine;
         let caps = engine.caps();
         let mut facts = caps.facts();
         facts.append(&mut engine.rates.lock().facts());
@@ -129,13 +102,13 @@ impl Driver for Vulkan {
             );
             return Err(Decline::new("not-resident", detail));
         }
-        let engine = self.engine();
-        Ok(Work::of(&engine, shape)?.plan(&engine))
+        let engine = &self.engine;
+        Ok(Work::of(engine, shape)?.plan(engine))
     }
 
     fn explain(&self, shape: &Shape, _plan: &Plan) -> Facts {
-        let engine = self.engine();
-        Work::of(&engine, shape).map(|work| work.facts(&engine)).unwrap_or_default()
+        let engine = &self.engine;
+        Work::of(engine, shape).map(|work| work.facts(engine)).unwrap_or_default()
     }
 
     fn prepare(
@@ -144,22 +117,15 @@ impl Driver for Vulkan {
         _layout: u32,
         host: &Host,
     ) -> Result<DeviceCopy, Fault> {
-        self.engine().prepare(weight, host).inspect_err(|fault| self.note(fault))
+        Ok(Box::new(self.engine.upload(weight, host)?))
     }
 
     fn run(&self, tasks: &mut [Task], host: &Host) -> Result<(), Fault> {
-        self.engine().run(tasks, self.tuning, host).inspect_err(|fault| self.note(fault))
+        self.engine.run(tasks, self.tuning, host)
     }
 
     fn self_test(&self, thorough: bool, host: &Host) -> SelfTest {
-        if self.failed.load(Ordering::Relaxed)
-            && let Err(decline) = self.reopen()
-        {
-            return SelfTest { failure: Some(decline.detail), ..SelfTest::default() };
-        }
-        let report = selftest::run(&self.engine(), thorough, host);
-        self.failed.store(report.failure.is_some(), Ordering::Relaxed);
-        report
+        selftest::run(&self.engine, thorough, host)
     }
 }
 

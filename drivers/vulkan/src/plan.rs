@@ -31,7 +31,7 @@ impl Work {
         let (kernel, row_bytes, passed_over) = match shape.op {
             OpKind::GetRows => (tactics::rows(caps, panels.format), 4 * spec.k, None),
             _ => (
-                tactics::product(caps, format, m, spec.n),
+                tactics::product(caps, format, [m, spec.n], experts),
                 shape.input.bytes() * spec.k + 4 * spec.n,
                 tactics::passed_over(caps, format, m),
             ),

@@ -62,7 +62,7 @@ impl<'a> Trial<'a> {
             spec,
             rows: PlainWeight { spec: period, bytes: synthetic::weight(period, 1) },
         };
-        Ok(Self { engine, host, copy: engine.prepare(&weight, host)?, weight })
+        Ok(Self { engine, host, copy: Box::new(engine.upload(&weight, host)?), weight })
     }
 
     /// Multiplies `m` rows `runs` times. A wrong answer is a fault.

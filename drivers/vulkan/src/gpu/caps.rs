@@ -11,7 +11,7 @@ use crate::{Tier, VulkanConfig};
 pub const IMPORT_ALIGNMENT: usize = 4096;
 
 /// The features and limits that the driver may use.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Caps {
     pub name: String,
     pub kind: vk::PhysicalDeviceType,
@@ -24,10 +24,10 @@ pub struct Caps {
     /// The size of the largest heap of the device's own memory.
     pub heap_bytes: usize,
     pub integer_dot: bool,
-    /// The cooperative matrices that sum f16 in f32.
-    pub f16_matrix: Option<Matrix>,
-    /// The cooperative matrices that sum i8 in i32.
-    pub i8_matrix: Option<Matrix>,
+    /// The cooperative matrices that sum f16 in f32, largest first.
+    pub f16_matrices: Vec<Matrix>,
+    /// The cooperative matrices that sum i8 in i32, likewise.
+    pub i8_matrices: Vec<Matrix>,
     pub subgroup: usize,
     /// Cores that run workgroups, where the device says.
     pub cores: Option<usize>,
@@ -35,7 +35,7 @@ pub struct Caps {
     pub imports: bool,
 }
 
-/// The shape of a cooperative matrix product.
+/// A cooperative matrix product: `m` rows of X against `n` rows of the weight.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Matrix {
     pub m: usize,
@@ -131,8 +131,8 @@ impl Caps {
             max_allocations: limits.max_memory_allocation_count as usize,
             heap_bytes: limit(heaps.map(|heap| heap.size).max().unwrap_or(0), u64::MAX),
             integer_dot: features13.shader_integer_dot_product == vk::TRUE,
-            f16_matrix: largest_matrix(&shapes, Type::FLOAT16, Type::FLOAT32),
-            i8_matrix: largest_matrix(&shapes, Type::SINT8, Type::SINT32),
+            f16_matrices: usable_matrices(&shapes, Type::FLOAT16, Type::FLOAT32),
+            i8_matrices: usable_matrices(&shapes, Type::SINT8, Type::SINT32),
             subgroup: subgroups.subgroup_size as usize,
             cores: Some(cores.shader_sm_count as usize).filter(|&cores| cores > 0),
             imports: (1..=IMPORT_ALIGNMENT as u64)
@@ -149,7 +149,7 @@ impl Caps {
     }
 
     pub fn has_matrices(&self) -> bool {
-        self.f16_matrix.or(self.i8_matrix).is_some()
+        !(self.f16_matrices.is_empty() && self.i8_matrices.is_empty())
     }
 
     /// The highest tier whose features are in use.
@@ -163,8 +163,9 @@ impl Caps {
 
     pub fn facts(&self) -> Facts {
         let (major, minor) = (vk::api_version_major, vk::api_version_minor);
-        let shape = |matrix: Option<Matrix>| {
-            matrix.map_or("none".into(), |Matrix { m, n, k }| format!("{m}x{k}x{n}"))
+        let shapes = |matrices: &[Matrix]| {
+            Vec::from_iter(matrices.iter().map(|Matrix { m, n, k }| format!("{m}x{k}x{n}")))
+                .join(" ")
         };
         crate::facts([
             ("vulkan", format!("{}.{}", major(self.version), minor(self.version))),
@@ -174,8 +175,8 @@ impl Caps {
             ("shared_memory_bytes", self.shared_bytes.to_string()),
             ("max_buffer_bytes", self.max_buffer.to_string()),
             ("integer_dot", self.integer_dot.to_string()),
-            ("f16_matrix", shape(self.f16_matrix)),
-            ("i8_matrix", shape(self.i8_matrix)),
+            ("f16_matrices", shapes(&self.f16_matrices)),
+            ("i8_matrices", shapes(&self.i8_matrices)),
         ])
     }
 }
@@ -184,17 +185,19 @@ pub fn name_of(properties: &vk::PhysicalDeviceProperties) -> String {
     properties.device_name_as_c_str().unwrap_or_default().to_string_lossy().into_owned()
 }
 
-/// Of the shapes that the shader's blocks can be cut into, the one that does most at once.
-fn largest_matrix(
+/// The shapes that the shader's blocks can be cut into, largest first.
+fn usable_matrices(
     shapes: &[vk::CooperativeMatrixPropertiesKHR],
     operand: vk::ComponentTypeKHR,
     sum: vk::ComponentTypeKHR,
-) -> Option<Matrix> {
-    shapes
+) -> Vec<Matrix> {
+    let mut usable: Vec<Matrix> = shapes
         .iter()
         .filter(|s| [s.a_type, s.b_type, s.c_type, s.result_type] == [operand, operand, sum, sum])
         .filter(|s| s.scope == vk::ScopeKHR::SUBGROUP && s.saturating_accumulation == vk::FALSE)
-        .map(|s| Matrix { m: s.m_size as usize, n: s.n_size as usize, k: s.k_size as usize })
+        .map(|s| Matrix { m: s.n_size as usize, n: s.m_size as usize, k: s.k_size as usize })
         .filter(|&Matrix { m, n, k }| matches!((m, n, k), (8 | 16, 8 | 16, 8 | 16 | 32)))
-        .max_by_key(|&Matrix { m, n, k }| m * n * k)
+        .collect();
+    usable.sort_by_key(|&Matrix { m, n, k }| std::cmp::Reverse(m * n * k));
+    usable
 }

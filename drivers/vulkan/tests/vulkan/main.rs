@@ -1,6 +1,8 @@
 //! The driver on whatever Vulkan device the machine has.
 
 mod conformance;
+mod limits;
+mod numbers;
 
 use std::io::Write;
 
@@ -8,9 +10,12 @@ use ork_vulkan::{Tier, Vulkan, VulkanConfig};
 
 /// The device, or `None` after saying why the test is skipped.
 fn open(config: VulkanConfig) -> Option<Vulkan> {
-    // Software devices compile shaders while a job runs, which is slow on a loaded machine.
-    let patient = VulkanConfig { timeout_ms: 300_000, probe_timeout_ms: 300_000, ..config };
-    Vulkan::open(&patient, None).inspect_err(|decline| skip(&decline.detail)).ok()
+    Vulkan::open(&patient(config), None).inspect_err(|decline| skip(&decline.detail)).ok()
+}
+
+/// Software devices compile shaders while a job runs, which is slow on a loaded machine.
+fn patient(config: VulkanConfig) -> VulkanConfig {
+    VulkanConfig { timeout_ms: 300_000, probe_timeout_ms: 300_000, ..config }
 }
 
 /// The device with exactly this tier's features.

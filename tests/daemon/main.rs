@@ -22,3 +22,4 @@ mod sharing;
 mod support;
 mod turns;
 mod usage;
+mod vulkan;

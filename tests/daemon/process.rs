@@ -61,7 +61,7 @@ impl Home {
         self.start_with(command)
     }
 
-    fn start_with(&self, mut command: Command) -> Process {
+    pub fn start_with(&self, mut command: Command) -> Process {
         let log = fs::File::create(self.0.path().join("log")).unwrap();
         let process = Process::spawn(command.stderr(log));
         eventually("the daemon listens", || self.log().contains("listening on"));

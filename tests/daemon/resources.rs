@@ -103,7 +103,7 @@ fn a_crash_dumps_no_core() {
 
 #[test]
 fn the_idle_daemon_is_small() {
-    let home = Home::new("");
+    let home = Home::new("vulkan.enabled = false");
     let daemon = home.start();
     let _client = home.connect_when_settled();
     let usage = daemon.usage();

@@ -1,0 +1,211 @@
+//! Vulkan that is missing, broken, only in software, or lost in the middle of the work.
+
+use std::ffi::OsString;
+use std::process::Command;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{env, fs};
+
+use ork_client::{Backend, BackendStatus, Client, Options, WeightType};
+use ork_daemon::Devices;
+use ork_driver_api::{
+    Claim, Decline, Description, DeviceCopy, Driver, Fault, Host, Plan, Residency, SelfTest, Shape,
+    Task, WeightSource,
+};
+use ork_vulkan::{Vulkan, VulkanConfig};
+use tempfile::TempDir;
+
+use crate::process::Home;
+use crate::support::{Known, backend_status, connect, daemon_on, eventually, skip};
+
+/// A folder with `fixtures/faulty_vulkan.rs` in it, as `libvulkan.so.1`.
+fn faulty_loader() -> TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    let mut rustc = Command::new("rustc");
+    rustc.args([
+        "--edition=2024",
+        "--crate-type=cdylib",
+        "-Dwarnings",
+        "tests/daemon/fixtures/faulty_vulkan.rs",
+    ]);
+    if let Ok(target) = env::var("CARGO_BUILD_TARGET") {
+        let linker = format!("CARGO_TARGET_{}_LINKER", target.to_uppercase().replace('-', "_"));
+        rustc.args(["--target", &target]).args(env::var(linker).map(|cc| format!("-Clinker={cc}")));
+    }
+    assert!(rustc.arg("-o").arg(folder.path().join("libvulkan.so.1")).status().unwrap().success());
+    folder
+}
+
+/// The library search path with `folder` first.
+fn libraries(folder: &TempDir) -> OsString {
+    let others = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+    env::join_paths([folder.path().into()].into_iter().chain(env::split_paths(&others))).unwrap()
+}
+
+/// Whether there is a software device. If not, says that the test is skipped.
+fn has_llvmpipe() -> bool {
+    let Err(why) = Vulkan::open(&llvmpipe(), None) else { return true };
+    skip(&why.detail);
+    false
+}
+
+const LLVMPIPE: &str = "device = 'llvmpipe'\ntimeout_ms = 60000\nprobe_timeout_ms = 60000";
+
+fn llvmpipe() -> VulkanConfig {
+    toml::from_str(LLVMPIPE).unwrap()
+}
+
+fn once(client: &Client, state: &str) -> BackendStatus {
+    eventually(&format!("Vulkan is {state}"), || {
+        backend_status(client, Backend::Vulkan).state == state
+    });
+    backend_status(client, Backend::Vulkan)
+}
+
+#[track_caller]
+fn serves_on_the_cpu(config: &str, environment: &[(&str, OsString)], clause: &str, reason: &str) {
+    let home = Home::new(config);
+    let mut command = home.command();
+    command.envs(environment.to_vec());
+    let _daemon = home.start_with(command);
+    let client = home.connect();
+    let given = once(&client, "unavailable").reason.unwrap();
+    assert!(given.contains(reason), "{given}");
+    let known = Known::load(&client, WeightType::Q4_K, 40, 256, 1);
+    let report = known.check(17, Options::default());
+    assert_eq!(report.backend, Backend::Cpu);
+    assert!(
+        report.declined.iter().any(|d| d.backend == Backend::Vulkan && d.clause == clause),
+        "{report:?}"
+    );
+    let named = known.weight.matmul_with(&[0f32; 256], Options::default().backend(Backend::Vulkan));
+    assert!(named.err().unwrap().to_string().contains(reason));
+}
+
+#[test]
+fn without_a_loader_the_cpu_serves() {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("libvulkan.so.1"), "").unwrap();
+    serves_on_the_cpu(
+        "",
+        &[("LD_LIBRARY_PATH", libraries(&folder))],
+        "no-loader",
+        "install libvulkan1",
+    );
+    serves_on_the_cpu("vulkan.enabled = false", &[], "disabled", "vulkan.enabled is false");
+}
+
+#[test]
+fn a_driver_that_crashes_or_hangs_does_not_take_the_daemon_down() {
+    let loader = faulty_loader();
+    let faulty = |fault: &str| [("LD_LIBRARY_PATH", libraries(&loader)), ("FAULT", fault.into())];
+    serves_on_the_cpu("", &faulty("crash"), "driver-crashed", "SIGABRT");
+    serves_on_the_cpu(
+        "vulkan.probe_timeout_ms = 200",
+        &faulty("hang"),
+        "driver-hung",
+        "within 200ms",
+    );
+}
+
+#[test]
+fn a_software_device_serves_only_requests_that_name_it() {
+    if !has_llvmpipe() {
+        return;
+    }
+    let home = Home::new(&format!("[vulkan]\n{LLVMPIPE}"));
+    let _daemon = home.start();
+    let client = home.connect();
+    once(&client, "ready");
+    let known = Known::load(&client, WeightType::Q4_K, 40, 256, 1);
+    let named = known.check(1, Options::default().backend(Backend::Vulkan));
+    assert_eq!((named.backend, &*named.tactic), (Backend::Vulkan, "gemv"));
+    assert!(named.device_seconds.unwrap() > 0.0);
+    let unnamed = known.check(17, Options::default());
+    assert_eq!(unnamed.backend, Backend::Cpu);
+    assert!(unnamed.declined.iter().any(|declined| declined.clause == "software-device"));
+
+    let config = "vulkan.device = 'no such'";
+    serves_on_the_cpu(config, &[], "no-device", "does not match vulkan.device");
+}
+
+/// The real driver, posing as the fastest so that the router picks it unasked.
+struct Favoured(Vulkan);
+
+impl Driver for Favoured {
+    fn backend(&self) -> Backend {
+        Backend::Vulkan
+    }
+
+    fn describe(&self) -> Description {
+        Description { only_by_name: None, ..self.0.describe() }
+    }
+
+    fn claims(&self, claim: Claim) -> bool {
+        self.0.claims(claim)
+    }
+
+    fn plan(&self, shape: &Shape, residency: Residency) -> Result<Plan, Decline> {
+        Ok(Plan { cost: Duration::ZERO, ..self.0.plan(shape, residency)? })
+    }
+
+    fn prepare(
+        &self,
+        weight: &dyn WeightSource,
+        layout: u32,
+        host: &Host,
+    ) -> Result<DeviceCopy, Fault> {
+        self.0.prepare(weight, layout, host)
+    }
+
+    fn run(&self, tasks: &mut [Task], host: &Host) -> Result<(), Fault> {
+        self.0.run(tasks, host)
+    }
+
+    fn self_test(&self, thorough: bool, host: &Host) -> SelfTest {
+        self.0.self_test(thorough, host)
+    }
+}
+
+#[test]
+fn a_device_lost_on_the_second_fence_falls_back_and_returns() {
+    // A library path only counts when a process starts, so the test runs itself again.
+    if let Some(trigger) = env::var_os("TRIGGER").filter(|_| env::var_os("REAL_LOADER").is_some()) {
+        return lose_the_device(trigger);
+    }
+    if !has_llvmpipe() {
+        return;
+    }
+    let maps = fs::read_to_string("/proc/self/maps").unwrap();
+    let real = maps.split_whitespace().find(|word| word.contains("/libvulkan.so")).unwrap();
+    let loader = faulty_loader();
+    for fault in ["lose", "stall"] {
+        let output = Command::new(env::current_exe().unwrap())
+            .args(["--exact", "vulkan::a_device_lost_on_the_second_fence_falls_back_and_returns"])
+            .env("LD_LIBRARY_PATH", libraries(&loader))
+            .envs([("FAULT", fault), ("REAL_LOADER", real)])
+            .env("TRIGGER", loader.path().join("trigger"))
+            .output()
+            .unwrap();
+        let text = String::from_utf8_lossy(&output.stdout);
+        assert!(output.status.success() && text.contains("1 passed"), "{fault}: {text}");
+    }
+}
+
+fn lose_the_device(trigger: OsString) {
+    let open = || Ok(Arc::new(Favoured(Vulkan::open(&llvmpipe(), None)?)) as Arc<dyn Driver>);
+    let daemon = daemon_on(Devices::none().with(Backend::Vulkan, open), "");
+    let client = connect(&daemon);
+    once(&client, "ready");
+    let known = Known::load(&client, WeightType::F16, 40, 256, 1);
+    let served_by = || known.check(17, Options::default()).backend;
+    eventually("Vulkan has its copy", || served_by() == Backend::Vulkan);
+
+    fs::write(trigger, "").unwrap();
+    assert_eq!([served_by(), served_by()], [Backend::Vulkan, Backend::Cpu]);
+    let status = backend_status(&client, Backend::Vulkan);
+    let cause = if env::var("FAULT").unwrap() == "lose" { "DEVICE_LOST" } else { "did not finish" };
+    assert!(status.last_fault.unwrap().contains(cause));
+    assert_eq!(status.fallbacks, 1);
+    eventually("Vulkan is back", || served_by() == Backend::Vulkan);
+}

@@ -1,4 +1,7 @@
 //! The CPU driver, which can run everything and holds the master copy of every weight.
+//!
+//! A call goes from `run` (convert X, cut jobs) through `product` (the blocked loop) to `kernels`,
+//! which are written once over `formats` (the weight types) and `simd` (the instruction sets).
 
 #[macro_use]
 mod macros;
@@ -35,6 +38,8 @@ use crate::tactic::{Form, spread};
 pub use crate::weight::{PackedWeight, Packer};
 
 /// The CPU and its one pool of threads.
+///
+/// A thread that runs tasks needs 512 KiB of stack, where weights are decoded.
 pub struct Cpu {
     pool: Pool,
     kernels: Kernels,

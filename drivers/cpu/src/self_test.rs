@@ -3,7 +3,9 @@
 use std::hint::black_box;
 use std::time::Instant;
 
-use ork_driver_api::{Fault, Inline, Input, Output, SelfTest, SelfTestStep, Shape, Workers};
+use ork_driver_api::{
+    Fault, Inline, Input, Output, SelfTest, SelfTestStep, Shape, WeightSource, Workers,
+};
 use ork_tensor::{ElementType, OpKind, Precision, WeightSpec, WeightType, reference, synthetic};
 
 use crate::activations::Activations;
@@ -64,6 +66,7 @@ impl Cpu {
         for (m, precision) in [
             (PROMPT_ROWS, Precision::Auto),
             (PROMPT_ROWS, Precision::High),
+            (4, Precision::Auto),
             (1, Precision::Auto),
             (1, Precision::High),
         ] {
@@ -101,7 +104,7 @@ impl Cpu {
 
     /// Computes a product, and records its rate.
     fn time(&self, weight: &PackedWeight, form: Form, x: Input, y: Output) -> Result<(), Fault> {
-        let (ty, m) = (ork_driver_api::WeightSource::spec(weight).ty, x.layout().rows);
+        let (ty, m) = (weight.spec().ty, x.layout().rows);
         self.scratch.with(m * form.stride(K), |scratch| {
             let x = Activations::convert(&x, 0..m, form, &self.kernels, &Inline, scratch);
             let product = Product::new(&x, (weight, 0), &y, Rows::All(0..m), &self.kernels);

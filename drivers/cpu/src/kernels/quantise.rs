@@ -6,10 +6,12 @@ use crate::simd::{Kernel, ROUNDER, Simd};
 pub const GROUP: usize = 32;
 
 /// 32 activations, with the sums that spare the kernels from centring the weights' codes.
+///
+/// The halves lie apart, or Arm would load both at once and run out of registers.
 #[repr(C)]
 pub struct Group {
-    /// From -127 to 127.
-    pub codes: [i8; GROUP],
+    /// Codes run from -127 to 127.
+    first_codes: [i8; 16],
     /// Not a number, if any of the activations is not finite.
     pub scale: f32,
     /// The scale times the sum of the codes.
@@ -18,14 +20,16 @@ pub struct Group {
     bias: i32,
     /// The same for the first 16.
     first_bias: i32,
+    second_codes: [i8; 16],
 }
 
 impl Group {
     /// The 16 codes of one half.
     #[inline(always)]
     pub fn words<S: Simd>(&self, s: S, half: usize) -> S::Words {
-        // SAFETY: the slice has 16 bytes, and kernels use the result while they borrow the group.
-        unsafe { s.load_words(self.codes[16 * half..][..16].as_ptr().cast()) }
+        let codes = if half == 0 { &self.first_codes } else { &self.second_codes };
+        // SAFETY: they are 16 bytes, and kernels use the result while they borrow the group.
+        unsafe { s.load_words(codes.as_ptr().cast()) }
     }
 
     /// `-zero` times the sum of the codes, or of one half of them. `zero` is 0 or a power of two.
@@ -96,9 +100,11 @@ fn quantise<S: Simd>(s: S, values: &mut [S::Vector; GROUP], out: &mut Group) {
     let mut sums = [s.splat(0); 2];
     for v in 0..vectors {
         let codes = s.sub(s.fma(rounder, values[v], inverse), rounder);
-        // SAFETY: the vectors' lanes add up to the group's 32 bytes.
-        unsafe { s.store_u8(out.codes[v * S::LANES..].as_mut_ptr().cast(), codes) };
-        sums[2 * v / vectors] = s.add(sums[2 * v / vectors], codes);
+        let half = 2 * v / vectors;
+        let to = if half == 0 { &mut out.first_codes } else { &mut out.second_codes };
+        // SAFETY: a half is a whole number of vectors.
+        unsafe { s.store_u8(to[v * S::LANES % 16..].as_mut_ptr().cast(), codes) };
+        sums[half] = s.add(sums[half], codes);
         values[v] = s.fma(values[v], s.to_float(codes), s.splat_float(-scale));
     }
     let (first, all) = (s.sum_of_lanes(sums[0]), s.sum_of_lanes(s.add(sums[0], sums[1])));

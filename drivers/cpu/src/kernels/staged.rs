@@ -214,7 +214,11 @@ impl<const HALVES: bool, const OFFSETS: bool> Multiply<HALVES, OFFSETS> {
         unsafe {
             unroll!(i in 4 => for r in 0..ROWS {
                 for v in 0..vectors {
-                    let w = s.load(slot.quad(4 * half + i, v));
+                    // With a second scale to hold, there are no registers to load four at once.
+                    let w = match HALVES {
+                        true => s.load(slot.quad(4 * half + i, v)),
+                        false => s.load_nth(slot.start, (4 * half + i) * vectors + v),
+                    };
                     dots[r][v] = s.dot(dots[r][v], w, x[r].words(s, half), i);
                 }
             });

@@ -90,6 +90,13 @@ pub trait Simd: Copy {
     /// Stores each lane's low byte.
     unsafe fn store_u8(self, to: *mut u8, a: Self::Vector);
 
+    /// Vector `i` of an array that is read in whole fours, which Arm loads with one instruction.
+    #[inline(always)]
+    unsafe fn load_nth(self, array: *const u8, i: usize) -> Self::Vector {
+        // SAFETY: the caller vouches for the memory.
+        unsafe { self.load(array.add(i * 4 * Self::LANES)) }
+    }
+
     fn splat(self, value: i32) -> Self::Vector;
     fn and(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn or(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;

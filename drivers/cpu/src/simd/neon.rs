@@ -77,6 +77,8 @@ impl<const DOTPROD: bool> Simd for Neon<DOTPROD> {
 
     accesses! {
         fn load(from: *const u8) -> V = from.cast::<V>().read_unaligned();
+        fn load_nth(array: *const u8, i: usize) -> V =
+            cast::<_, [V; 4]>(vld1q_u8_x4(array.add(64 * (i / 4))))[i % 4];
         fn load_u8(from: *const u8) -> V = {
             let bytes = vcreate_u8(from.cast::<u32>().read_unaligned().into());
             cast(vmovl_u16(vget_low_u16(vmovl_u8(bytes))))

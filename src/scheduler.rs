@@ -20,6 +20,9 @@ const CREDIT: Duration = Duration::from_millis(6);
 /// How long a turn is kept for a holder that may be back. A token is some 150 short calls, and
 /// without this each of them would wait for a slice of someone else's prompt.
 const GRACE: Duration = Duration::from_micros(300);
+/// How long a session waits before its debt to its user's other sessions is forgiven. In a long
+/// queue, one slice that the kernel interrupted would otherwise cost a batch session minutes.
+const OVERDUE: Duration = Duration::from_secs(1);
 
 /// Nanoseconds, changed only under the lane's lock.
 #[derive(Debug, Default)]
@@ -72,6 +75,16 @@ impl Share {
         }
     }
 
+    /// Sets its clock back to a newcomer's. Its user's clock stays, so no other user pays.
+    fn forgive(&self, lane: usize) {
+        let newcomer = self.user.session_floors[lane].get().saturating_sub(CREDIT);
+        self.clocks[lane].set(self.clocks[lane].get().min(newcomer));
+    }
+
+    fn is_quick(&self, lane: usize) -> bool {
+        self.last_slices[lane].get() < GRACE
+    }
+
     fn is_ahead_of(&self, other: &Self, lane: usize) -> bool {
         if Arc::ptr_eq(&self.user, &other.user) {
             self.clocks[lane].get() > other.clocks[lane].get() + QUANTUM
@@ -93,6 +106,8 @@ struct Queue {
     since: Instant,
     /// The holder has finished, and the turn is being kept for it.
     in_grace: bool,
+    /// The holder has been given the turn, and its thread has not woken yet.
+    is_waking: bool,
     /// In order of arrival. Empty whenever there is no holder.
     waiting: Vec<Arc<Share>>,
     /// Where the clocks of busy users stand.
@@ -113,6 +128,7 @@ impl Turnstile {
             holder: None,
             since,
             in_grace: false,
+            is_waking: false,
             waiting: Vec::new(),
             floor,
         }))
@@ -128,12 +144,8 @@ impl Turnstile {
         let (lane, user) = (queue.lane, &share.user);
         user.clocks[lane].advance_to(queue.floor.saturating_sub(CREDIT));
         share.clocks[lane].advance_to(user.session_floors[lane].get().saturating_sub(CREDIT));
-        let must_wait = queue.holder.is_some();
-        queue.waiting.push(Arc::clone(share));
-        if !must_wait {
-            queue.since = Instant::now();
-            queue.hand_over();
-        }
+        queue.join(share);
+        let must_wait = !queue.is_held_by(share);
         wait_for_turn(&mut queue, share);
         (Turn { turnstile: self, share }, must_wait)
     }
@@ -173,10 +185,7 @@ impl Drop for Turn<'_> {
     fn drop(&mut self) {
         let mut queue = self.turnstile.0.lock();
         queue.charge_holder();
-        let lane = queue.lane;
-        let is_quick = |share: &Share| share.last_slices[lane].get() < GRACE;
-        let next = queue.next().map(|next| &queue.waiting[next]);
-        if next.is_some_and(|next| !is_quick(next) && !self.share.is_ahead_of(next, lane)) {
+        if queue.deserves_grace(self.share) {
             queue.in_grace = true;
         } else {
             queue.hand_over();
@@ -189,11 +198,35 @@ impl Queue {
         self.holder.as_ref().is_some_and(|holder| Arc::ptr_eq(holder, share))
     }
 
+    /// A quick session may slip in, within its share, before a holder that is still waking.
+    /// Otherwise the device would idle through a wake-up for every short call of a busy queue.
+    fn join(&mut self, share: &Arc<Share>) {
+        let may_slip_in = self.is_waking && share.is_quick(self.lane);
+        let sleeper =
+            self.holder.take_if(|holder| may_slip_in && !share.is_ahead_of(holder, self.lane));
+        // It has been woken, so it can be the one to watch for the end of a grace.
+        self.waiting.splice(..0, sleeper);
+        match self.holder {
+            None => self.holder = Some(Arc::clone(share)),
+            Some(_) => self.waiting.push(Arc::clone(share)),
+        }
+    }
+
     /// The waiter with the slowest clocks.
     fn next(&self) -> Option<usize> {
         let clocks =
             |share: &Share| (share.user.clocks[self.lane].get(), share.clocks[self.lane].get());
         (0..self.waiting.len()).min_by_key(|&index| clocks(&self.waiting[index]))
+    }
+
+    /// Whether a holder that has finished keeps its turn. It makes way for a quick waiter, which
+    /// costs it little, unless that one has already had more than its share.
+    fn deserves_grace(&self, holder: &Share) -> bool {
+        self.next().map(|next| &self.waiting[next]).is_some_and(|next| {
+            let is_quick = next.is_quick(self.lane);
+            next.is_ahead_of(holder, self.lane)
+                || !(is_quick || holder.is_ahead_of(next, self.lane))
+        })
     }
 
     fn charge_holder(&mut self) {
@@ -213,7 +246,7 @@ impl Queue {
     }
 
     fn hand_over(&mut self) {
-        self.in_grace = false;
+        (self.in_grace, self.is_waking) = (false, true);
         self.holder = self.next().map(|next| self.waiting.remove(next));
         for share in self.holder.iter().chain(self.waiting.first()) {
             share.granted.notify_one();
@@ -223,16 +256,23 @@ impl Queue {
 
 /// The longest waiter also watches for the end of a grace, so that a holder need wake nobody.
 fn wait_for_turn(queue: &mut MutexGuard<Queue>, share: &Arc<Share>) {
+    let mut overdue_at = None;
     while !queue.is_held_by(share) {
+        let now = Instant::now();
+        if now >= *overdue_at.get_or_insert(now + OVERDUE) {
+            share.forgive(queue.lane);
+        }
         if queue.in_grace && queue.since.elapsed() > GRACE {
             queue.charge_holder();
             queue.hand_over();
         } else if Arc::ptr_eq(&queue.waiting[0], share) {
             share.granted.wait_for(queue, 2 * GRACE);
         } else {
-            share.granted.wait(queue);
+            share.granted.wait_for(queue, OVERDUE);
         }
     }
+    // The time that it took to wake is not its own, and would make a quick session look slow.
+    (queue.since, queue.is_waking) = (Instant::now(), false);
 }
 
 #[cfg(test)]
@@ -264,6 +304,53 @@ mod tests {
             slices([(0, normal), (1, normal), (1, normal), (1, normal)]),
             [600, 200, 200, 200]
         );
+    }
+
+    #[test]
+    fn a_quick_waiter_goes_next_unless_it_has_had_more_than_its_share() {
+        let user = Arc::default();
+        let [holder, waiter] = [(); 2].map(|()| Share::new(Arc::clone(&user), Priority::Normal));
+        let mut queue = Turnstile::new(0).0.into_inner();
+        queue.waiting.push(Arc::clone(&waiter));
+        assert!(!queue.deserves_grace(&holder));
+        waiter.clocks[0].set(2 * QUANTUM);
+        assert!(queue.deserves_grace(&holder));
+
+        waiter.last_slices[0].set(QUANTUM);
+        holder.clocks[0].set(2 * QUANTUM);
+        assert!(queue.deserves_grace(&holder));
+        holder.clocks[0].set(4 * QUANTUM);
+        assert!(!queue.deserves_grace(&holder));
+    }
+
+    #[test]
+    fn a_quick_session_slips_in_before_a_waking_one_only_within_its_share() {
+        for (lead, is_waking, slips_in) in [(0, true, true), (2, true, false), (0, false, false)] {
+            let user = Arc::default();
+            let [first, second] = [(); 2].map(|()| Share::new(Arc::clone(&user), Priority::Normal));
+            second.clocks[0].set(lead * QUANTUM);
+            let mut queue = Turnstile::new(0).0.into_inner();
+            queue.join(&first);
+            queue.is_waking = is_waking;
+            queue.join(&second);
+            assert_eq!((queue.is_held_by(&second), queue.waiting.len()), (slips_in, 1));
+        }
+    }
+
+    #[test]
+    fn a_session_deep_in_debt_still_gets_a_turn() {
+        let (turnstile, user) = (Turnstile::new(0), Arc::default());
+        let [busy, debtor] = [(); 2].map(|()| Share::new(Arc::clone(&user), Priority::Normal));
+        debtor.clocks[0].set(Duration::from_secs(1 << 20));
+        std::thread::scope(|scope| {
+            let ((turn, _), start) = (turnstile.enter(&busy), Instant::now());
+            let debtor = scope.spawn(|| drop(turnstile.enter(&debtor)));
+            while !debtor.is_finished() {
+                assert!(start.elapsed() < 60 * OVERDUE);
+                std::thread::sleep(QUANTUM);
+                turn.checkpoint();
+            }
+        });
     }
 
     #[test]

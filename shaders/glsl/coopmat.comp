@@ -173,6 +173,7 @@ void multiply(uvec3 worker) {
 void write_sums(uvec3 worker) {
     const uint ROWS = WORKERS_M * MATRIX_M, QUADS = BLOCK_N / 4;
     uint quad = gl_LocalInvocationID.x % QUADS, column = gl_WorkGroupID.y * BLOCK_N + 4 * quad;
+    uint rows = column < job.n ? ROWS : 0;
     vec4 magnitudes;
     UNROLLED(i, 4) magnitudes[i] = row_magnitude(column + i);
     UNROLLED(m, EACH_M) {
@@ -182,12 +183,12 @@ void write_sums(uvec3 worker) {
             coopMatStore(sums[m][n], block, at, Y_PITCH, gl_CooperativeMatrixLayoutColumnMajor);
         }
         barrier();
-        for (uint i = gl_LocalInvocationID.x / QUADS; i < ROWS && column < job.n; i += THREADS / QUADS) {
+        LOOP(i, gl_LocalInvocationID.x / QUADS, rows) {
             uvec4 sum = block[i * Y_PITCH + quad];
             UNROLLED(slice, WORKERS_K - 1) sum = add_sums(sum, block[((slice + 1) * ROWS + i) * Y_PITCH + quad]);
             uint row = (i / MATRIX_M * EACH_M + m) * MATRIX_M + i % MATRIX_M;
             y_chunks[(row_of(row) * job.n + column) / 4] = unscale(sum, row, magnitudes);
-        }
+        } NEXT(i, THREADS / QUADS, rows)
     }
 }
 
@@ -197,21 +198,21 @@ void main() {
     UNROLLED(m, EACH_M) UNROLLED(n, EACH_N) sums[m][n] = YMatrix(0);
     UNROLLED(load, X_LOADS) x_starts[load] = row_of(x_row(load)) * job.x_pitch + x_item(load) % CHUNKS;
     // A row of X ends with its magnitude.
-    for (uint m = gl_LocalInvocationID.x; m < BLOCK_M; m += THREADS) {
+    LOOP(m, gl_LocalInvocationID.x, BLOCK_M) {
         x_magnitudes[m] = uintBitsToFloat(x_words[4 * (row_of(m) + 1) * job.x_pitch - 1]);
-    }
+    } NEXT(m, THREADS, BLOCK_M)
     // Both are powers of two, so subtracting exponents divides exactly.
     UNROLLED(load, W_LOADS) {
         w_factors[load] = uintBitsToFloat(floatBitsToUint(F16_TOP) + floatBitsToUint(1.0) - floatBitsToUint(row_magnitude(w_row(load))));
     }
 
     request(0);
-    [[dont_unroll]] for (uint index = 0; index < job.groups; index += DEPTH) {
+    LOOP(index, 0, job.groups) {
         share();
         request(index + DEPTH < job.groups ? index + DEPTH : index);
         barrier();
         multiply(worker);
         barrier();
-    }
+    } NEXT(index, DEPTH, job.groups)
     write_sums(worker);
 }

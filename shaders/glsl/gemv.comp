@@ -75,7 +75,7 @@ void main() {
         UNROLLED(n, EACH_N) sums[m][n] = 0;
     }
 
-    [[dont_unroll]] for (uint index = slice * DEPTH; index < job.groups; index += WORKERS_K * DEPTH) {
+    LOOP(index, slice * DEPTH, job.groups) {
         UNROLLED(slot, DEPTH) UNROLLED(n, EACH_N) {
             groups[slot][n] = fetch(first_n + n * WORKERS_N + lane, index + slot);
         }
@@ -83,15 +83,15 @@ void main() {
             if (COEFFICIENTS) add_trits(slot, index + slot);
             else add_group(slot, index + slot);
         }
-    }
+    } NEXT(index, WORKERS_K * DEPTH, job.groups)
 
     UNROLLED(m, EACH_M) UNROLLED(n, EACH_N) {
         slices[(slice * EACH_M + m) * BLOCK_N + n * WORKERS_N + lane] = sums[m][n];
     }
     barrier();
-    for (uint i = gl_LocalInvocationID.x; i < EACH_M * BLOCK_N; i += gl_WorkGroupSize.x) {
+    LOOP(i, gl_LocalInvocationID.x, EACH_M * BLOCK_N) {
         uint sum = 0, m = first_m + i / BLOCK_N, n = first_n + i % BLOCK_N;
         UNROLLED(other, WORKERS_K) sum = add_sums(sum, slices[other * EACH_M * BLOCK_N + i]);
         if (m < job.m && n < job.n) y_words[m * job.n + n] = sum;
-    }
+    } NEXT(i, gl_WorkGroupSize.x, EACH_M * BLOCK_N)
 }

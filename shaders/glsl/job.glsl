@@ -4,6 +4,11 @@
 
 #define UNROLLED(index, count) [[unroll]] for (uint index = 0; index < (count); index++)
 
+// Loops that touch a buffer test at the end. lavapipe runs the rest of a loop's body after the last
+// invocation has left, and under GPU-assisted validation that follows a null pointer.
+#define LOOP(index, first, end) { uint index = (first); if (index < (end)) [[dont_unroll]] do
+#define NEXT(index, step, end) while ((index += (step)) < (end)); }
+
 layout(local_size_x_id = 0) in;
 
 // The driver's `Tile`: workers along each axis, and what each of them takes.

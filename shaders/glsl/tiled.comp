@@ -44,7 +44,7 @@ void main() {
     uint sums[EACH_M][EACH_N];
     UNROLLED(m, EACH_M) UNROLLED(n, EACH_N) sums[m][n] = 0;
 
-    [[dont_unroll]] for (uint index = 0; index < job.groups; index += DEPTH) {
+    LOOP(index, 0, job.groups) {
         load_blocks(first_m, first_n, index);
         barrier();
         UNROLLED(chunk, CHUNKS) {
@@ -56,7 +56,7 @@ void main() {
             }
         }
         barrier();
-    }
+    } NEXT(index, DEPTH, job.groups)
 
     UNROLLED(m, EACH_M) UNROLLED(n, EACH_N) {
         uint row = first_m + m * WORKERS_M + own_m, column = first_n + n * WORKERS_N + own_n;

@@ -64,6 +64,8 @@ impl Gpu {
             (device.get_device_queue(family, 0), memory)
         };
         let tick = properties.limits.timestamp_period.into();
+        // A software device compiles its shaders while the first job runs, on cores that may be busy.
+        let patience = if caps.is_software() { 10 } else { 1 };
         Ok(Arc::new(Self {
             caps,
             device,
@@ -73,7 +75,7 @@ impl Gpu {
             allocations: AtomicUsize::new(0),
             clock: u64::MAX.checked_shr(64 - clock_bits).map(|mask| (tick, mask)),
             cache_id: properties.pipeline_cache_uuid,
-            timeout: Duration::from_millis(config.timeout_ms),
+            timeout: Duration::from_millis(config.timeout_ms.saturating_mul(patience)),
             instance,
         }))
     }

@@ -137,9 +137,11 @@ impl<'a> Ladder<'a> {
                 Standing::Unproven,
                 allow,
                 |prober| {
-                    // K is two slices, so that each core has a chain if chains work.
-                    let used = prober.ask(format, [32, 1280, 12 * format.group()])?.cores;
-                    expect(used == cores, "the step did not reach every core")
+                    // Two slices give each core a chain, but their errors could cancel out.
+                    [1024, 1280].into_iter().try_for_each(|k| {
+                        let used = prober.ask(format, [32, k, 12 * format.group()])?.cores;
+                        expect(used == cores, "the step did not reach every core")
+                    })
                 },
             );
             if !has_passed {

@@ -173,7 +173,6 @@ void multiply(uvec3 worker) {
 void write_sums(uvec3 worker) {
     const uint ROWS = WORKERS_M * MATRIX_M, QUADS = BLOCK_N / 4;
     uint quad = gl_LocalInvocationID.x % QUADS, column = gl_WorkGroupID.y * BLOCK_N + 4 * quad;
-    uint rows = column < job.n ? ROWS : 0;
     vec4 magnitudes;
     UNROLLED(i, 4) magnitudes[i] = row_magnitude(column + i);
     UNROLLED(m, EACH_M) {
@@ -183,12 +182,15 @@ void write_sums(uvec3 worker) {
             coopMatStore(sums[m][n], block, at, Y_PITCH, gl_CooperativeMatrixLayoutColumnMajor);
         }
         barrier();
-        LOOP(i, gl_LocalInvocationID.x / QUADS, rows) {
+        // A real loop here would keep the outer one rolled, and the sums out of registers.
+        UNROLLED(turn, (ROWS * QUADS + THREADS - 1) / THREADS) {
+            uint i = (turn * THREADS + gl_LocalInvocationID.x) / QUADS;
+            if (i >= ROWS || column >= job.n) continue;
             uvec4 sum = block[i * Y_PITCH + quad];
             UNROLLED(slice, WORKERS_K - 1) sum = add_sums(sum, block[((slice + 1) * ROWS + i) * Y_PITCH + quad]);
             uint row = (i / MATRIX_M * EACH_M + m) * MATRIX_M + i % MATRIX_M;
             y_chunks[(row_of(row) * job.n + column) / 4] = unscale(sum, row, magnitudes);
-        } NEXT(i, THREADS / QUADS, rows)
+        }
     }
 }
 

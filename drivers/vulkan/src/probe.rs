@@ -42,7 +42,9 @@ fn ask_child(config: &VulkanConfig) -> io::Result<Verdict> {
     let (mut ours, theirs) = UnixStream::pair()?;
     let deadline = Duration::from_millis(config.probe_timeout_ms.max(1));
     ours.set_read_timeout(Some(deadline))?;
-    let mut child = Command::new(env::current_exe()?)
+    // After an upgrade the path names no file, but the kernel still has the running one.
+    let program = env::current_exe().ok().filter(|path| path.exists());
+    let mut child = Command::new(program.unwrap_or_else(|| "/proc/self/exe".into()))
         .env(JOB, serde_json::to_string(config)?)
         .stdin(OwnedFd::from(theirs))
         .stdout(Stdio::null())

@@ -9,10 +9,11 @@ systemd_is_running() {
 reload_system() {
   systemd_is_running || return 0
   systemctl daemon-reload
-  # There may be no udev, as in a container.
+  # There may be no udev, as in a container. Older rules set a render node's group only on "add".
   if udevadm control --reload 2>/dev/null; then
-    udevadm trigger --settle --subsystem-match=accel --subsystem-match=dma_heap
-    udevadm trigger --settle --subsystem-match=misc --sysname-match=rknpu
+    udevadm trigger --action=add --settle --subsystem-match=accel --subsystem-match=dma_heap
+    udevadm trigger --action=add --settle --subsystem-match=drm --subsystem-match=misc \
+      --sysname-match='renderD*' --sysname-match=rknpu
   fi
 }
 

@@ -16,7 +16,7 @@ mod usage;
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
-use std::{process, thread};
+use std::{fs, process, thread};
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
@@ -31,6 +31,8 @@ use usage::Usage;
 const ROUNDS: usize = 8;
 /// One client is killed, and one mild fault injected, this often.
 const TICK: Duration = Duration::from_millis(250);
+/// What the NPU driver may keep idle.
+const BUFFER_CACHE: usize = 64 << 20;
 /// One for each round. A quarantine is twice as long as the last, so there is no time for more.
 const SERIOUS: [Injection; 5] = [
     Injection::Timeout,
@@ -69,6 +71,13 @@ fn main() -> Result<()> {
     if let Some(socket) = &args.client_of {
         return client::work(socket, args.seed);
     }
+    // Left alone, glibc raises this to the simulator's largest buffer, and each of its arenas then
+    // keeps megabytes of freed memory, which would hide a leak.
+    // SAFETY: it only sets an option, and no other thread is running yet.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 128 << 10);
+    }
     let board = Board::new(args.simulate);
     let devices = Devices::none().simulating(board.clone(), &Default::default());
     // With one thread the router prefers the NPU for large products, so faults strike those too.
@@ -77,7 +86,7 @@ fn main() -> Result<()> {
     let (mut checked, mut killed, mut samples) = (0, 0, Vec::new());
 
     println!(
-        "seconds  checked  killed  on NPU  faults  fallbacks  descriptors  mappings  private MiB"
+        "seconds  checked  killed  on NPU  faults  fallbacks  buffers  descriptors  mappings  private MiB"
     );
     for serious in SERIOUS.into_iter().cycle().take(ROUNDS) {
         let mut crowd = Crowd::start(daemon.socket(), rng.fork())?;
@@ -97,22 +106,29 @@ fn main() -> Result<()> {
 
         let usage = at_rest(&watcher);
         let [descriptors, mappings] = usage.handles.context("cannot read /proc/self")?;
+        // The driver keeps a bounded cache of buffers. For each, the stand-in has a descriptor, two
+        // mappings and a private copy, which a real kernel would not need.
+        let buffers = simulated_buffers()?;
+        let (count, cached) = (buffers.len(), buffers.iter().sum::<usize>());
+        ensure!(cached <= BUFFER_CACHE, "the NPU driver keeps {cached} bytes of buffers");
+        let sample @ [descriptors, mappings, private] =
+            [descriptors - count, mappings - 2 * count, usage.private_bytes.saturating_sub(cached)];
         let npu = backend_status(&watcher, Backend::Npu);
         println!(
-            "{:7}  {checked:7}  {killed:6}  {:6}  {:6}  {:9}  {descriptors:11}  {mappings:8}  {:11.1}",
+            "{:7}  {checked:7}  {killed:6}  {:6}  {:6}  {:9}  {count:7}  {descriptors:11}  {mappings:8}  {:11.1}",
             start.elapsed().as_secs(),
             npu.ops,
             npu.faults,
             npu.fallbacks,
-            usage.private_bytes as f64 / f64::from(1 << 20),
+            private as f64 / f64::from(1 << 20),
         );
-        samples.push([descriptors, mappings, usage.private_bytes]);
+        samples.push(sample);
     }
 
     board.assert_clean();
     let npu = backend_status(&watcher, Backend::Npu);
     ensure!(npu.faults > 0 && npu.fallbacks > 0, "no fault struck any work: run more operations");
-    // Heaps and the driver's buffers reach their working size in the first rounds.
+    // Heaps reach their working size in the first rounds.
     let (early, late) = samples.split_at(ROUNDS / 2);
     for (column, (name, slack)) in
         [("descriptors", 0), ("mappings", 16), ("memory", 4 << 20)].into_iter().enumerate()
@@ -128,6 +144,18 @@ fn main() -> Result<()> {
     }
     println!("no wrong result, no hang, and flat descriptors, mappings and memory");
     Ok(())
+}
+
+/// The sizes of the simulated NPU's buffers.
+fn simulated_buffers() -> Result<Vec<usize>> {
+    let mut sizes = Vec::new();
+    for entry in fs::read_dir("/proc/self/fd")? {
+        let path = entry?.path();
+        if fs::read_link(&path)?.to_string_lossy().contains("npu-buffer") {
+            sizes.push(fs::metadata(path)?.len().try_into()?);
+        }
+    }
+    Ok(sizes)
 }
 
 /// What this process holds once the clients' sessions and weights are gone and the NPU is back.

@@ -7,7 +7,7 @@ use ork_conformance::{Case, Harness};
 use ork_driver_api::{Cancelled, Driver, Fault, Host, Inline, PlainWeight, Residency, Shape};
 use ork_tensor::WeightType::{F16, I8, PTQ1_0, Q4_K, Q8_0};
 use ork_tensor::{ElementType, OpKind, Precision, WeightSpec, synthetic};
-use ork_vulkan::{Method, Tier, Transfer, Tuning, Vulkan, VulkanConfig};
+use ork_vulkan::{Method, Tier, Tile, Transfer, Tuning, Vulkan, VulkanConfig};
 
 fn float_case(op: OpKind, weight: WeightSpec, m: usize) -> Case {
     Case::of(Shape::new(op, weight, m, ElementType::F32, Precision::High))
@@ -32,11 +32,19 @@ fn ragged_m_reaches_the_matrix_units_and_less_than_a_tile_says_why_not() {
 #[test]
 fn the_tiles_of_other_devices_are_right_at_ragged_sizes() {
     let Some(vulkan) = crate::open(VulkanConfig::default()) else { return };
+    // A software device needs minutes to compile the large tiles, so only a real GPU runs those.
+    let software = vulkan.describe().only_by_name.is_some();
+    let affordable = |tile: &Tile| {
+        let sums = tile.each[0] * tile.each[1];
+        !software || sums <= if tile.method == Method::Tiled { 16 } else { 4 }
+    };
     let mut ran = 0;
-    // Each tile gets one of the types, since compiling all takes a software device minutes.
+    // Each tile gets one of the types.
     for (turn, (ty, k)) in [(F16, 301), (I8, 301), (Q8_0, 288)].into_iter().enumerate() {
         let case = |m| Case::matmul(ty, [m, k, 161]).at(Precision::High);
-        for tile in vulkan.tiles(case(1).shape.claim()).into_iter().skip(turn).step_by(3) {
+        for tile in
+            vulkan.tiles(case(1).shape.claim()).into_iter().filter(affordable).skip(turn).step_by(3)
+        {
             let tuned = vulkan.tuned(Tuning { tile: Some(tile), ..Default::default() });
             let m = if tile.method == Method::Gemv { 11 } else { 171 };
             Harness::new(&tuned, &Inline).run(case(m)).unwrap();

@@ -100,12 +100,12 @@ impl Devices {
 
 /// Where the NPU's self-test keeps its record: systemd's choice, or else the user's own place.
 fn state_dir() -> Option<PathBuf> {
-    let own = || dirs::state_dir().map(|folder| folder.join("ork"));
+    let own = || xdg::BaseDirectories::with_prefix("ork").get_state_home();
     std::env::var_os("STATE_DIRECTORY").map(PathBuf::from).or_else(own)
 }
 
 /// Where compiled shaders are kept, chosen in the same way.
 fn cache_dir() -> Option<PathBuf> {
-    let own = || dirs::cache_dir().map(|folder| folder.join("ork"));
+    let own = || xdg::BaseDirectories::with_prefix("ork").get_cache_home();
     std::env::var_os("CACHE_DIRECTORY").map(PathBuf::from).or_else(own)
 }

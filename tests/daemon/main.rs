@@ -7,6 +7,7 @@ mod conversation;
 mod copies;
 mod fake;
 mod faults;
+mod favoured;
 mod lifecycle;
 mod npu;
 mod npu_faults;

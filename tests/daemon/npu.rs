@@ -1,62 +1,15 @@
 //! The NPU through the daemon, on both simulated kernels: a rig, and products that go right.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use ork_client::{Backend, BackendStatus, Client, Op, Options, WeightType};
 use ork_daemon::{Config, Daemon, Devices};
-use ork_driver_api::{
-    Claim, Decline, Description, DeviceCopy, Driver, Fault, Host, Plan, Residency, SelfTest, Shape,
-    Task, WeightSource,
-};
 use ork_npu::Npu;
 use ork_npu_sim::{Board, Injection, Profile};
 use ork_tensor::{ElementType, Precision, reference, synthetic};
 
+use crate::favoured::Favoured;
 use crate::support::{Known, backend_status, connect, eventually};
-
-/// The NPU with its costs cut, so that no test depends on how fast this machine's CPU is.
-struct Favoured(Npu);
-
-impl Driver for Favoured {
-    fn backend(&self) -> Backend {
-        self.0.backend()
-    }
-
-    fn describe(&self) -> Description {
-        self.0.describe()
-    }
-
-    fn claims(&self, claim: Claim) -> bool {
-        self.0.claims(claim)
-    }
-
-    fn plan(&self, shape: &Shape, residency: Residency) -> Result<Plan, Decline> {
-        let cost = Duration::from_nanos((residency == Residency::PerCall).into());
-        Ok(Plan { cost, ..self.0.plan(shape, residency)? })
-    }
-
-    fn prepare(
-        &self,
-        weight: &dyn WeightSource,
-        layout: u32,
-        host: &Host,
-    ) -> Result<DeviceCopy, Fault> {
-        self.0.prepare(weight, layout, host)
-    }
-
-    fn run(&self, tasks: &mut [Task], host: &Host) -> Result<(), Fault> {
-        self.0.run(tasks, host)
-    }
-
-    fn self_test(&self, thorough: bool, host: &Host) -> SelfTest {
-        self.0.self_test(thorough, host)
-    }
-
-    fn forget_dma_buf(&self, id: u64) {
-        self.0.forget_dma_buf(id);
-    }
-}
 
 /// A daemon on a simulated board, and a client.
 pub struct Rig {

@@ -3,18 +3,14 @@
 use std::ffi::OsString;
 use std::process::Command;
 use std::sync::Arc;
-use std::time::Duration;
 use std::{env, fs};
 
 use ork_client::{Backend, BackendStatus, Client, Options, WeightType};
 use ork_daemon::Devices;
-use ork_driver_api::{
-    Claim, Decline, Description, DeviceCopy, Driver, Fault, Host, Plan, Residency, SelfTest, Shape,
-    Task, WeightSource,
-};
 use ork_vulkan::{Vulkan, VulkanConfig};
 use tempfile::TempDir;
 
+use crate::favoured::Favoured;
 use crate::process::Home;
 use crate::support::{Known, backend_status, connect, daemon_on, eventually, skip};
 
@@ -129,44 +125,6 @@ fn a_software_device_serves_only_requests_that_name_it() {
     serves_on_the_cpu(config, &[], "no-device", "does not match vulkan.device");
 }
 
-/// The real driver, posing as the fastest so that the router picks it unasked.
-struct Favoured(Vulkan);
-
-impl Driver for Favoured {
-    fn backend(&self) -> Backend {
-        Backend::Vulkan
-    }
-
-    fn describe(&self) -> Description {
-        Description { only_by_name: None, ..self.0.describe() }
-    }
-
-    fn claims(&self, claim: Claim) -> bool {
-        self.0.claims(claim)
-    }
-
-    fn plan(&self, shape: &Shape, residency: Residency) -> Result<Plan, Decline> {
-        Ok(Plan { cost: Duration::ZERO, ..self.0.plan(shape, residency)? })
-    }
-
-    fn prepare(
-        &self,
-        weight: &dyn WeightSource,
-        layout: u32,
-        host: &Host,
-    ) -> Result<DeviceCopy, Fault> {
-        self.0.prepare(weight, layout, host)
-    }
-
-    fn run(&self, tasks: &mut [Task], host: &Host) -> Result<(), Fault> {
-        self.0.run(tasks, host)
-    }
-
-    fn self_test(&self, thorough: bool, host: &Host) -> SelfTest {
-        self.0.self_test(thorough, host)
-    }
-}
-
 #[test]
 fn a_device_lost_on_the_second_fence_falls_back_and_returns() {
     // A library path only counts when a process starts, so the test runs itself again.
@@ -193,7 +151,7 @@ fn a_device_lost_on_the_second_fence_falls_back_and_returns() {
 }
 
 fn lose_the_device(trigger: OsString) {
-    let open = || Ok(Arc::new(Favoured(Vulkan::open(&llvmpipe(), None)?)) as Arc<dyn Driver>);
+    let open = || Ok(Arc::new(Favoured(Vulkan::open(&llvmpipe(), None)?)) as _);
     let daemon = daemon_on(Devices::none().with(Backend::Vulkan, open), "");
     let client = connect(&daemon);
     once(&client, "ready");

@@ -107,30 +107,27 @@ impl Case {
         region.as_mut_slice::<f32>()[y.clone()].fill(f32::NAN);
 
         let named = (rng.u16(..500) == 0).then_some(Backend::Npu);
-        // A few outputs of q4_k can nearly cancel, which `auto` has too little margin for.
-        let precision = if spec.ty == WeightType::Q4_K { Precision::High } else { Precision::Auto };
         let op = Op::matmul(
             weight,
             region.operand(self.input, 0, m, spec.k),
             region.operand(self.input.product(), Y_AT, m, spec.n),
         );
-        let report =
-            match client.run(&[op.with(Options::default().backend(named).precision(precision))]) {
-                Err(why)
-                    if named.is_some()
-                        && matches!(why.kind(), ErrorKind::Declined | ErrorKind::Fault) =>
-                {
-                    return Ok(false);
-                }
-                reports => reports?.remove(0),
-            };
+        let report = match client.run(&[op.with(Options::default().backend(named))]) {
+            Err(why)
+                if named.is_some()
+                    && matches!(why.kind(), ErrorKind::Declined | ErrorKind::Fault) =>
+            {
+                return Ok(false);
+            }
+            reports => reports?.remove(0),
+        };
         let (error, tolerance) = match self.input {
             ElementType::I8 => {
                 (reference::relative_error(&region.as_mut_slice::<i32>()[y], &expected), 0.0)
             }
             _ => (
                 reference::relative_error(&region.as_mut_slice::<f32>()[y], &expected),
-                precision.tolerance(),
+                Precision::Auto.tolerance(),
             ),
         };
         let is_right = error <= tolerance && named.is_none_or(|backend| backend == report.backend);

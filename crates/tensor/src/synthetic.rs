@@ -34,25 +34,31 @@ pub fn weight(spec: WeightSpec, seed: u64) -> Vec<u8> {
             WeightType::MXFP4 => block[0] = rng.u8(122..125),
             _ => {}
         }
+        if scales.is_empty() {
+            continue;
+        }
+        let factor = (0.25 + 0.75 * rng.f32()) * if rng.bool() { 1.0 } else { -1.0 };
         for &(at, largest) in scales {
-            let scale = largest * (0.25 + 0.75 * rng.f32()) * if rng.bool() { 1.0 } else { -1.0 };
-            block[at..at + 2].copy_from_slice(&f16::from_f32(scale).to_le_bytes());
+            block[at..at + 2].copy_from_slice(&f16::from_f32(largest * factor).to_le_bytes());
         }
     }
     bytes
 }
 
-/// Where a block's f16 scales are, each with a size that keeps the weights near 1.
+/// Where a block's f16 scales are, each with a size that keeps the weights near 1. A second one is
+/// the offset, and centres them on zero as in a trained model.
 fn half_scales(ty: WeightType) -> &'static [(usize, f32)] {
     use WeightType::*;
     match ty {
         I8 | F32 | F16 | BF16 | MXFP4 => &[],
         Q8_0 | IQ4_NL => &[(0, 0.008)],
         Q4_0 | Q5_0 => &[(0, 0.08)],
-        Q4_1 | Q5_1 => &[(0, 0.04), (2, 0.5)],
+        Q4_1 => &[(0, 0.08), (2, -0.6)],
+        Q5_1 => &[(0, 0.04), (2, -0.62)],
         Q2_K => &[(80, 0.02), (82, 0.03)],
         Q3_K => &[(108, 0.008)],
-        Q4_K | Q5_K => &[(0, 0.001), (2, 0.008)],
+        Q4_K => &[(0, 0.001), (2, 0.0075)],
+        Q5_K => &[(0, 0.001), (2, 0.0155)],
         Q6_K => &[(208, 0.0003)],
         IQ4_XS => &[(0, 0.0003)],
         TQ1_0 => &[(52, 1.0)],

@@ -25,7 +25,7 @@ pub enum Activations {
     Random,
     /// Random values, with one channel this many times the rest.
     Outlier(f32),
-    /// Random rows whose sizes run from 1e-6 to 1e5, and rows of zeros. Each size is judged alone.
+    /// Random rows whose sizes run from 1e-6 to 1e5, and a row of zeros. Each is judged alone.
     UnevenRows,
     /// This value, a NaN or an infinity, in the second row. It must show there and nowhere else.
     Poisoned(f32),

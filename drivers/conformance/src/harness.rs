@@ -3,7 +3,7 @@
 use ork_driver_api::{Decline, Driver, Host, PlainWeight, Plan, Task, WeightSource, Workers};
 use ork_tensor::{ElementType, OpKind, reference};
 
-use crate::operands::{self, GuardedOutput, Inputs, ROW_SIZES};
+use crate::operands::{self, GuardedOutput, Inputs};
 use crate::{Activations, Case};
 
 /// The error of a few outputs says more about cancellation than about the driver, so smaller cases
@@ -136,21 +136,15 @@ impl<'a> Harness<'a> {
 
 impl Sample {
     fn error(&self, case: &Case) -> f64 {
-        let sizes = if case.activations == Activations::UnevenRows { ROW_SIZES.len() } else { 1 };
-        let rows_of_size = |values: &[f64], size: usize| -> Vec<f64> {
-            values
-                .chunks(case.shape.weight.n)
-                .skip(size)
-                .step_by(sizes)
-                .flatten()
-                .copied()
-                .collect()
+        let span = if case.activations == Activations::UnevenRows {
+            case.shape.weight.n
+        } else {
+            self.actual.len()
         };
-        let error = |size| {
-            let expected = rows_of_size(&self.expected, size);
-            reference::relative_error(&rows_of_size(&self.actual, size), &expected)
-        };
-        (0..sizes).map(error).fold(0.0, f64::max)
+        let spans = self.actual.chunks(span).zip(self.expected.chunks(span));
+        spans
+            .map(|(actual, expected)| reference::relative_error(actual, expected))
+            .fold(0.0, f64::max)
     }
 }
 

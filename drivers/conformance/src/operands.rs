@@ -11,9 +11,6 @@ const POISON: i32 = 0x7fc0_dead;
 /// Elements before, between and after the rows. Odd, so that no row is aligned for vectors.
 const GUARD: usize = 3;
 
-/// What uneven rows are multiplied by, in turn.
-pub const ROW_SIZES: [f32; 5] = [1e5, 0.0, 1e-6, 1.0, 300.0];
-
 enum Values {
     I8(Vec<i8>),
     F16(Vec<f16>),
@@ -36,7 +33,7 @@ impl Inputs {
             match case.activations {
                 Activations::Outlier(times) => row[k / 3] *= times,
                 Activations::UnevenRows => {
-                    let size = ROW_SIZES[index % ROW_SIZES.len()];
+                    let size = [1e5, 0.0, 1e-6, 1.0, 300.0][index % 5];
                     row.iter_mut().for_each(|value| *value *= size);
                 }
                 Activations::Poisoned(value) if index == 1 => row[k / 2] = value,

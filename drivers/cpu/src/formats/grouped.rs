@@ -16,17 +16,10 @@ layouts! {
 }
 
 impl<S: Simd> Block<S> {
-    /// The f16 at `at`, times an integer.
+    /// The negative of the f16 at `at`.
     #[inline(always)]
-    fn times(self, at: usize, integer: S::Vector) -> S::Vector {
-        self.s.fmul(self.half(at), self.s.to_float(integer))
-    }
-
-    /// The negative of that.
-    #[inline(always)]
-    fn minus(self, at: usize, integer: S::Vector) -> S::Vector {
-        let s = self.s;
-        s.fmul(s.fmul(self.half(at), s.splat_float(-1.0)), s.to_float(integer))
+    fn minus_half(self, at: usize) -> S::Vector {
+        self.s.fmul(self.half(at), self.s.splat_float(-1.0))
     }
 
     /// The scale (`which` is 0) or minimum (1) of group `g` of a `q4_k` or `q5_k` block.
@@ -43,42 +36,53 @@ impl<S: Simd> Block<S> {
 impl Codes for Q2_K {
     const HALVES: bool = true;
     const OFFSETS: bool = true;
+    const UNITS: bool = true;
     decoders! {
         fn codes(b, e) = b.striped(16, 2, e);
-        fn scale(b, e) = b.times(80, b.s.byte(b.quad(4 * (e / 64), 4, 0), e / 16 % 4));
-        fn offset(b, e) = b.minus(82, b.s.byte(b.quad(4 * (e / 64), 4, 1), e / 16 % 4));
+        fn scale(b, e) = b.s.to_float(b.s.byte(b.quad(4 * (e / 64), 4, 0), e / 16 % 4));
+        fn offset(b, e) = b.s.to_float(b.s.byte(b.quad(4 * (e / 64), 4, 1), e / 16 % 4));
+        fn scale_unit(b, _) = b.half(80);
+        fn offset_unit(b, _) = b.minus_half(82);
     }
 }
 
 impl Codes for Q3_K {
     const ZERO: u8 = 4;
     const HALVES: bool = true;
+    const UNITS: bool = true;
     decoders! {
         fn codes(b, e) = b.s.or(b.striped(32, 2, e), b.s.byte_bits(b.word(e % 32), e / 32, 1, 2));
         fn scale(b, e) = {
             let four_groups = b.topped((96 + 4 * (e / 64 % 2), e / 128), 2, (104, e / 64));
-            b.times(108, b.s.sub(b.s.byte(four_groups, e / 16 % 4), b.s.splat(32)))
+            b.s.to_float(b.s.sub(b.s.byte(four_groups, e / 16 % 4), b.s.splat(32)))
         };
+        fn scale_unit(b, _) = b.half(108);
     }
 }
 
 impl Codes for Q4_K {
     const OFFSETS: bool = true;
+    const UNITS: bool = true;
     decoders! {
         fn codes(b, e) = b.striped(16, 4, e);
-        fn scale(b, e) = b.times(0, b.six_bits(0, e / 32));
-        fn offset(b, e) = b.minus(2, b.six_bits(1, e / 32));
+        fn scale(b, e) = b.s.to_float(b.six_bits(0, e / 32));
+        fn offset(b, e) = b.s.to_float(b.six_bits(1, e / 32));
+        fn scale_unit(b, _) = b.half(0);
+        fn offset_unit(b, _) = b.minus_half(2);
     }
 }
 
 impl Codes for Q5_K {
     const OFFSETS: bool = true;
+    const UNITS: bool = true;
     decoders! {
         fn codes(b, e) = {
             b.topped((48 + 32 * (e / 64) + e % 32, e / 32 % 2), 1, (16 + e % 32, e / 32))
         };
         fn scale(b, e) = Q4_K::scale(b, e);
         fn offset(b, e) = Q4_K::offset(b, e);
+        fn scale_unit(b, _) = b.half(0);
+        fn offset_unit(b, _) = b.minus_half(2);
     }
 }
 
@@ -86,6 +90,7 @@ impl Codes for Q6_K {
     const ZERO: u8 = 32;
     const SMALL: bool = false;
     const HALVES: bool = true;
+    const UNITS: bool = true;
     decoders! {
         fn codes(b, e) = {
             let low = (64 * (e / 128) + e % 64, e / 64 % 2);
@@ -93,20 +98,23 @@ impl Codes for Q6_K {
         };
         fn scale(b, e) = {
             let at_top = b.s.shl(b.word(192 + 4 * (e / 64)), 24 - 8 * (e / 16 % 4));
-            b.times(208, b.s.shr_signed(at_top, 24))
+            b.s.to_float(b.s.shr_signed(at_top, 24))
         };
+        fn scale_unit(b, _) = b.half(208);
     }
 }
 
 impl Codes for IQ4_XS {
     const ZERO: u8 = BIAS;
     const SMALL: bool = false;
+    const UNITS: bool = true;
     decoders! {
         fn codes(b, e) = b.levels(WeightType::IQ4_LEVELS, b.nibbles(8 + 16 * (e / 32), e % 32));
         fn scale(b, e) = {
             let (s, g) = (b.s, e / 32);
             let (low, top) = (s.lane_bits(b.word(4), 4 * g, 4), s.lane_bits(b.short(2), 2 * g, 2));
-            b.times(0, s.sub(s.or(low, s.shl(top, 4)), s.splat(32)))
+            b.s.to_float(s.sub(s.or(low, s.shl(top, 4)), s.splat(32)))
         };
+        fn scale_unit(b, _) = b.half(0);
     }
 }

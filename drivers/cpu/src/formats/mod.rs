@@ -42,7 +42,8 @@ pub trait Floats: Layout {
     fn value<S: Simd>(b: Block<S>, e: usize) -> S::Vector;
 }
 
-/// A type whose weights are `scale * (code - ZERO) + offset`.
+/// A type whose weights are `scale_unit * scale * (code - ZERO) + offset_unit * offset`. The units
+/// hold for a whole block.
 pub trait Codes: Layout {
     /// The code of a zero: 0 or a power of two.
     const ZERO: u8 = 0;
@@ -52,6 +53,8 @@ pub trait Codes: Layout {
     const HALVES: bool = false;
     /// Whether there are offsets.
     const OFFSETS: bool = false;
+    /// Whether the units are anything but 1.
+    const UNITS: bool = false;
     /// Whether the codes are the leading digits of [`Codes::fractions`].
     const TERNARY: bool = false;
 
@@ -62,6 +65,8 @@ pub trait Codes: Layout {
 
     decoders! {
         fn offset(b, _) = b.s.splat(0);
+        fn scale_unit(b, _) = b.s.splat_float(1.0);
+        fn offset_unit(b, _) = b.s.splat_float(1.0);
         fn fractions(b, _) = b.s.splat(0);
     }
 }
@@ -77,6 +82,17 @@ impl<S: Simd> Decoded<S> {
     /// The weights from element `e` on.
     #[inline(always)]
     pub fn new<F: Codes>(b: Block<S>, e: usize) -> Self {
+        let (s, mut w) = (b.s, Self::in_units::<F>(b, e));
+        unroll!(half in 2 => {
+            w.scales[half] = s.fmul(F::scale_unit(b, e), w.scales[half]);
+            w.offsets[half] = s.fmul(F::offset_unit(b, e), w.offsets[half]);
+        });
+        w
+    }
+
+    /// The same, with scales and offsets that have yet to be multiplied by the block's units.
+    #[inline(always)]
+    pub fn in_units<F: Codes>(b: Block<S>, e: usize) -> Self {
         let (scale, offset) = (F::scale(b, e), F::offset(b, e));
         let mut w = Self { codes: [[scale; 4]; 2], scales: [scale; 2], offsets: [offset; 2] };
         unroll!(i in [0 1 2 3 4 5 6 7] => w.codes[i / 4][i % 4] = F::codes(b, e + 4 * i));

@@ -64,27 +64,39 @@ impl<F: Codes, const SINGLE: bool> Multiply<F, SINGLE> {
         // SAFETY: the caller vouches for the block, and for its groups of X.
         unsafe {
             let b = Block::new(s, weights, lane);
+            // One row applies a long block's units once, to its sums. More rows share the decoding.
+            let mut in_units = [s.splat(0); 2];
             unroll!(g in ..F::WEIGHTS / GROUP => {
                 stream.prefetch::<S>(weights, lane, g);
                 if const { SINGLE && F::TERNARY && S::HAS_DOT } {
                     let x = &*x[0].cast::<Group>().add(first + g);
                     let product = s.fmul(dot_fractions::<S, F>(b, GROUP * g, x), F::scale(b, 0));
                     sums[0][v] = s.fma(sums[0][v], product, s.splat_float(x.scale));
+                } else if const { SINGLE && F::UNITS } {
+                    let w = Decoded::in_units::<F>(b, GROUP * g);
+                    add_group::<S, F>(s, &mut in_units, &w, &*x[0].cast::<Group>().add(first + g));
                 } else {
                     let w = Decoded::new::<F>(b, GROUP * g);
                     for r in 0..x.len() {
                         let x = &*x[r].cast::<Group>().add(first + g);
-                        sums[r][v] = add_group::<S, F>(s, sums[r][v], &w, x);
+                        add_group::<S, F>(s, &mut sums[r][v..=v], &w, x);
                     }
                 }
             });
+            if const { SINGLE && F::UNITS } {
+                sums[0][v] = s.fma(sums[0][v], in_units[0], F::scale_unit(b, 0));
+                if F::OFFSETS {
+                    sums[0][v] = s.fma(sums[0][v], in_units[1], F::offset_unit(b, 0));
+                }
+            }
         }
     }
 }
 
+/// Adds the codes' product to the first of `sums`, and the offsets' to the last.
 #[inline(always)]
-fn add_group<S: Simd, F: Codes>(s: S, mut sum: S::Vector, w: &Decoded<S>, x: &Group) -> S::Vector {
-    let mut dot = s.splat(0);
+fn add_group<S: Simd, F: Codes>(s: S, sums: &mut [S::Vector], w: &Decoded<S>, x: &Group) {
+    let (mut dot, last) = (s.splat(0), sums.len() - 1);
     unroll!(half in 2 => {
         let part = F::HALVES.then_some(half);
         if F::HALVES || half == 0 {
@@ -93,13 +105,13 @@ fn add_group<S: Simd, F: Codes>(s: S, mut sum: S::Vector, w: &Decoded<S>, x: &Gr
         let (codes, words) = (w.codes[half], x.words(s, half));
         dot = if F::SMALL { s.dot_small(dot, codes, words) } else { s.dot_all(dot, codes, words) };
         if F::HALVES || half == 1 {
-            sum = s.fma(sum, s.fmul(s.close_sum(dot), w.scales[half]), s.splat_float(x.scale));
+            let product = s.fmul(s.close_sum(dot), w.scales[half]);
+            sums[0] = s.fma(sums[0], product, s.splat_float(x.scale));
             if F::OFFSETS {
-                sum = s.fma(sum, w.offsets[half], x.total(s, part));
+                sums[last] = s.fma(sums[last], w.offsets[half], x.total(s, part));
             }
         }
     });
-    sum
 }
 
 /// The product of `x`'s codes with 32 ternary weights, whose digits are never extracted.

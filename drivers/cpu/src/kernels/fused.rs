@@ -10,7 +10,7 @@ use crate::formats::{Block, Codes, Decoded};
 use crate::layout::PANEL;
 use crate::simd::{BIAS, Kernel, Simd};
 
-/// With `SINGLE` the tile has one row, whose sums stay in registers.
+/// With `SINGLE` the tile has one row.
 pub struct Multiply<F, const SINGLE: bool>(PhantomData<F>);
 
 impl<F: Codes, const SINGLE: bool> Kernel for Multiply<F, SINGLE> {
@@ -18,8 +18,24 @@ impl<F: Codes, const SINGLE: bool> Kernel for Multiply<F, SINGLE> {
 
     #[inline(always)]
     unsafe fn run<S: Simd>(s: S, tile: &Tile) {
-        let (vectors, rows) =
-            (S::ROW_VECTORS, if SINGLE { 1 } else { tile.rows.min(MAX_TILE_ROWS) });
+        // SAFETY: the caller vouches for the tile, and it has these rows.
+        unsafe {
+            match tile.rows {
+                _ if SINGLE => Self::multiply(s, tile, 1),
+                // So few rows share too little decoding to pay for a loop over sums in memory.
+                2 => Self::multiply(s, tile, 2),
+                3 => Self::multiply(s, tile, 3),
+                4 => Self::multiply(s, tile, 4),
+                rows => Self::multiply(s, tile, rows.min(MAX_TILE_ROWS)),
+            }
+        }
+    }
+}
+
+impl<F: Codes, const SINGLE: bool> Multiply<F, SINGLE> {
+    #[inline(always)]
+    unsafe fn multiply<S: Simd>(s: S, tile: &Tile, rows: usize) {
+        let vectors = S::ROW_VECTORS;
         for column in (0..tile.columns).step_by(vectors * S::LANES) {
             let (mut weights, lane) = tile.locate::<S, F>(column, 0, vectors);
             let mut sums = [[s.splat(0); MAX_TILE_VECTORS]; MAX_TILE_ROWS];
@@ -46,9 +62,7 @@ impl<F: Codes, const SINGLE: bool> Kernel for Multiply<F, SINGLE> {
             }
         }
     }
-}
 
-impl<F: Codes, const SINGLE: bool> Multiply<F, SINGLE> {
     /// Adds to vector `v` of each row's sums a block's product with X, from group `first` on.
     #[inline(always)]
     unsafe fn add_block<S: Simd>(
@@ -68,10 +82,12 @@ impl<F: Codes, const SINGLE: bool> Multiply<F, SINGLE> {
             let mut in_units = [s.splat(0); 2];
             unroll!(g in ..F::WEIGHTS / GROUP => {
                 stream.prefetch::<S>(weights, lane, g);
-                if const { SINGLE && F::TERNARY && S::HAS_DOT } {
-                    let x = &*x[0].cast::<Group>().add(first + g);
-                    let product = s.fmul(dot_fractions::<S, F>(b, GROUP * g, x), F::scale(b, 0));
-                    sums[0][v] = s.fma(sums[0][v], product, s.splat_float(x.scale));
+                if const { F::TERNARY && S::HAS_DOT } && x.len() <= 2 {
+                    for r in 0..x.len() {
+                        let x = &*x[r].cast::<Group>().add(first + g);
+                        let product = s.fmul(dot_fractions::<S, F>(b, GROUP * g, x), F::scale(b, 0));
+                        sums[r][v] = s.fma(sums[r][v], product, s.splat_float(x.scale));
+                    }
                 } else if const { SINGLE && F::UNITS } {
                     let w = Decoded::in_units::<F>(b, GROUP * g);
                     add_group::<S, F>(s, &mut in_units, &w, &*x[0].cast::<Group>().add(first + g));

@@ -20,7 +20,7 @@ const WEIGHTS: [(WeightType, usize, usize); 5] = [
     (WeightType::Q8_0, 96, 64),
     (WeightType::Q4_K, 80, 256),
     (WeightType::F16, 64, 96),
-    (WeightType::I8, 1024, 1024),
+    (WeightType::I8, 1024, 2048),
 ];
 const LARGE: usize = WEIGHTS.len() - 1;
 const LARGE_M: usize = 128;
@@ -29,7 +29,7 @@ const VARIANTS: u64 = 6;
 /// Every X is a random sequence of this many rows, so that the reference is computed only once.
 const DISTINCT_ROWS: usize = 4;
 /// Where Y starts in the region, and the room that it has.
-const Y_AT: usize = 128 << 10;
+const Y_AT: usize = 256 << 10;
 const Y_BYTES: usize = 512 << 10;
 
 struct Case {

@@ -106,13 +106,13 @@ fn main() -> Result<()> {
 
         let usage = at_rest(&watcher);
         let [descriptors, mappings] = usage.handles.context("cannot read /proc/self")?;
-        // The driver keeps a bounded cache of buffers. For each, the stand-in has a descriptor, two
-        // mappings and a private copy, which a real kernel would not need.
+        // The driver keeps a bounded cache of buffers. For each, the stand-in has a descriptor and
+        // two mappings.
         let buffers = simulated_buffers()?;
         let (count, cached) = (buffers.len(), buffers.iter().sum::<usize>());
         ensure!(cached <= BUFFER_CACHE, "the NPU driver keeps {cached} bytes of buffers");
         let sample @ [descriptors, mappings, private] =
-            [descriptors - count, mappings - 2 * count, usage.private_bytes.saturating_sub(cached)];
+            [descriptors - count, mappings - 2 * count, usage.private_bytes];
         let npu = backend_status(&watcher, Backend::Npu);
         println!(
             "{:7}  {checked:7}  {killed:6}  {:6}  {:6}  {:9}  {count:7}  {descriptors:11}  {mappings:8}  {:11.1}",

@@ -87,7 +87,10 @@ impl Buffer {
     pub fn over(file: File, span: Span, caching: Caching) -> io::Result<Self> {
         let state = if caching == Caching::Dirty { Line::Dirty } else { Line::Fresh };
         let lines = vec![state; span.len() / LINE];
-        let npu = Mutex::new(NpuSide { bytes: MmapMut::map_anon(span.len())?, lines });
+        // A file keeps the NPU's copy out of the process's private memory, where leaks are sought.
+        // SAFETY: Nothing else ever has the file.
+        let bytes = unsafe { MmapMut::map_mut(&memfd("npu-side", span.len())?)? };
+        let npu = Mutex::new(NpuSide { bytes, lines });
         let cpu = MmapOptions::new().len(span.len()).map_raw(&file)?;
         Ok(Self { span, caching, file, cpu, npu })
     }

@@ -26,10 +26,12 @@ def judge(figures: str, met: bool) -> bool:
 def speed(arguments: argparse.Namespace, scratch: Path) -> bool:
     """Tokens per second with and without Ork, in alternating runs of llama-bench."""
     results = []
+    # After a long context, most of a prompt's time is llama.cpp's own attention.
+    prompt = 0.95 if arguments.depth else 1.2
     with Daemon(scratch, f"[cpu]\nthreads = {arguments.threads}\n") as daemon:
-        for test, sizes, target in [("pp512", ["-n", "0"], 1.2), ("tg128", ["-p", "0"], 0.95)]:
+        for test, sizes, target in [("pp512", ["-n", "0"], prompt), ("tg128", ["-p", "0"], 0.95)]:
             bench = [arguments.bin / "llama-bench", "-m", arguments.model, *sizes]
-            bench += ["-t", arguments.threads, "-r", 1, "-o", "json"]
+            bench += ["-t", arguments.threads, "-d", arguments.depth, "-r", 1, "-o", "json"]
             alone, ork = [], []
             for _ in range(arguments.rounds):
                 alone.append(json.loads(execute(bench).stdout)[0]["avg_ts"])
@@ -153,7 +155,7 @@ def main() -> int:
         for name, default in counts.items():
             command.add_argument(f"--{name}", type=int, default=default)
 
-    add(speed, "bin model", threads=2, rounds=5)
+    add(speed, "bin model", threads=2, rounds=5, depth=0)
     add(divergence, "bin f16 model text", chunks=4)
     add(memory, "bin model")
     add(npu_memory, "bin model")

@@ -23,9 +23,10 @@ impl<F: Codes, const SINGLE: bool> Kernel for Multiply<F, SINGLE> {
             match tile.rows {
                 _ if SINGLE => Self::multiply(s, tile, 1),
                 // So few rows share too little decoding to pay for a loop over sums in memory.
-                2 => Self::multiply(s, tile, 2),
-                3 => Self::multiply(s, tile, 3),
-                4 => Self::multiply(s, tile, 4),
+                // With more vectors to a row, the unrolled loop would spill and be slower.
+                2 if const { S::ROW_VECTORS == 1 } => Self::multiply(s, tile, 2),
+                3 if const { S::ROW_VECTORS == 1 } => Self::multiply(s, tile, 3),
+                4 if const { S::ROW_VECTORS == 1 } => Self::multiply(s, tile, 4),
                 rows => Self::multiply(s, tile, rows.min(MAX_TILE_ROWS)),
             }
         }

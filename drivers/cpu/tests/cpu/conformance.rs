@@ -43,7 +43,7 @@ fn batches() {
 fn every_type_over_several_blocks_of_depth() {
     on_every_set(|_, harness| {
         for &ty in WeightType::ALL {
-            for m in [2, 14, 35] {
+            for m in [1, 2, 3, 4, 5, 14, 35] {
                 harness.run(Case::matmul(ty, [m, 2304, 19])).unwrap();
             }
         }

@@ -26,10 +26,8 @@ def judge(figures: str, met: bool) -> bool:
 def speed(arguments: argparse.Namespace, scratch: Path) -> bool:
     """Tokens per second with and without Ork, in alternating runs of llama-bench."""
     results = []
-    # After a long context, most of a prompt's time is llama.cpp's own attention.
-    prompt = 0.95 if arguments.depth else 1.2
     with Daemon(scratch, f"[cpu]\nthreads = {arguments.threads}\n") as daemon:
-        for test, sizes, target in [("pp512", ["-n", "0"], prompt), ("tg128", ["-p", "0"], 0.95)]:
+        for test, sizes, target in [("pp512", ["-n", "0"], 1.2), ("tg128", ["-p", "0"], 0.95)]:
             bench = [arguments.bin / "llama-bench", "-m", arguments.model, *sizes]
             bench += ["-t", arguments.threads, "-d", arguments.depth, "-r", 1, "-o", "json"]
             alone, ork = [], []

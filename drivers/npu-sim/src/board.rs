@@ -19,6 +19,8 @@ use crate::{Injection, Profile, Violation};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Counters {
+    /// Attempts to open a device node of any kind.
+    pub opens: usize,
     /// Submit requests.
     pub submits: usize,
     /// Programs in the jobs that were accepted.
@@ -48,6 +50,7 @@ pub struct Counters {
 /// A Rockchip board's kernel and NPU.
 pub struct Board {
     profile: Profile,
+    poses_as_real: bool,
     state: Mutex<State>,
     healed: Condvar,
     record: Record,
@@ -56,8 +59,18 @@ pub struct Board {
 impl Board {
     /// A healthy board that has just booted.
     pub fn new(profile: Profile) -> Arc<Self> {
-        let state = Mutex::new(State::new(profile));
-        Arc::new(Self { profile, state, healed: Condvar::new(), record: Record::default() })
+        Self::boot(profile, false)
+    }
+
+    /// The same, but [`Kernel::is_simulated`] is false, so that a test reaches what a driver does
+    /// only on real boards. Each board has a boot id of its own, so a second one is a reboot.
+    pub fn posing_as_real(profile: Profile) -> Arc<Self> {
+        Self::boot(profile, true)
+    }
+
+    fn boot(profile: Profile, poses_as_real: bool) -> Arc<Self> {
+        let (state, record) = (Mutex::new(State::new(profile)), Record::default());
+        Arc::new(Self { profile, poses_as_real, state, healed: Condvar::new(), record })
     }
 
     /// What is being simulated.
@@ -117,7 +130,7 @@ impl Board {
 
 impl Kernel for Board {
     fn is_simulated(&self) -> bool {
-        true
+        !self.poses_as_real
     }
 
     fn read_dir(&self, path: &Path) -> io::Result<Vec<PathBuf>> {

@@ -2,10 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use nix::errno::Errno;
 
 use crate::Profile;
+
+/// How long an idle NPU stays powered. Both kernels let an administrator set this, and it is a tenth
+/// of `rknpu`'s default so that tests are quick.
+pub(crate) const POWER_OFF_DELAY: Duration = Duration::from_millis(300);
 
 /// What a device node leads to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,7 +36,7 @@ pub(crate) struct Tree(BTreeMap<PathBuf, Entry>);
 
 impl Tree {
     /// A board's tree, before or after its NPU driver has probed.
-    pub fn new(profile: Profile, probed: bool) -> Self {
+    pub fn new(profile: Profile, probed: bool, boot_id: u64) -> Self {
         let mut tree = Self(BTreeMap::new());
         let soc = match profile {
             Profile::Rk3576 => "rockchip,rk3576",
@@ -49,6 +54,7 @@ impl Tree {
             tree.file(format!("{base}/model"), format!("Simulated {profile}\0"));
         }
         tree.file("/proc/sys/kernel/osrelease", format!("{kernel}-simulated\n"));
+        tree.file("/proc/sys/kernel/random/boot_id", format!("{boot_id:016x}\n"));
         tree.node("/dev/dma_heap/system", Node::Heap);
 
         let (display, npu, gpu) = (Node::Foreign("rockchip"), Node::Npu, Node::Foreign("panthor"));
@@ -104,6 +110,7 @@ impl Tree {
         let devfreq = format!("/sys/class/devfreq/{name}");
         self.file(format!("{devfreq}/cur_freq"), format!("{}\n", profile.clock_hz()));
         self.file(format!("{devfreq}/governor"), "rknpu_ondemand\n");
+        self.file("/sys/kernel/debug/rknpu/delayms", format!("{}\n", POWER_OFF_DELAY.as_millis()));
         let [major, minor, patch] = profile.version();
         self.file("/sys/module/rknpu/version", format!("{major}.{minor}.{patch}\n"));
     }
@@ -116,6 +123,8 @@ impl Tree {
             let core = format!("/sys/bus/platform/drivers/rocket/{name}");
             self.link(&core, format!("../../../../devices/platform/{name}"));
             self.file(format!("{core}/of_node/compatible"), "rockchip,rk3588-rknn-core\0");
+            let delay = format!("{}\n", POWER_OFF_DELAY.as_millis());
+            self.file(format!("{core}/power/autosuspend_delay_ms"), delay);
         }
     }
 

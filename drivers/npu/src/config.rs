@@ -9,8 +9,10 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct NpuConfig {
-    /// Whether to use it at all.
-    pub enabled: bool,
+    /// Whether to use it at all. By default, once its owner has run a self-test that passed: see
+    /// [`awaits_selftest`](crate::awaits_selftest).
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub enabled: Option<bool>,
     /// Which K may run as one task.
     pub full_k: FullK,
     /// The most that weights may take. By default, the lesser of 3 GiB and 35% of RAM.
@@ -28,7 +30,7 @@ pub struct NpuConfig {
 impl Default for NpuConfig {
     fn default() -> Self {
         Self {
-            enabled: true,
+            enabled: None,
             full_k: FullK::Pow2,
             memory: None,
             cores: None,

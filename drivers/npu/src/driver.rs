@@ -8,13 +8,13 @@ use std::time::Duration;
 
 use ork_driver_api::{
     Claim, CopyNeed, Decline, Description, DeviceCopy, Driver, Facts, Fault, Host, Kernel, Plan,
-    Residency, SelfTest, SelfTestStep, Shape, Task, WeightSource,
+    Residency, SelfTest, Shape, Task, WeightSource,
 };
 use ork_tensor::{Backend, OpKind};
 use parking_lot::Mutex;
 
 use crate::kernel::{self, Failure, Identity};
-use crate::ladder::{self, Ambition, Ladder, Record};
+use crate::ladder::{self, Ambition, Ladder, Progress, Record};
 use crate::plan::{Arithmetic, Estimate, FormatModes, Modes, Recipe};
 use crate::run::{Engine, Settings, Stop};
 use crate::weight::Resident;
@@ -27,6 +27,18 @@ const MOST_WEIGHTS: usize = 1 << 32;
 /// The mainline kernel cancels a job after 500 ms.
 const LONGEST_JOB_MS: u8 = 100;
 
+/// Whether the NPU must stay unused until its owner starts a self-test.
+///
+/// The first test on a board could freeze it, so no client's request may set that off. This is true
+/// on a real board with a usable NPU, unless `config` decides either way or the record in
+/// `state_dir` holds a pass on any kernel. It reads sysfs and the record, and opens no device.
+pub fn awaits_selftest(kernel: &dyn Kernel, config: &NpuConfig, state_dir: Option<&Path>) -> bool {
+    config.enabled.is_none()
+        && !kernel.is_simulated()
+        && kernel::may_be_usable(kernel, config)
+        && !state_dir.is_some_and(Record::holds_a_pass)
+}
+
 /// An RK3588's NPU.
 pub struct Npu {
     engine: Engine,
@@ -34,6 +46,7 @@ pub struct Npu {
     state_dir: Option<PathBuf>,
     kernel_release: String,
     modes: Mutex<Modes>,
+    progress: Progress,
     /// Repeating an fp16 job that failed on several cores has hung boards.
     fp16_has_failed: AtomicBool,
 }
@@ -43,12 +56,13 @@ impl Npu {
     ///
     /// It runs one program at a time until [`Driver::self_test`] has unlocked more. The self-test
     /// keeps its record in `state_dir`, and without one skips the steps that might hang a board.
+    /// It is for the caller to heed [`awaits_selftest`].
     pub fn open(
         kernel: Arc<dyn Kernel>,
         config: &NpuConfig,
         state_dir: Option<&Path>,
     ) -> Result<Self, Decline> {
-        if !config.enabled {
+        if config.enabled == Some(false) {
             return Err(Decline::new("disabled", "npu.enabled is false in the configuration"));
         }
         let device = kernel::open(&kernel, config)?;
@@ -64,6 +78,7 @@ impl Npu {
             config: config.clone(),
             state_dir: state_dir.map(Into::into),
             modes: Mutex::new(modes),
+            progress: Progress::default(),
             fp16_has_failed: AtomicBool::new(false),
         })
     }
@@ -151,6 +166,7 @@ impl Driver for Npu {
             facts: facts
                 .into_iter()
                 .chain(refusal)
+                .chain(self.progress.step().map(|step| ("self_test_step", step)))
                 .map(|(name, value)| (name.into(), value))
                 .collect(),
         }
@@ -228,15 +244,9 @@ impl Driver for Npu {
         let can_hang = !engine.kernel.is_simulated() || self.state_dir.is_some();
         let (folder, boot) = (self.state_dir.as_deref(), kernel::boot_id(&*engine.kernel));
         let record = can_hang.then(|| Record::load(folder, self.system(), boot));
-        let (mut report, modes) = Ladder::climb(engine, host, record, &ambition);
+        let (mut report, modes) = Ladder::climb(engine, host, record, &ambition, &self.progress);
         *self.modes.lock() = modes;
 
-        let identified = SelfTestStep {
-            name: "identity".into(),
-            outcome: "passed".into(),
-            detail: self.system(),
-        };
-        report.steps.insert(0, identified);
         report.facts.extend(kernel::clocks(&*engine.kernel));
         report.facts.extend(ladder::model_facts(&engine.calibration.model()));
         report

@@ -11,6 +11,7 @@ mod sync;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::File;
+use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 use std::path::Path;
@@ -81,12 +82,13 @@ pub(crate) struct State {
 
 impl State {
     pub fn new(profile: Profile) -> Self {
+        let boot_id = RandomState::new().hash_one(());
         Self {
             faults: Faults::default(),
             reset_allowed: false,
             bank_splits: BTreeSet::new(),
             counters: Counters::default(),
-            trees: [false, true].map(|probed| Tree::new(profile, probed)),
+            trees: [false, true].map(|probed| Tree::new(profile, probed, boot_id)),
             descriptors: HashMap::new(),
             files: HashMap::new(),
             mappings: Vec::new(),
@@ -153,6 +155,7 @@ impl Call<'_> {
     }
 
     pub fn open(&mut self, path: &Path) -> io::Result<RawFd> {
+        self.state.counters.opens += 1;
         let node = self.tree().node_at(path)?;
         let faults = &self.state.faults;
         match node {

@@ -20,6 +20,8 @@ use crate::NpuConfig;
 const OLDEST_SAFE_RKNPU: [i32; 3] = [0, 9, 6];
 /// Mainline's node appears with its first core, and a file never sees a core that comes later.
 const CORE_PROBE_TIME: Duration = Duration::from_millis(500);
+/// How long `rknpu` leaves an idle NPU powered, unless it is told otherwise. `rocket` is quicker.
+const USUAL_POWER_OFF_DELAY: Duration = Duration::from_secs(3);
 
 /// The kernel's driver for the NPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,8 +70,7 @@ pub fn locate(kernel: &dyn Kernel) -> Result<Location, Decline> {
         });
     }
     if let Some((_, node)) = sysfs.find("accel", "accel", "device", "rknn") {
-        let mut cores = sysfs.entries("/sys/bus/platform/drivers/rocket");
-        cores.retain(|entry| entry.extension().is_some_and(|suffix| suffix == "npu"));
+        let cores = sysfs.rocket_cores();
         let compatible: Vec<_> = cores.iter().flat_map(|core| sysfs.compatible(core)).collect();
         return Ok(Location {
             driver: KernelDriver::Rocket,
@@ -90,6 +91,18 @@ pub fn locate(kernel: &dyn Kernel) -> Result<Location, Decline> {
             "no Rockchip NPU is listed in /sys/class/drm or /sys/class/accel; \
              on an RK3588, check that the kernel has rknpu or rocket and the device tree enables it",
         )
+    })
+}
+
+/// False only if sysfs shows that [`open`] would decline. A missing IOMMU shows only after opening.
+pub fn may_be_usable(kernel: &dyn Kernel, config: &NpuConfig) -> bool {
+    let is_too_old = || {
+        let version = Sysfs(kernel).strings(Path::new("/sys/module/rknpu/version")).pop()?;
+        let numbers: Result<Vec<i32>, _> = version.split('.').map(str::parse).collect();
+        Some(<[i32; 3]>::try_from(numbers.ok()?).ok()? < OLDEST_SAFE_RKNPU)
+    };
+    locate(kernel).is_ok_and(|Location { driver, .. }| {
+        driver == KernelDriver::Rocket || config.allow_old_driver || is_too_old() != Some(true)
     })
 }
 
@@ -195,6 +208,21 @@ pub fn boot_id(kernel: &dyn Kernel) -> Option<String> {
     Sysfs(kernel).strings(Path::new("/proc/sys/kernel/random/boot_id")).pop()
 }
 
+/// How long the NPU must be left alone to be sure that it has powered off: the kernel's delay, and
+/// a third more for a late timer.
+pub fn power_off_time(kernel: &dyn Kernel, driver: KernelDriver) -> Duration {
+    let sysfs = Sysfs(kernel);
+    let file = match driver {
+        KernelDriver::Rknpu => Some("/sys/kernel/debug/rknpu/delayms".into()),
+        KernelDriver::Rocket => {
+            sysfs.rocket_cores().pop().map(|core| core.join("power/autosuspend_delay_ms"))
+        }
+    };
+    let milliseconds = file.and_then(|file| sysfs.strings(&file).pop()?.parse::<u16>().ok());
+    let delay = milliseconds.map_or(USUAL_POWER_OFF_DELAY, |ms| Duration::from_millis(ms.into()));
+    delay + (delay / 3).max(Duration::from_millis(100))
+}
+
 /// The present clocks of the NPU, memory, GPU and CPUs, as far as sysfs has them.
 pub fn clocks(kernel: &dyn Kernel) -> Facts {
     let sysfs = Sysfs(kernel);
@@ -221,6 +249,12 @@ struct Sysfs<'a>(&'a dyn Kernel);
 impl Sysfs<'_> {
     fn entries(&self, folder: &str) -> Vec<PathBuf> {
         self.0.read_dir(Path::new(folder)).unwrap_or_default()
+    }
+
+    fn rocket_cores(&self) -> Vec<PathBuf> {
+        let mut cores = self.entries("/sys/bus/platform/drivers/rocket");
+        cores.retain(|entry| entry.extension().is_some_and(|suffix| suffix == "npu"));
+        cores
     }
 
     /// A file's lines, or the items of a device tree list.

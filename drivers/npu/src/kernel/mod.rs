@@ -15,7 +15,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use buffer::{Buffer, PAGE, Window};
-pub use discover::{KernelDriver, Location, boot_id, clocks, locate, open, release};
+pub use discover::{
+    KernelDriver, Location, boot_id, clocks, locate, may_be_usable, open, power_off_time, release,
+};
 pub use linux::Linux;
 
 use crate::program::Iova;

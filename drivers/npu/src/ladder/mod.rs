@@ -4,19 +4,21 @@
 //! failing it just leaves that mode off.
 
 mod probe;
+mod progress;
 mod record;
 mod timings;
 
 use std::thread;
-use std::time::Duration;
 
 use ork_driver_api::{Fault, Host, SelfTest, SelfTestStep};
 use probe::Prober;
+use progress::Announcer;
+pub use progress::Progress;
 pub use record::Record;
 pub use timings::model_facts;
 
-use crate::kernel::Failure;
 use crate::kernel::dma_buf::{HEAP, HeapBuffer};
+use crate::kernel::{self, Failure};
 use crate::plan::{Arithmetic, EXTENDED_K, Modes, Recipe};
 use crate::program::Format::{self, Fp16, Int8};
 use crate::run::{Engine, Stop};
@@ -24,8 +26,6 @@ use crate::{FullK, KernelDriver};
 
 const FORMATS: [(Format, &str); 2] = [(Int8, "int8"), (Fp16, "fp16")];
 const SMALL: [usize; 3] = [4, 32, 32];
-/// Longer than either kernel leaves an idle NPU powered.
-const IDLE: Duration = Duration::from_secs(4);
 
 /// What a run of the ladder may unlock.
 pub struct Ambition {
@@ -50,6 +50,7 @@ pub struct Ladder<'a> {
     prober: Prober<'a>,
     /// Absent on a simulated board with no state directory, where nothing can hang.
     record: Option<Record>,
+    announcer: Announcer<'a>,
     report: SelfTest,
 }
 
@@ -60,12 +61,16 @@ impl<'a> Ladder<'a> {
         host: &'a Host,
         record: Option<Record>,
         ambition: &Ambition,
+        progress: &'a Progress,
     ) -> (SelfTest, Modes) {
         let modes = Modes::cautious(engine.device.identity().location.driver);
-        let mut ladder =
-            Self { prober: Prober { engine, host, modes }, record, report: SelfTest::default() };
+        let (prober, announcer) = (Prober { engine, host, modes }, Announcer(progress));
+        let mut ladder = Self { prober, record, announcer, report: SelfTest::default() };
         engine.calibration.set(engine.calibration.published());
         ladder.basics();
+        if ambition.is_thorough {
+            ladder.after_idling();
+        }
         ladder.full_k(ambition.full_k);
         for ((format, name), cores) in
             FORMATS.into_iter().zip([ambition.int8_cores, ambition.fp16_cores])
@@ -76,7 +81,8 @@ impl<'a> Ladder<'a> {
         }
         ladder.timed_steps(ambition.is_thorough);
 
-        if let Some(Err(why)) = ladder.record.map(|record| record.save()) {
+        let is_a_pass = ladder.report.failure.is_none() && !engine.kernel.is_simulated();
+        if let Some(Err(why)) = ladder.record.map(|record| record.finish(is_a_pass)) {
             ladder.report.facts.insert("record".into(), why);
         }
         if ladder.report.failure.is_none() {
@@ -98,6 +104,16 @@ impl<'a> Ladder<'a> {
         self.step("full banks", Standing::Basic, |prober| {
             let depths = [(Int8, 1024), (Int8, 672), (Fp16, 1024), (Fp16, 288)];
             depths.into_iter().try_for_each(|(format, k)| tallest_tasks(prober, format, k, 1))
+        });
+    }
+
+    fn after_idling(&mut self) {
+        if self.prober.engine.kernel.is_simulated() {
+            return self.note("after idling", "skipped", "the board is simulated".into());
+        }
+        self.step("after idling", Standing::Basic, |prober| {
+            thread::sleep(kernel::power_off_time(&*prober.engine.kernel, prober.modes.driver));
+            FORMATS.into_iter().try_for_each(|(format, _)| prober.ask(format, SMALL).map(drop))
         });
     }
 
@@ -182,14 +198,6 @@ impl<'a> Ladder<'a> {
         if !is_thorough {
             return;
         }
-        if self.prober.engine.kernel.is_simulated() {
-            self.note("after idling", "skipped", "a simulated NPU does not power down".into());
-        } else {
-            self.step("after idling", Standing::Basic, |prober| {
-                thread::sleep(IDLE);
-                FORMATS.into_iter().try_for_each(|(format, _)| prober.ask(format, SMALL).map(drop))
-            });
-        }
         let mut facts = std::mem::take(&mut self.report.facts);
         self.step("benchmark", Standing::Proven, |prober| timings::benchmark(prober, &mut facts));
         self.report.facts = facts;
@@ -222,6 +230,7 @@ impl<'a> Ladder<'a> {
             self.note(name, "skipped", "an earlier step failed".into());
             return false;
         }
+        self.announcer.announce(name);
         let (outcome, why) = if let Err(why) = self.begin(name, standing) {
             ("skipped", why)
         } else {

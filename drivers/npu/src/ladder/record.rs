@@ -18,6 +18,26 @@ struct Entry {
     /// Steps that began and never ended, each with the boot in which it began.
     started: BTreeMap<String, Option<String>>,
     passed: BTreeSet<String>,
+    /// Whether a whole self-test has ever passed. The first release did not write this.
+    has_passed_once: Option<bool>,
+}
+
+impl Entry {
+    /// Without the flag, the steps tell: the first release ran `calibration` last, and only if
+    /// nothing had gone wrong.
+    fn has_passed_once(&self) -> bool {
+        const NEEDED: [&str; 5] = [
+            "first job",
+            "new data in the same buffers",
+            "each type twice, then alternating",
+            "full banks",
+            "calibration",
+        ];
+        self.has_passed_once.unwrap_or_else(|| {
+            NEEDED.iter().all(|&step| self.passed.contains(step))
+                && !self.started.contains_key("after idling")
+        })
+    }
 }
 
 pub struct Record {
@@ -29,6 +49,12 @@ pub struct Record {
 }
 
 impl Record {
+    /// Whether a whole self-test has passed on this board, under any kernel.
+    pub fn holds_a_pass(state_dir: &Path) -> bool {
+        let entries = read(&state_dir.join(FILE_NAME));
+        entries.is_ok_and(|entries| entries.values().any(Entry::has_passed_once))
+    }
+
     pub fn load(state_dir: Option<&Path>, system: String, boot: Option<String>) -> Self {
         // A file that cannot be read may name a step that hung, so it is not written over.
         let (path, entries) = match state_dir.map(|folder| folder.join(FILE_NAME)) {
@@ -40,7 +66,11 @@ impl Record {
                 }
             },
         };
-        Self { path, entries, system, boot }
+        let mut record = Self { path, entries, system, boot };
+        // Settled now, since the steps of a run that goes on to freeze could look like a pass.
+        let entry = record.entry();
+        entry.has_passed_once = Some(entry.has_passed_once());
+        record
     }
 
     /// Why a step must not be run, if it began and never ended. If the board has not restarted
@@ -75,8 +105,16 @@ impl Record {
         };
     }
 
+    /// Notes how the last step ended, and whether the whole self-test passed.
+    pub fn finish(mut self, is_a_pass: bool) -> Result<(), String> {
+        if is_a_pass {
+            self.entry().has_passed_once = Some(true);
+        }
+        self.save()
+    }
+
     /// Returns once the record would survive a power cut.
-    pub fn save(&self) -> Result<(), String> {
+    fn save(&self) -> Result<(), String> {
         let path = self.path.as_ref()?;
         let write = || {
             let folder = path.parent().expect("the path was joined to a folder");

@@ -7,7 +7,7 @@ use ork_npu::{Linux, Npu, NpuConfig, locate};
 use ork_npu_sim::{Board, Injection, Profile};
 use ork_tensor::WeightType;
 
-use crate::rig::{KERNELS, Loaded, Rig, step};
+use crate::rig::{KERNELS, Loaded, Rig};
 
 #[test]
 fn each_supported_board_is_found_among_its_other_nodes_and_works() {
@@ -23,7 +23,6 @@ fn each_supported_board_is_found_among_its_other_nodes_and_works() {
         let rig = Rig::on(Board::new(profile), &daring);
         assert_eq!(locate(&*rig.board).unwrap().node, Path::new(node));
         assert_eq!(rig.fact("int8"), modes, "{profile}");
-        assert_eq!(step(&rig.report, "identity").0, "passed");
         for ty in [WeightType::I8, WeightType::F16] {
             Loaded::random(&rig.npu, ty, 1100, 300).unwrap().check(70).unwrap();
         }
@@ -53,7 +52,7 @@ fn a_board_that_cannot_be_used_is_declined_with_the_cause_and_left_alone() {
         assert_eq!((board.counters().submits, board.counters().creates), (0, 0));
         board.assert_clean();
     }
-    let off = NpuConfig { enabled: false, ..NpuConfig::default() };
+    let off = NpuConfig { enabled: Some(false), ..NpuConfig::default() };
     assert_eq!(
         Npu::open(Board::new(Profile::Rk3588), &off, None).err().unwrap().clause,
         "disabled"

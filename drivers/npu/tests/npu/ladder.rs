@@ -1,84 +1,14 @@
 //! The self-test: what it unlocks, what it records, and what it learns.
 
 use std::fs;
-use std::io;
-use std::os::fd::RawFd;
-use std::path::{Path, PathBuf};
-use std::ptr::NonNull;
-use std::sync::Arc;
 
-use ork_driver_api::{Driver, Kernel, SelfTest};
-use ork_npu::{FullK, Npu, NpuConfig};
+use ork_driver_api::{Driver, SelfTest};
+use ork_npu::{FullK, NpuConfig};
 use ork_npu_sim::{Board, Injection, Profile};
 use ork_tensor::WeightType::I8;
-use parking_lot::Mutex;
 
+use crate::real::{Disk, RECORD};
 use crate::rig::{KERNELS, Loaded, Rig, host, step};
-
-const RECORD: &str = "npu-selftest.json";
-
-/// A simulated board that passes for a real one, and calls `watch` after each request.
-struct Disguised<F> {
-    board: Arc<Board>,
-    boot: &'static str,
-    watch: F,
-}
-
-impl<F: Fn(&Board) + Send + Sync> Kernel for Disguised<F> {
-    fn is_simulated(&self) -> bool {
-        false
-    }
-
-    fn read_dir(&self, path: &Path) -> io::Result<Vec<PathBuf>> {
-        self.board.read_dir(path)
-    }
-
-    fn read_link(&self, path: &Path) -> io::Result<PathBuf> {
-        self.board.read_link(path)
-    }
-
-    fn read(&self, path: &Path) -> io::Result<Vec<u8>> {
-        if path.ends_with("boot_id") { Ok(self.boot.into()) } else { self.board.read(path) }
-    }
-
-    fn open(&self, path: &Path) -> io::Result<RawFd> {
-        self.board.open(path)
-    }
-
-    unsafe fn close(&self, fd: RawFd) {
-        // SAFETY: passed on from the caller.
-        unsafe { self.board.close(fd) }
-    }
-
-    unsafe fn ioctl(&self, fd: RawFd, request: u32, argument: &mut [u8]) -> io::Result<i32> {
-        // SAFETY: passed on from the caller.
-        let reply = unsafe { self.board.ioctl(fd, request, argument) };
-        (self.watch)(&self.board);
-        reply
-    }
-
-    fn map(&self, fd: RawFd, offset: u64, len: usize) -> io::Result<NonNull<u8>> {
-        self.board.map(fd, offset, len)
-    }
-
-    unsafe fn unmap(&self, start: NonNull<u8>, len: usize) {
-        // SAFETY: passed on from the caller.
-        unsafe { self.board.unmap(start, len) }
-    }
-}
-
-/// Starts a daemon's NPU on a vendor kernel that passes for real.
-fn start(
-    boot: &'static str,
-    state_dir: Option<&Path>,
-    watch: impl Fn(&Board) + Send + Sync + 'static,
-) -> Rig {
-    let board = Board::new(Profile::Rk3588);
-    let kernel = Arc::new(Disguised { board: board.clone(), boot, watch });
-    let npu = Npu::open(kernel, &NpuConfig::default(), state_dir).unwrap();
-    let report = npu.self_test(false, &host());
-    Rig { board, npu, report }
-}
 
 fn failed_steps(report: &SelfTest) -> Vec<&str> {
     report.steps.iter().filter(|step| step.outcome == "failed").map(|step| &*step.name).collect()
@@ -135,46 +65,34 @@ fn a_first_timeout_is_forgiven_and_a_dead_npu_is_not_hammered() {
 
 #[test]
 fn a_step_that_hung_the_board_is_not_repeated_after_the_reboot() {
-    let folder = tempfile::tempdir().unwrap();
-    let (record, on_disk) = (folder.path().join(RECORD), Arc::new(Mutex::new(None)));
-    // What would be on disk had the board frozen in the first job that reached the third core.
-    let (path, frozen) = (record.clone(), on_disk.clone());
-    start("first", Some(folder.path()), move |board| {
-        if board.counters().core_jobs[2] > 0 {
-            frozen.lock().get_or_insert_with(|| fs::read(&path).unwrap());
-        }
-    });
-    let restore = || fs::write(&record, on_disk.lock().as_ref().unwrap()).unwrap();
-
-    restore();
-    for boot in ["second", "third"] {
-        let rig = start(boot, Some(folder.path()), |_| {});
+    let (disk, board) = (Disk::new(), Board::posing_as_real(Profile::Rk3588));
+    disk.start_until(&board, false, |board| board.counters().core_jobs[2] > 0);
+    let frozen = fs::read_to_string(disk.record()).unwrap();
+    for _reboot in 0..2 {
+        let rig = disk.start(&Board::posing_as_real(Profile::Rk3588));
         let (outcome, why) = step(&rig.report, "int8 on 3 cores");
         assert!(outcome == "skipped" && why.contains("hung") && why.contains(RECORD), "{why}");
         assert!(rig.report.failure.is_none() && rig.fact("int8").starts_with("cores 2"));
     }
     // Within the same boot, it was only the daemon that was stopped.
-    restore();
-    assert!(start("first", Some(folder.path()), |_| {}).fact("int8").starts_with("cores 3"));
+    assert!(Disk::with_record(&frozen).start(&board).fact("int8").starts_with("cores 3"));
 }
 
 #[test]
-fn a_record_from_the_first_release_still_stops_its_step() {
-    let folder = tempfile::tempdir().unwrap();
+fn a_basic_step_that_hung_keeps_the_npu_unused() {
     let record = r#"{"RK3588, Linux 6.1.115-simulated, rknpu 0.9.8":
         {"started": {"first job": "earlier"}, "passed": [], "added later": 1}}"#;
-    fs::write(folder.path().join(RECORD), record).unwrap();
-    let rig = start("now", Some(folder.path()), |_| {});
+    let rig = Disk::with_record(record).start(&Board::posing_as_real(Profile::Rk3588));
     assert!(rig.report.failure.as_ref().unwrap().contains("may have hung the board"));
     assert_eq!(rig.board.counters().submits, 0);
 }
 
 #[test]
 fn with_nowhere_to_record_only_proven_steps_run() {
-    let folder = tempfile::tempdir().unwrap();
-    fs::write(folder.path().join(RECORD), "damaged").unwrap();
-    for state_dir in [None, Some(folder.path()), Some(&folder.path().join(RECORD).join("below"))] {
-        let rig = start("boot", state_dir, |_| {});
+    let disk = Disk::with_record("damaged");
+    for state_dir in [None, Some(disk.path()), Some(&disk.record().join("below"))] {
+        let board = Board::posing_as_real(Profile::Rk3588);
+        let rig = Rig::tested(&board, board.clone(), state_dir, false);
         assert_eq!((&rig.report.failure, step(&rig.report, "full-k").0), (&None, "passed"));
         assert!(step(&rig.report, "int8 chain").1.contains("could not be recorded"));
         assert_eq!(rig.fact("int8"), "cores 1, chains off, dma-buf off");
@@ -184,5 +102,5 @@ fn with_nowhere_to_record_only_proven_steps_run() {
         let after = rig.board.counters();
         assert_eq!([after.submits - before.submits, after.tasks - before.tasks], [3, 3]);
     }
-    assert_eq!(fs::read(folder.path().join(RECORD)).unwrap(), b"damaged");
+    assert_eq!(fs::read(disk.record()).unwrap(), b"damaged");
 }

@@ -40,7 +40,8 @@ impl Format {
     }
 }
 
-/// The tensors of a GGUF (with all its parts), safetensors or npy file.
+/// The tensors of a GGUF file with all its parts, of a safetensors file or all the shards that an
+/// index names, or of an npy file.
 pub struct Model {
     path: PathBuf,
     format: Format,
@@ -51,6 +52,10 @@ impl Model {
     /// Maps the file and checks its header. The file must not change while the model is in use.
     pub fn open(path: &Path) -> Result<Self, Error> {
         let file = map(path)?;
+        if let Some(index) = safetensors::Index::of((*file).as_ref()) {
+            let tensors = index.map_err(Error::malformed(path))?.open(path)?;
+            return Ok(Self { path: path.into(), format: Format::Safetensors, tensors });
+        }
         let format = Format::of((*file).as_ref()).map_err(Error::malformed(path))?;
         let tensors = match format {
             Format::Gguf => gguf::open(path, file)?,

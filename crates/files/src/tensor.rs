@@ -49,6 +49,8 @@ pub enum Unusable {
     WideIntegers,
     #[error("it has a value that does not fit in float32")]
     WideFloats,
+    #[error("it is empty")]
+    Empty,
     #[error("it is not a matrix")]
     NotAMatrix,
     #[error("it has {0} dimensions, and a weight has 2, or 3 for experts")]

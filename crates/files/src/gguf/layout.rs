@@ -7,7 +7,8 @@ use crate::error::{Malformed, malformed, require};
 use crate::tensor::Storage;
 use crate::{Tensor, Unusable};
 
-const MAX_RANK: u32 = 4;
+/// ggml writes up to 4 dimensions, and other writers a few more. A count past this is damage.
+const MAX_RANK: u32 = 64;
 
 /// Upstream's Q2_0 has this id, and so has PQ2_0 in files from early releases of the PrismML fork.
 const TWO_MEANINGS: u32 = WeightType::Q2_0.gguf_id();
@@ -50,8 +51,9 @@ pub(super) fn read(
         };
         let type_name =
             ty.as_ref().map_or_else(|_| foreign_name(entry.type_id), |ty| ty.to_string());
-        let start = data_start + entry.offset;
+        let start = data_start.saturating_add(entry.offset);
         let blocks = match ty {
+            Ok(_) if entry.elements == 0 => Err(Unusable::Empty),
             Ok(ty) => Ok((ty, start..start + entry.checked_bytes(ty)?)),
             Err(cause) => Err(cause),
         };
@@ -62,7 +64,8 @@ pub(super) fn read(
 }
 
 fn measure_room(entries: &mut [Entry], alignment: usize, bytes: usize) -> Result<(), Malformed> {
-    let mut by_offset: Vec<_> = entries.iter_mut().collect();
+    // An empty tensor shares its offset with the next one, or lies at the very end.
+    let mut by_offset: Vec<_> = entries.iter_mut().filter(|entry| entry.elements > 0).collect();
     by_offset.sort_by_key(|entry| entry.offset);
     let mut end = bytes;
     for Entry { name, offset, room, .. } in by_offset.into_iter().rev() {
@@ -84,10 +87,12 @@ fn measure_room(entries: &mut [Entry], alignment: usize, bytes: usize) -> Result
 impl<'a> Entry<'a> {
     fn read(cursor: &mut Cursor<'a>) -> Result<Self, Malformed> {
         let (name, rank) = (cursor.name()?, cursor.u32()?);
-        require!(rank <= MAX_RANK, "tensor {name:?} has {rank} dimensions, and the limit is 4");
+        require!(
+            rank <= MAX_RANK,
+            "tensor {name:?} has {rank} dimensions, and the limit is {MAX_RANK}"
+        );
         let mut shape = (0..rank).map(|_| cursor.size()).collect::<Result<Vec<_>, _>>()?;
         shape.reverse();
-        require!(!shape.contains(&0), "tensor {name:?} has a zero dimension: {shape:?}");
         let elements = shape.iter().try_fold(1usize, |total, &size| total.checked_mul(size));
         let elements = elements
             .ok_or_else(|| malformed!("tensor {name:?} has a size that overflows: {shape:?}"))?;
@@ -126,6 +131,7 @@ impl<'a> Entry<'a> {
                     || bytes.checked_next_multiple_of(alignment) == Some(self.room))
         };
         match (self.type_id, fills_room(WeightType::PQ2_0), fills_room(WeightType::Q2_0)) {
+            _ if self.elements == 0 => None,
             (TWO_MEANINGS, true, false) => Some(WeightType::PQ2_0),
             (TWO_MEANINGS, false, _) => Some(WeightType::Q2_0),
             _ => None,

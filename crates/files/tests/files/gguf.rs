@@ -104,17 +104,35 @@ fn type_42_is_told_apart_by_its_size() {
 }
 
 #[test]
+fn an_empty_or_five_dimensional_tensor_fails_alone() {
+    let ones = 1f32.to_le_bytes().repeat(8);
+    let file = Gguf::new()
+        .tensor("first", &[0, 4], 0, &[])
+        .tensor("before", &[4, 2], 0, &ones)
+        .tensor("empty", &[32, 0], 42, &[])
+        .tensor("video", &[1, 2, 1, 2, 2], 0, &ones)
+        .tensor("after", &[4, 2], 0, &ones)
+        .tensor("last", &[0], 0, &[]);
+    let model = open(&file.bytes()).unwrap();
+    let weight = |name| model.tensor(name).unwrap().weight();
+    assert_eq!([weight("before").unwrap().bytes, weight("after").unwrap().bytes], [&ones; 2]);
+    assert_fails(weight("video"), "5 dimensions");
+    for name in ["first", "empty", "last"] {
+        assert_fails(weight(name), "it is empty");
+    }
+}
+
+#[test]
 fn malformed_entries_are_named() {
     let fails = |damage: fn(&mut Entry), cause| {
         let mut file = small();
         damage(&mut file.entries[0]);
         assert_fails(open(&file.bytes()), cause);
     };
-    fails(|entry| entry.sizes[1] = 0, "zero dimension");
     fails(|entry| entry.sizes = vec![1 << 32, 1 << 32], "overflows");
     fails(|entry| entry.sizes = vec![u64::MAX - 31], "the file leaves it 96");
     fails(|entry| entry.sizes[0] = 33, "a multiple of 32");
-    fails(|entry| entry.sizes = vec![32, 1, 1, 1, 1], "5 dimensions");
+    fails(|entry| entry.sizes = vec![1; 65], "65 dimensions");
     fails(|entry| entry.offset = u64::MAX - 31, "past the end");
     fails(|entry| entry.offset = 8, "not a multiple of 32");
     fails(|entry| entry.name = "n".repeat(513), "limit of 512 bytes");

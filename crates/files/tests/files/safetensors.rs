@@ -1,4 +1,6 @@
-use ork_files::Format;
+use std::fs;
+
+use ork_files::{Format, Model};
 use ork_tensor::{WeightSpec, WeightType};
 
 use crate::{assert_fails, open};
@@ -36,4 +38,36 @@ fn a_file_that_is_cut_short_says_so() {
     let file = file();
     assert_fails(open(&file[..file.len() - 1]), "download it again");
     assert_fails(open(&file[..20]), "download it again");
+}
+
+#[test]
+fn an_index_is_read_as_the_sharded_model() {
+    let folder = tempfile::tempdir().unwrap();
+    // A header of 123 bytes makes the file's first byte a brace.
+    let header = format!("{:123}", r#"{"v":{"dtype":"I8","shape":[1,2],"data_offsets":[0,2]}}"#);
+    fs::write(folder.path().join("1.safetensors"), file()).unwrap();
+    fs::write(folder.path().join("2.safetensors"), assemble(&header, &[7, 8])).unwrap();
+    assert_eq!(Model::open(&folder.path().join("2.safetensors")).unwrap().tensors().len(), 1);
+    let open_index = |text: &str| {
+        let path = folder.path().join("model.safetensors.index.json");
+        fs::write(&path, text).unwrap();
+        Model::open(&path)
+    };
+    let index = r#"{
+        "metadata": {"total_size": 18},
+        "weight_map": {"v": "2.safetensors", "w": "1.safetensors", "mask": "1.safetensors"}}"#;
+    for text in [index.into(), format!("\u{feff}\r\n{}", index.replace('\n', "\r\n"))] {
+        let model = open_index(&text).unwrap();
+        assert_eq!(model.format(), Format::Safetensors);
+        assert!(model.tensors().iter().map(|tensor| &tensor.name).eq(["w", "mask", "v"]));
+        assert_eq!(model.tensor("v").unwrap().weight().unwrap().bytes, [7, 8]);
+    }
+    for (from, to, cause) in [
+        ("2.safe", "3.safe", "3.safetensors: No such file"),
+        ("2.safe", "../2.safe", "not a file in the index's folder"),
+        ("\"v\"", "\"u\"", "it has 0 of the 1 tensors"),
+        ("weight_map", "architectures", "no index of safetensors shards"),
+    ] {
+        assert_fails(open_index(&index.replace(from, to)), cause);
+    }
 }

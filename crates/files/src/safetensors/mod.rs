@@ -1,5 +1,8 @@
 //! safetensors files.
 
+mod index;
+
+pub(crate) use index::Index;
 use ork_tensor::WeightType;
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 

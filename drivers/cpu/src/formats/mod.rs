@@ -109,26 +109,33 @@ pub struct Block<S> {
     pub s: S,
     start: *const u8,
     lane: usize,
+    /// The size of one row's part of the block.
+    row_bytes: usize,
 }
 
 impl<S: Simd> Block<S> {
-    /// The rows from `lane` on, in the packed block at `start`.
+    /// The rows from `lane` on, in the packed block of `bytes` at `start`.
     ///
     /// # Safety
-    /// The block is readable while the result lives, and is given only to its own type's decoders.
+    /// The block is readable while the result lives, and `lane + S::LANES` is at most a panel.
     #[inline(always)]
-    pub unsafe fn new(s: S, start: *const u8, lane: usize) -> Self {
-        Self { s, start, lane }
+    pub unsafe fn new(s: S, start: *const u8, bytes: usize, lane: usize) -> Self {
+        Self { s, start, lane, row_bytes: bytes / PANEL }
     }
 
+    /// Where this vector's lanes of a field start. Offsets are constants after inlining, so the
+    /// compiler removes the check from every decoder that passes it.
     #[inline(always)]
     fn field(self, at: usize, size: usize) -> *const u8 {
+        if at > self.row_bytes.saturating_sub(size) {
+            outside_the_block();
+        }
         self.start.wrapping_add(size * self.lane).wrapping_add(PANEL * at)
     }
 
     #[inline(always)]
     pub fn word(self, at: usize) -> S::Vector {
-        // SAFETY: a type's decoders name only fields of its block.
+        // SAFETY: `field` checked that the field lies in the block.
         unsafe { self.s.load(self.field(at, 4)) }
     }
 
@@ -179,4 +186,20 @@ impl<S: Simd> Block<S> {
         let biased = u128::from_ne_bytes(bytemuck::cast(levels)) ^ u128::from_ne_bytes([BIAS; 16]);
         self.s.look_up(biased.to_ne_bytes(), codes)
     }
+}
+
+#[cold]
+fn outside_the_block() -> ! {
+    panic!("a decoder named a field outside its block")
+}
+
+#[test]
+#[should_panic(expected = "outside its block")]
+fn a_field_outside_the_block_is_not_read() {
+    let memory = [0u8; 64 * PANEL];
+    // SAFETY: the block is the first part of `memory`.
+    let block =
+        unsafe { Block::new(crate::simd::portable::Portable, memory.as_ptr(), 18 * PANEL, 0) };
+    block.word(14);
+    block.word(15);
 }

@@ -16,7 +16,7 @@ pub trait Arithmetic {
 
     /// The weights that meet word `i` of X.
     fn weights<S: Simd>(b: Block<S>, i: usize) -> S::Vector;
-    fn add<S: Simd>(s: S, sum: S::Vector, w: S::Vector, x: S::Words, i: usize) -> S::Vector;
+    fn add<S: Simd>(s: S, sum: S::Vector, w: S::Vector, x: S::Words<'_>, i: usize) -> S::Vector;
 }
 
 pub struct Integers;
@@ -31,7 +31,7 @@ impl Arithmetic for Integers {
     }
 
     #[inline(always)]
-    fn add<S: Simd>(s: S, sum: S::Vector, w: S::Vector, x: S::Words, i: usize) -> S::Vector {
+    fn add<S: Simd>(s: S, sum: S::Vector, w: S::Vector, x: S::Words<'_>, i: usize) -> S::Vector {
         s.dot_exact(sum, w, x, i)
     }
 }
@@ -46,7 +46,7 @@ impl<F: Floats> Arithmetic for F {
     }
 
     #[inline(always)]
-    fn add<S: Simd>(s: S, sum: S::Vector, w: S::Vector, x: S::Words, i: usize) -> S::Vector {
+    fn add<S: Simd>(s: S, sum: S::Vector, w: S::Vector, x: S::Words<'_>, i: usize) -> S::Vector {
         s.fma(sum, w, s.pick(x, i))
     }
 }
@@ -95,7 +95,7 @@ unsafe fn multiply<S: Simd, A: Arithmetic, const ROWS: usize>(s: S, tile: &Tile)
                 unroll!(i in 4 => {
                     let mut w = [s.splat(0); MAX_TILE_VECTORS];
                     for v in 0..vectors {
-                        w[v] = A::weights(Block::new(s, weights[v].0, weights[v].1), i);
+                        w[v] = A::weights(Block::new(s, weights[v].0, bytes, weights[v].1), i);
                     }
                     for r in 0..ROWS {
                         for v in 0..vectors {

@@ -78,7 +78,7 @@ impl<F: Codes, const SINGLE: bool> Multiply<F, SINGLE> {
         let stream = Stream { vectors: S::ROW_VECTORS, bytes: PANEL * F::BYTES, groups };
         // SAFETY: the caller vouches for the block, and for its groups of X.
         unsafe {
-            let b = Block::new(s, weights, lane);
+            let b = Block::new(s, weights, stream.bytes, lane);
             // One row applies a long block's units once, to its sums. More rows share the decoding.
             let mut in_units = [s.splat(0); 2];
             unroll!(g in ..F::WEIGHTS / GROUP => {

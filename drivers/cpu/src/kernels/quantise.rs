@@ -26,9 +26,9 @@ pub struct Group {
 impl Group {
     /// The 16 codes of one half.
     #[inline(always)]
-    pub fn words<S: Simd>(&self, s: S, half: usize) -> S::Words {
+    pub fn words<S: Simd>(&self, s: S, half: usize) -> S::Words<'_> {
         let codes = if half == 0 { &self.first_codes } else { &self.second_codes };
-        // SAFETY: they are 16 bytes, and kernels use the result while they borrow the group.
+        // SAFETY: they are 16 bytes, and the result borrows them.
         unsafe { s.load_words(codes.as_ptr().cast()) }
     }
 

@@ -80,7 +80,7 @@ impl<T: Source> Kernel for T {
                     let (first, lane) = tile.locate::<S, T::Layout>(column, v, vectors);
                     // SAFETY: the caller vouches for the tile's depth, and for room to stage it.
                     unsafe {
-                        let b = Block::new(s, first.add(block * bytes), lane);
+                        let b = Block::new(s, first.add(block * bytes), bytes, lane);
                         unroll!(g in ..T::Layout::WEIGHTS / GROUP => {
                             stream.prefetch::<S>(first.add(block * bytes), lane, g);
                             T::stage(b, GROUP * g, slot.after(g), v);

@@ -56,7 +56,8 @@ impl Kernel for Multiply {
             // SAFETY: all offsets are within the tile's depth, for which the caller vouches.
             unsafe {
                 for block in tile.depth.start / PTQ1_0::WEIGHTS..tile.depth.end / PTQ1_0::WEIGHTS {
-                    let (b, x) = (Block::new(s, weights, lane), tile.x[0].cast::<Coefficients>());
+                    let b = Block::new(s, weights, stream.bytes, lane);
+                    let x = tile.x[0].cast::<Coefficients>();
                     stream.prefetch::<S>(weights, lane, 0);
                     sum = s.fma(sum, dot(b, &*x.add(block)), PTQ1_0::scale(b, 0));
                     weights = weights.add(stream.bytes);

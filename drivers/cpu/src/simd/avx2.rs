@@ -9,6 +9,8 @@ use std::mem::transmute as cast;
 use super::{Kernel, Simd};
 
 type V = __m256i;
+/// The words stay in memory, from where one instruction broadcasts any of them.
+type Words = [[u8; 4]; 4];
 
 #[derive(Clone, Copy)]
 pub struct Avx2(());
@@ -24,7 +26,7 @@ impl Avx2 {
 impl Simd for Avx2 {
     type Vector = V;
     /// A broadcast from memory is only a load, so the words stay there.
-    type Words = *const i32;
+    type Words<'a> = &'a Words;
 
     const LANES: usize = 8;
     // Twelve sums, two vectors of weights and one of X, in 16 registers.
@@ -43,7 +45,7 @@ impl Simd for Avx2 {
         fn load_u8(from: *const u8) -> V = _mm256_cvtepu8_epi32(_mm_loadl_epi64(from.cast()));
         fn load_u16(from: *const u8) -> V = _mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()));
         fn load_f16(from: *const u8) -> V = cast(_mm256_cvtph_ps(_mm_loadu_si128(from.cast())));
-        fn load_words(from: *const u8) -> *const i32 = from.add(0).cast();
+        fn load_words<'a>(from: *const u8) -> Self::Words<'a> = &*from.cast::<Words>();
         fn store(to: *mut u8, a: V) -> () = to.cast::<V>().write_unaligned(a);
         fn store_u8(to: *mut u8, a: V) -> () = {
             let gathered = _mm256_shuffle_epi8(a, _mm256_set1_epi32(0x0c08_0400));
@@ -89,16 +91,16 @@ impl Simd for Avx2 {
             _mm256_abs_epi8(_mm256_add_epi8(one, two))
         };
 
-        fn pick(x: *const i32, i: usize) -> V = _mm256_set1_epi32(x.add(i).read_unaligned());
+        fn pick(x: Self::Words<'_>, i: usize) -> V = _mm256_set1_epi32(i32::from_ne_bytes(x[i]));
         // The byte multiplier saturates, so even and odd bytes are widened to 16 bits instead.
-        fn dot_exact(sum: V, w: V, x: *const i32, i: usize) -> V = {
+        fn dot_exact(sum: V, w: V, x: Self::Words<'_>, i: usize) -> V = {
             let x = Self(()).pick(x, i);
             let even_x = _mm256_srai_epi16::<8>(_mm256_slli_epi16::<8>(x));
             let even = _mm256_madd_epi16(_mm256_and_si256(w, _mm256_set1_epi16(0xff)), even_x);
             let odd = _mm256_madd_epi16(_mm256_srli_epi16::<8>(w), _mm256_srai_epi16::<8>(x));
             _mm256_add_epi32(sum, _mm256_add_epi32(even, odd))
         };
-        fn dot_small(sum: V, w: [V; 4], x: *const i32) -> V = {
+        fn dot_small(sum: V, w: [V; 4], x: Self::Words<'_>) -> V = {
             let mut pairs = _mm256_setzero_si256();
             for (i, w) in w.into_iter().enumerate() {
                 pairs = _mm256_add_epi16(pairs, _mm256_maddubs_epi16(w, Self(()).pick(x, i)));
@@ -106,4 +108,16 @@ impl Simd for Avx2 {
             _mm256_add_epi32(sum, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
         };
     }
+}
+
+#[test]
+fn a_word_past_the_fourth_is_not_read() {
+    use std::panic::catch_unwind;
+
+    if !Avx2::is_present() {
+        return eprintln!("skipped: this machine has no AVX2");
+    }
+    let (s, words) = (Avx2(()), [[1, 0, 0, 0]; 4]);
+    assert_eq!(s.largest_lane(s.pick(&words, 3)), 1);
+    assert!(catch_unwind(|| s.pick(&words, 4)).is_err());
 }

@@ -9,6 +9,8 @@ use std::mem::transmute as cast;
 use super::{Kernel, Simd};
 
 type V = __m512i;
+/// The words stay in memory, from where one instruction broadcasts any of them.
+type Words = [[u8; 4]; 4];
 
 #[derive(Clone, Copy)]
 pub struct Avx512(());
@@ -25,7 +27,7 @@ impl Avx512 {
 impl Simd for Avx512 {
     type Vector = V;
     /// A broadcast from memory is only a load, so the words stay there.
-    type Words = *const i32;
+    type Words<'a> = &'a Words;
 
     const LANES: usize = 16;
     // 24 sums, four vectors of weights and one of X, in 32 registers.
@@ -45,7 +47,7 @@ impl Simd for Avx512 {
         fn load_u8(from: *const u8) -> V = _mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast()));
         fn load_u16(from: *const u8) -> V = _mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()));
         fn load_f16(from: *const u8) -> V = cast(_mm512_cvtph_ps(_mm256_loadu_si256(from.cast())));
-        fn load_words(from: *const u8) -> *const i32 = from.add(0).cast();
+        fn load_words<'a>(from: *const u8) -> Self::Words<'a> = &*from.cast::<Words>();
         fn store(to: *mut u8, a: V) -> () = to.cast::<V>().write_unaligned(a);
         fn store_u8(to: *mut u8, a: V) -> () = _mm_storeu_si128(to.cast(), _mm512_cvtepi32_epi8(a));
     }
@@ -77,8 +79,8 @@ impl Simd for Avx512 {
             _mm512_mask_set1_epi8(one, _mm512_cmpgt_epu8_mask(a, cast([170u8; 64])), 2)
         };
 
-        fn pick(x: *const i32, i: usize) -> V = _mm512_set1_epi32(x.add(i).read_unaligned());
-        fn dot_exact(sum: V, w: V, x: *const i32, i: usize) -> V =
+        fn pick(x: Self::Words<'_>, i: usize) -> V = _mm512_set1_epi32(i32::from_ne_bytes(x[i]));
+        fn dot_exact(sum: V, w: V, x: Self::Words<'_>, i: usize) -> V =
             _mm512_dpbusd_epi32(sum, w, Self(()).pick(x, i));
     }
 }

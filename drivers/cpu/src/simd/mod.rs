@@ -18,9 +18,9 @@ macro_rules! operations {
 
 /// As `operations`, for those that go through a pointer.
 macro_rules! accesses {
-    ($(fn $name:ident($($arg:ident: $ty:ty),*) -> $result:ty = $body:expr;)*) => {$(
+    ($(fn $name:ident$(<$life:lifetime>)?($($arg:ident: $ty:ty),*) -> $result:ty = $body:expr;)*) => {$(
         #[inline(always)]
-        unsafe fn $name(self, $($arg: $ty),*) -> $result {
+        unsafe fn $name$(<$life>)?(self, $($arg: $ty),*) -> $result {
             // SAFETY: `self` exists only where its instructions do; the caller vouches for memory.
             unsafe { $body }
         }
@@ -61,7 +61,7 @@ pub trait Kernel {
 pub trait Simd: Copy {
     type Vector: Copy;
     /// Four words of X, from which an operation picks one for all lanes.
-    type Words: Copy;
+    type Words<'a>: Copy;
 
     const LANES: usize;
     /// Rows and vectors of a tile that keeps one sum for each output.
@@ -84,8 +84,8 @@ pub trait Simd: Copy {
     unsafe fn load_u8(self, from: *const u8) -> Self::Vector;
     unsafe fn load_u16(self, from: *const u8) -> Self::Vector;
     unsafe fn load_f16(self, from: *const u8) -> Self::Vector;
-    /// The 16 bytes must stay valid while the result is used.
-    unsafe fn load_words(self, from: *const u8) -> Self::Words;
+    /// The 16 bytes must stay valid and unchanged for `'a`.
+    unsafe fn load_words<'a>(self, from: *const u8) -> Self::Words<'a>;
     unsafe fn store(self, to: *mut u8, a: Self::Vector);
     /// Stores each lane's low byte.
     unsafe fn store_u8(self, to: *mut u8, a: Self::Vector);
@@ -124,32 +124,37 @@ pub trait Simd: Copy {
     /// added, so that [`Simd::dot`] reads them in order.
     fn leading_trit(self, a: Self::Vector) -> Self::Vector;
 
-    /// Word `i` in every lane.
-    fn pick(self, x: Self::Words, i: usize) -> Self::Vector;
+    /// Word `i`, which is below 4, in every lane.
+    fn pick(self, x: Self::Words<'_>, i: usize) -> Self::Vector;
     /// Adds to each lane of `sum` the product of its quad of `w` with quad `i` of `x`.
     fn dot_exact(
         self,
         sum: Self::Vector,
         w: Self::Vector,
-        x: Self::Words,
+        x: Self::Words<'_>,
         i: usize,
     ) -> Self::Vector;
 
     /// As [`Simd::dot_exact`], where `x` holds no -128.
     #[inline(always)]
-    fn dot(self, sum: Self::Vector, w: Self::Vector, x: Self::Words, i: usize) -> Self::Vector {
+    fn dot(self, sum: Self::Vector, w: Self::Vector, x: Self::Words<'_>, i: usize) -> Self::Vector {
         self.dot_exact(sum, w, x, i)
     }
 
     /// Four [`Simd::dot`]s whose weights are all below 32, which leaves room to add in 16 bits.
     #[inline(always)]
-    fn dot_small(self, sum: Self::Vector, w: [Self::Vector; 4], x: Self::Words) -> Self::Vector {
+    fn dot_small(
+        self,
+        sum: Self::Vector,
+        w: [Self::Vector; 4],
+        x: Self::Words<'_>,
+    ) -> Self::Vector {
         self.dot_all(sum, w, x)
     }
 
     /// Four [`Simd::dot`]s.
     #[inline(always)]
-    fn dot_all(self, sum: Self::Vector, w: [Self::Vector; 4], x: Self::Words) -> Self::Vector {
+    fn dot_all(self, sum: Self::Vector, w: [Self::Vector; 4], x: Self::Words<'_>) -> Self::Vector {
         let sum = self.dot(self.dot(sum, w[0], x, 0), w[1], x, 1);
         self.dot(self.dot(sum, w[2], x, 2), w[3], x, 3)
     }

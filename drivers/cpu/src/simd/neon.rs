@@ -56,7 +56,7 @@ impl<const DOTPROD: bool> Neon<DOTPROD> {
 
 impl<const DOTPROD: bool> Simd for Neon<DOTPROD> {
     type Vector = V;
-    type Words = V;
+    type Words<'a> = V;
 
     const LANES: usize = 4;
     // 20 sums, a register of X for each row and four of weights, in 32 registers.
@@ -85,7 +85,7 @@ impl<const DOTPROD: bool> Simd for Neon<DOTPROD> {
         };
         fn load_u16(from: *const u8) -> V = cast(vmovl_u16(cast(vld1_u8(from))));
         fn load_f16(from: *const u8) -> V = cast(vcvt_f32_f16(cast(vld1_u8(from))));
-        fn load_words(from: *const u8) -> V = from.cast::<V>().read_unaligned();
+        fn load_words<'a>(from: *const u8) -> Self::Words<'a> = from.cast::<V>().read_unaligned();
         fn store(to: *mut u8, a: V) -> () = to.cast::<V>().write_unaligned(a);
         fn store_u8(to: *mut u8, a: V) -> () = {
             let gathered = vqtbl1q_u8(cast(a), cast([0x0c08_0400; 4]));

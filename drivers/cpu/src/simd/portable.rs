@@ -34,7 +34,7 @@ macro_rules! scalar_operations {
 
 impl Simd for Portable {
     type Vector = i32;
-    type Words = [i32; 4];
+    type Words<'a> = [i32; 4];
 
     const LANES: usize = 1;
     const TILE: (usize, usize) = (2, 4);
@@ -52,7 +52,8 @@ impl Simd for Portable {
         fn load_u16(from: *const u8) -> i32 = from.cast::<u16>().read_unaligned().into();
         fn load_f16(from: *const u8) -> i32 =
             Self.splat_float(from.cast::<f16>().read_unaligned().to_f32());
-        fn load_words(from: *const u8) -> [i32; 4] = from.cast::<[i32; 4]>().read_unaligned();
+        fn load_words<'a>(from: *const u8) -> Self::Words<'a> =
+            from.cast::<[i32; 4]>().read_unaligned();
         fn store(to: *mut u8, a: i32) -> () = to.cast::<i32>().write_unaligned(a);
         fn store_u8(to: *mut u8, a: i32) -> () = to.write(a.to_le_bytes()[0]);
     }

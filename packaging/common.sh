@@ -33,4 +33,5 @@ purge_state() {
 say_how_to_start() {
   echo "Ork is installed. To use it, run 'sudo usermod -aG ork \$USER', log in again,"
   echo "and run 'ork-client doctor'."
+  echo "The NPU stays off until its first self-test has passed: run 'ork-client selftest'."
 }

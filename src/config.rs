@@ -4,11 +4,14 @@ use std::num::NonZeroU8;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use bytesize::ByteSize;
+use bytesize::{ByteSize, MIB};
 use ork_npu::NpuConfig;
 use ork_protocol::plain_text;
 use ork_vulkan::VulkanConfig;
 use serde::Deserialize;
+
+use crate::memory::SystemMemory;
+use crate::quota::{bytes, to_usize};
 
 /// Everything that can be configured.
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -63,6 +66,8 @@ pub struct Limits {
     pub memory: Option<ByteSize>,
     /// Shared regions, at their full size. By default 25% of the machine or the cgroup.
     pub region_memory: Option<ByteSize>,
+    /// The daemon's copies of long lists of ids, in batches that are waiting or running.
+    pub id_memory: ByteSize,
     /// Open sessions.
     pub sessions: usize,
     /// How long a weight stays after its last client has left.
@@ -95,6 +100,7 @@ impl Default for Limits {
         Self {
             memory: None,
             region_memory: None,
+            id_memory: ByteSize::mib(128),
             sessions: 256,
             keep_idle_seconds: 300,
             per_user: UserLimits::default(),
@@ -137,11 +143,67 @@ impl Config {
         toml::from_str(&text).map_err(|error| {
             let before = text.bytes().take(error.span().map_or(0, |span| span.start));
             let line = 1 + before.filter(|&byte| byte == b'\n').count();
-            // That is all that `ByteSize` says of a size that it cannot read.
-            let message = error.message().replace("parsable string", "a size such as \"2 GiB\"");
+            let message = in_plain_words(error.message());
             ConfigError::Invalid { path: path.into(), line, message: plain_text(&message) }
         })
     }
+
+    /// Settings that can be read, but that cannot be what their author meant on this machine.
+    ///
+    /// They do not stop the daemon, since one file may serve machines of several sizes.
+    pub fn warnings(&self) -> Vec<String> {
+        let capacity = bytes(SystemMemory::new(Path::new("/")).capacity);
+        let Limits { memory, region_memory, id_memory, sessions, per_user, .. } = self.limits;
+        let sizes = [
+            ("limits.memory", memory),
+            ("limits.region_memory", region_memory),
+            ("limits.id_memory", Some(id_memory).filter(|&it| it != Limits::default().id_memory)),
+            ("limits.per_user.region_memory", per_user.region_memory),
+            ("limits.per_user.weight_memory", per_user.weight_memory),
+            ("npu.memory", self.npu.memory),
+        ];
+        let sizes = sizes.into_iter().filter_map(|(key, size)| match size? {
+            ByteSize(count @ 1..MIB) => Some(format!(
+                "{key} is only {count} bytes, so nearly everything would be refused; write the size \
+                 with its unit, such as \"4096 MiB\""
+            )),
+            size if size > capacity => Some(format!(
+                "{key} is {size}, but this machine or service has only {capacity}; lower it, or \
+                 leave it out"
+            )),
+            _ => None,
+        });
+        let amounts = [
+            ("limits.memory", memory.map_or(1, to_usize)),
+            ("limits.region_memory", region_memory.map_or(1, to_usize)),
+            ("limits.sessions", sessions),
+            ("limits.per_user.sessions", per_user.sessions),
+            ("limits.per_user.regions", per_user.regions),
+            ("limits.per_user.region_memory", per_user.region_memory.map_or(1, to_usize)),
+            ("limits.per_user.weights", per_user.weights),
+            ("limits.per_user.weight_memory", per_user.weight_memory.map_or(1, to_usize)),
+            ("limits.per_user.queued_work", per_user.queued_work),
+        ];
+        let zeros = amounts.into_iter().filter(|&(_, amount)| amount == 0).map(|(key, _)| {
+            format!("{key} is 0, which allows nothing and does not mean no limit; leave it out")
+        });
+        sizes.chain(zeros).collect()
+    }
+}
+
+/// Serde names the Rust type that it wanted, which tells the file's author little.
+fn in_plain_words(message: &str) -> String {
+    let Some((found, wanted)) = message.rsplit_once(", expected ") else { return message.into() };
+    let wanted = match wanted {
+        "parsable string" => "a size such as \"2 GiB\"",
+        "a nonzero u8" => "a whole number from 1 to 255; leave the key out for the default",
+        "u32" => "a whole number from 0 to 4294967295",
+        "usize" | "u64" => "a whole number that is not negative",
+        "a boolean" => "true or false",
+        _ if wanted.starts_with("struct ") => "a table",
+        _ => wanted,
+    };
+    format!("{found}, expected {wanted}")
 }
 
 fn thread_count<'de, D: serde::Deserializer<'de>>(

@@ -7,12 +7,15 @@ use std::time::Duration;
 use ork_driver_api::{Decline, Driver, Kernel};
 use ork_npu::{Linux, Npu, NpuConfig};
 use ork_tensor::Backend;
-use ork_vulkan::{Vulkan, VulkanConfig};
+use ork_vulkan::{Probed, Vulkan, VulkanConfig};
 
 use crate::{Board, Config, StartError};
 
 /// How long after start-up an NPU's node may still appear.
 const NPU_PATIENCE: Duration = Duration::from_secs(60);
+
+/// A longer silence than any driver's own deadlines allow.
+const STALL_LIMIT: Duration = Duration::from_secs(60);
 
 /// The accelerators that a daemon will try. The CPU is always there.
 pub struct Devices {
@@ -21,27 +24,93 @@ pub struct Devices {
     pub(crate) vulkan: Opener,
     /// What stands in for the kernel on a simulated board.
     pub(crate) stand_in: Option<Arc<dyn Kernel>>,
+    /// How long a device may go without progress before it counts as stuck.
+    pub(crate) stall_limit: Duration,
 }
 
+/// Why a device is being opened.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Occasion {
+    /// Nobody asked: the daemon is starting, or trying again after a fault.
+    Routine,
+    NamedRequest,
+    SelfTest,
+}
+
+pub(crate) enum NotOpened {
+    Unavailable(Decline),
+    AwaitsSelfTest(Decline),
+    /// It would cost much to open, and serves only requests that name it.
+    OnlyByName {
+        device: String,
+        why: Decline,
+    },
+}
+
+impl From<Decline> for NotOpened {
+    fn from(why: Decline) -> Self {
+        Self::Unavailable(why)
+    }
+}
+
+type Step<T> = Box<dyn Fn(Occasion) -> Result<T, NotOpened> + Send>;
+
 pub(crate) struct Opener {
-    pub open: Box<dyn Fn() -> Result<Arc<dyn Driver>, Decline> + Send>,
+    /// Finds out whether to open the device, with nothing of it in this process.
+    pub probe: Step<()>,
+    pub open: Step<Arc<dyn Driver>>,
     /// How long to keep trying if it does not open at once.
     pub patience: Duration,
 }
 
 impl Opener {
     pub fn new(open: impl Fn() -> Result<Arc<dyn Driver>, Decline> + Send + 'static) -> Self {
-        Self { open: Box::new(open), patience: Duration::ZERO }
+        let (probe, open) = (Box::new(|_| Ok(())), Box::new(move |_| Ok(open()?)));
+        Self { probe, open, patience: Duration::ZERO }
     }
 
+    /// A first test may freeze a board, so only its owner's `selftest` opens an untested NPU.
     fn npu(kernel: Arc<dyn Kernel>, config: &NpuConfig, state_dir: Option<PathBuf>) -> Self {
         let config = config.clone();
-        Self::new(move || Ok(Arc::new(Npu::open(kernel.clone(), &config, state_dir.as_deref())?)))
+        let open = move |occasion| -> Result<Arc<dyn Driver>, NotOpened> {
+            let state_dir = state_dir.as_deref();
+            let is_untested = || ork_npu::awaits_selftest(&*kernel, &config, state_dir);
+            let check = || match occasion {
+                Occasion::SelfTest => Ok(()),
+                _ if is_untested() => Err(NotOpened::AwaitsSelfTest(Decline::new(
+                    "awaits-selftest",
+                    "it stays off until its first self-test has passed; to switch it on, run \
+                     `ork-client selftest`",
+                ))),
+                _ => Ok(()),
+            };
+            check()?;
+            let npu = Npu::open(kernel.clone(), &config, state_dir)?;
+            // Early in a boot, the NPU may have appeared only after the first check.
+            check()?;
+            if is_untested() {
+                // If the board freezes, everyone's files should be on the disks.
+                nix::unistd::sync();
+            }
+            Ok(Arc::new(npu))
+        };
+        Self { probe: Box::new(|_| Ok(())), open: Box::new(open), patience: Duration::ZERO }
     }
 
     fn vulkan(config: &VulkanConfig) -> Self {
-        let config = config.clone();
-        Self::new(move || Ok(Arc::new(Vulkan::open(&config, cache_dir().as_deref())?)))
+        let [config, same] = [(); 2].map(|()| config.clone());
+        let probe = move |occasion| match Vulkan::probe(
+            &config,
+            cache_dir().as_deref(),
+            occasion != Occasion::Routine,
+        )? {
+            Probed::Working => Ok(()),
+            Probed::Software(device) => {
+                Err(NotOpened::OnlyByName { why: Vulkan::software_decline(&device), device })
+            }
+        };
+        let open = move || Ok(Arc::new(Vulkan::open_probed(&same, cache_dir().as_deref())?) as _);
+        Self { probe: Box::new(probe), ..Self::new(open) }
     }
 
     fn off(clause: &'static str, why: &str) -> Self {
@@ -74,14 +143,37 @@ impl Devices {
     /// Takes the NPU from a simulated board. For Ork's own tests; not a stable interface.
     #[doc(hidden)]
     pub fn simulating(self, board: Arc<dyn Kernel>, config: &NpuConfig) -> Self {
-        let npu = Opener { patience: NPU_PATIENCE, ..Opener::npu(board.clone(), config, None) };
-        Self { npu, stand_in: Some(board), ..self }
+        self.simulating_with_record(board, config, None)
+    }
+
+    /// The same, with a folder for the self-test's record.
+    #[doc(hidden)]
+    pub fn simulating_with_record(
+        self,
+        board: Arc<dyn Kernel>,
+        config: &NpuConfig,
+        state_dir: Option<PathBuf>,
+    ) -> Self {
+        let npu = Opener::npu(board.clone(), config, state_dir);
+        Self { npu: Opener { patience: NPU_PATIENCE, ..npu }, stand_in: Some(board), ..self }
+    }
+
+    /// Changes when a device counts as stuck. For Ork's own tests; not a stable interface.
+    #[doc(hidden)]
+    pub fn with_stall_limit(self, stall_limit: Duration) -> Self {
+        Self { stall_limit, ..self }
     }
 
     /// No accelerator at all.
     pub fn none() -> Self {
         let off = || Opener::off("disabled", "it was left out when the daemon was started");
-        Self { board: Board::matching(""), npu: off(), vulkan: off(), stand_in: None }
+        Self {
+            board: Board::matching(""),
+            npu: off(),
+            vulkan: off(),
+            stand_in: None,
+            stall_limit: STALL_LIMIT,
+        }
     }
 
     /// Opens one accelerator in another way. For Ork's own tests; not a stable interface.

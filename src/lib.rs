@@ -3,6 +3,7 @@
 //! A request's way: `session` validates it, `router` finds the cheapest plan, `scheduler` decides
 //! whose turn it is, and a `backend`'s driver runs it on a weight from the `store`.
 
+mod allocator;
 mod backend;
 mod board;
 mod config;

@@ -3,6 +3,12 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
+
+/// Address space that is kept for threads' stacks and drivers' working memory. When there is none
+/// left, the next small allocation aborts the process.
+const SPARE_ADDRESS_SPACE: usize = 96 << 20;
+
 /// The machine's memory, as seen below one root directory.
 #[derive(Clone, Debug)]
 pub struct SystemMemory {
@@ -20,9 +26,12 @@ impl SystemMemory {
             membership.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or_default(),
         );
         let folders = cgroup.ancestors().map(|group| root.join("sys/fs/cgroup").join(group));
-        let cgroups: Vec<_> = folders
-            .filter_map(|folder| number(&folder.join("memory.max"), "").map(|max| (folder, max)))
-            .collect();
+        // Past `memory.high` a process is not killed, but slowed until it might as well be.
+        let limit = |folder: &Path| {
+            ["memory.max", "memory.high"].iter().filter_map(|it| number(&folder.join(it), "")).min()
+        };
+        let cgroups: Vec<_> =
+            folders.filter_map(|folder| limit(&folder).map(|limit| (folder, limit))).collect();
         let limits = cgroups.iter().map(|(_, max)| *max);
         let capacity = limits.chain(meminfo(root, "MemTotal:")).min().unwrap_or(usize::MAX);
         Self { root: root.into(), capacity, cgroups }
@@ -40,7 +49,19 @@ impl SystemMemory {
 
     /// What can still be taken while a twentieth of the capacity stays free for everyone else.
     pub fn headroom(&self) -> usize {
-        self.available().saturating_sub(self.capacity / 20)
+        self.available().saturating_sub(self.capacity / 20).min(self.address_space())
+    }
+
+    /// What can still be mapped under `LimitAS=` or `ulimit -v`.
+    pub fn address_space(&self) -> usize {
+        let limit = getrlimit(Resource::RLIMIT_AS).map_or(RLIM_INFINITY, |(soft, _)| soft);
+        match usize::try_from(limit) {
+            Ok(bytes) if limit != RLIM_INFINITY => {
+                let mapped = number(&self.root.join("proc/self/status"), "VmSize:").unwrap_or(0);
+                bytes.saturating_sub((mapped << 10) + SPARE_ADDRESS_SPACE)
+            }
+            _ => usize::MAX,
+        }
     }
 }
 
@@ -73,4 +94,9 @@ fn the_tightest_cgroup_bounds_the_capacity() {
     write("sys/fs/cgroup/system.slice/memory.current", "4000\n");
     write("sys/fs/cgroup/system.slice/memory.stat", "anon 9\ninactive_file 200\nactive_file 30\n");
     assert_eq!(SystemMemory::new(root.path()).available(), 326);
+
+    write("sys/fs/cgroup/system.slice/ork.service/memory.high", "2048\n");
+    write("sys/fs/cgroup/system.slice/ork.service/memory.current", "2000\n");
+    let memory = SystemMemory::new(root.path());
+    assert_eq!((memory.capacity, memory.available()), (2048, 48));
 }

@@ -94,3 +94,12 @@ pub fn bytes(size: usize) -> ByteSize {
 pub fn to_usize(size: ByteSize) -> usize {
     size.as_u64().try_into().unwrap_or(usize::MAX)
 }
+
+/// An empty list with room for `len` values, or a refusal where `Vec` would abort the process.
+pub fn try_vec<T>(len: usize) -> Result<Vec<T>, Refusal> {
+    let mut values = Vec::new();
+    values.try_reserve_exact(len).map_err(|_| {
+        ErrorKind::Limit.because(format!("the system refused {}", bytes(len * size_of::<T>())))
+    })?;
+    Ok(values)
+}

@@ -114,7 +114,7 @@ impl<'a> Router<'a> {
     ) -> Option<Route<'a>> {
         let (service, now) = (self.service, Instant::now());
         if let Some(backend) = named {
-            service.lane(backend).settle(now + SETTLE);
+            service.lane(backend).settle_for_named_request(now + SETTLE);
         }
         weight.note_use(now);
         let ranking = self.ranking(shape, now);

@@ -53,6 +53,7 @@ pub struct UserShare {
 /// A session's place in the queues.
 #[derive(Debug)]
 pub struct Share {
+    session: u64,
     user: Arc<UserShare>,
     priority: Priority,
     clocks: [Clock; LANES],
@@ -61,9 +62,9 @@ pub struct Share {
 }
 
 impl Share {
-    pub fn new(user: Arc<UserShare>, priority: Priority) -> Arc<Self> {
+    pub fn new(session: u64, user: Arc<UserShare>, priority: Priority) -> Arc<Self> {
         let (clocks, last_slices, granted) = Default::default();
-        Arc::new(Self { user, priority, clocks, last_slices, granted })
+        Arc::new(Self { session, user, priority, clocks, last_slices, granted })
     }
 
     /// How fast the user's clock and the session's run. No priority takes time from other users.
@@ -160,12 +161,22 @@ impl Turnstile {
         let queue = self.0.lock();
         if queue.holder.is_some() { queue.since.elapsed() } else { Duration::ZERO }
     }
+
+    /// Takes the turn from a holder that is stuck in its driver, so that those who wait can go
+    /// elsewhere. Returns the holder's session.
+    pub fn revoke(&self) -> Option<u64> {
+        let mut queue = self.0.lock();
+        let session = queue.holder.as_ref()?.session;
+        queue.charge_holder();
+        queue.hand_over();
+        Some(session)
+    }
 }
 
 impl Turn<'_> {
     /// Gives way to whoever is owed more time, and returns how long that took.
     pub fn checkpoint(&self) -> Duration {
-        let mut queue = self.turnstile.0.lock();
+        let Some(mut queue) = self.queue() else { return Duration::ZERO };
         queue.charge_holder();
         if !queue
             .next()
@@ -179,11 +190,16 @@ impl Turn<'_> {
         wait_for_turn(&mut queue, self.share);
         paused.elapsed()
     }
+
+    /// The queue, unless this turn has been revoked.
+    fn queue(&self) -> Option<MutexGuard<'_, Queue>> {
+        Some(self.turnstile.0.lock()).filter(|queue| queue.is_held_by(self.share))
+    }
 }
 
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
-        let mut queue = self.turnstile.0.lock();
+        let Some(mut queue) = self.queue() else { return };
         queue.charge_holder();
         if queue.deserves_grace(self.share) {
             queue.in_grace = true;
@@ -283,7 +299,7 @@ mod tests {
     fn slices<const N: usize>(sessions: [(usize, Priority); N]) -> [usize; N] {
         let users: [Arc<UserShare>; 2] = Default::default();
         let shares =
-            sessions.map(|(user, priority)| Share::new(Arc::clone(&users[user]), priority));
+            sessions.map(|(user, priority)| Share::new(0, Arc::clone(&users[user]), priority));
         let mut queue = Turnstile::new(0).0.into_inner();
         queue.waiting = shares.to_vec();
         let mut counts = [0; N];
@@ -309,7 +325,7 @@ mod tests {
     #[test]
     fn a_quick_waiter_goes_next_unless_it_has_had_more_than_its_share() {
         let user = Arc::default();
-        let [holder, waiter] = [(); 2].map(|()| Share::new(Arc::clone(&user), Priority::Normal));
+        let [holder, waiter] = [(); 2].map(|()| Share::new(0, Arc::clone(&user), Priority::Normal));
         let mut queue = Turnstile::new(0).0.into_inner();
         queue.waiting.push(Arc::clone(&waiter));
         assert!(!queue.deserves_grace(&holder));
@@ -327,7 +343,8 @@ mod tests {
     fn a_quick_session_slips_in_before_a_waking_one_only_within_its_share() {
         for (lead, is_waking, slips_in) in [(0, true, true), (2, true, false), (0, false, false)] {
             let user = Arc::default();
-            let [first, second] = [(); 2].map(|()| Share::new(Arc::clone(&user), Priority::Normal));
+            let [first, second] =
+                [(); 2].map(|()| Share::new(0, Arc::clone(&user), Priority::Normal));
             second.clocks[0].set(lead * QUANTUM);
             let mut queue = Turnstile::new(0).0.into_inner();
             queue.join(&first);
@@ -340,7 +357,7 @@ mod tests {
     #[test]
     fn a_session_deep_in_debt_still_gets_a_turn() {
         let (turnstile, user) = (Turnstile::new(0), Arc::default());
-        let [busy, debtor] = [(); 2].map(|()| Share::new(Arc::clone(&user), Priority::Normal));
+        let [busy, debtor] = [(); 2].map(|()| Share::new(0, Arc::clone(&user), Priority::Normal));
         debtor.clocks[0].set(Duration::from_secs(1 << 20));
         std::thread::scope(|scope| {
             let ((turn, _), start) = (turnstile.enter(&busy), Instant::now());

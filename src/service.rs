@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -11,13 +11,14 @@ use ork_cpu::Cpu;
 use ork_driver_api::Kernel;
 use ork_tensor::Backend;
 use parking_lot::{Mutex, RwLock};
+use tracing::warn;
 
 use crate::backend::Lane;
 use crate::memory::SystemMemory;
 use crate::quota::{Limit, Meter, User, to_usize};
-use crate::session::Peer;
+use crate::session::{Peer, RetiredMemory};
 use crate::store::Store;
-use crate::{Board, Config, Limits};
+use crate::{Board, Config, Limits, allocator};
 
 pub struct Service {
     pub board: Board,
@@ -30,6 +31,10 @@ pub struct Service {
     pub lanes: [Lane; 3],
     pub sessions: Meter,
     pub region_bytes: Meter,
+    pub id_bytes: Meter,
+    pub retired_memory: RetiredMemory,
+    /// What is doubtful in the configuration.
+    pub warnings: Mutex<Vec<String>>,
     pub refusals: AtomicU64,
     pub peers: Mutex<BTreeMap<u64, Arc<Peer>>>,
     users: Mutex<HashMap<u32, Weak<User>>>,
@@ -58,6 +63,9 @@ impl Service {
             lanes,
             sessions: Meter::default(),
             region_bytes: Meter::default(),
+            id_bytes: Meter::default(),
+            retired_memory: RetiredMemory::default(),
+            warnings: Mutex::default(),
             refusals: AtomicU64::new(0),
             peers: Mutex::default(),
             users: Mutex::default(),
@@ -65,7 +73,7 @@ impl Service {
             next_id: AtomicU64::new(1),
             stopping: AtomicBool::new(false),
         };
-        service.set_limits(config.limits);
+        service.set_limits(config);
         service
     }
 
@@ -74,7 +82,10 @@ impl Service {
     }
 
     /// What is already over a new limit stays; only new requests are refused.
-    pub fn set_limits(&self, limits: Limits) {
+    pub fn set_limits(&self, config: &Config) {
+        let (limits, warnings) = (config.limits, config.warnings());
+        warnings.iter().for_each(|warning| warn!("{warning}"));
+        *self.warnings.lock() = warnings;
         self.store.set_budget(limits.memory.map_or(self.memory_capacity / 10 * 7, to_usize));
         *self.limits.write() = limits;
     }
@@ -105,13 +116,14 @@ impl Service {
 
     pub fn tidy(&self) {
         self.store.tidy(Duration::from_secs(self.limits().keep_idle_seconds.into()));
+        allocator::trim();
     }
 
     pub fn is_stopping(&self) -> bool {
-        self.stopping.load(Relaxed)
+        self.stopping.load(SeqCst)
     }
 
     pub fn begin_stopping(&self) {
-        self.stopping.store(true, Relaxed);
+        self.stopping.store(true, SeqCst);
     }
 }

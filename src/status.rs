@@ -1,19 +1,23 @@
 //! Answers to `status`, `explain` and `self_test`.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, mpsc};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
 
 use ork_driver_api::{Decline, Description, Shape};
 use ork_protocol::{
     BackendStatus, Candidate, Declined, Explanation, MemoryStatus, SelfTestReport, SelfTestStep,
     Status,
 };
+use ork_tensor::Backend;
 
 use crate::backend::{Health, Job, Lane, State};
 use crate::router::Ranking;
 use crate::service::Service;
+use crate::session::Peer;
 
-pub fn status(service: &Service) -> Status {
+pub fn status(service: &Service, viewer: &Peer) -> Status {
     let census = service.store.census();
     Status {
         version: env!("CARGO_PKG_VERSION").into(),
@@ -21,7 +25,7 @@ pub fn status(service: &Service) -> Status {
         uptime_seconds: service.started.elapsed().as_secs_f64(),
         threads: service.cpu.workers().threads(),
         backends: service.lanes.iter().map(backend_status).collect(),
-        clients: service.peers.lock().values().map(|peer| peer.status()).collect(),
+        clients: service.peers.lock().values().map(|peer| peer.status(viewer)).collect(),
         memory: MemoryStatus {
             budget_bytes: service.store.budget(),
             used_bytes: service.store.used(),
@@ -29,8 +33,10 @@ pub fn status(service: &Service) -> Status {
             weight_bytes: census.bytes,
             idle_bytes: census.idle_bytes,
             region_bytes: service.region_bytes.used(),
+            id_bytes: service.id_bytes.used(),
         },
         refusals: service.refusals.load(Relaxed),
+        warnings: service.warnings.lock().clone(),
     }
 }
 
@@ -50,15 +56,22 @@ pub fn explain(service: &Service, shape: &Shape) -> Explanation {
     Explanation { candidates: candidates.collect(), declined: declined(&ranking.declines) }
 }
 
-pub fn self_test(service: &Service) -> Vec<SelfTestReport> {
+pub fn self_test(service: &Service, only: Option<Backend>) -> Vec<SelfTestReport> {
     // One after another, so that no device's timings disturb another's.
     let test = |lane: &Lane| {
         let (done, wait) = mpsc::channel();
         lane.ask(Job::SelfTest(done));
-        let _ = wait.recv();
+        let is_running =
+            || wait.recv_timeout(Duration::from_secs(1)) == Err(RecvTimeoutError::Timeout);
+        while is_running() && !lane.is_stuck() {}
         self_test_report(lane)
     };
-    service.lanes.iter().map(test).collect()
+    service
+        .lanes
+        .iter()
+        .filter(|lane| only.is_none_or(|only| only == lane.backend))
+        .map(test)
+        .collect()
 }
 
 pub fn declined(declines: &[(&Lane, Arc<Decline>)]) -> Vec<Declined> {
@@ -78,12 +91,14 @@ fn backend_status(lane: &Lane) -> BackendStatus {
         State::Ready => ("ready", only_by_name.as_ref()),
         State::Testing => ("testing", None),
         State::Quarantined(why) => ("quarantined", Some(&**why)),
-        State::Unavailable(why) => ("unavailable", Some(&**why)),
+        State::Unavailable(why) | State::AwaitsSelfTest(why) => ("unavailable", Some(&**why)),
+        State::Unopened { why, .. } => ("ready", Some(&**why)),
     };
     BackendStatus {
         name: lane.backend,
         state: state.into(),
         reason: reason.map(Decline::to_string),
+        awaits_selftest: matches!(health.state, State::AwaitsSelfTest(_)),
         device,
         simulated,
         ops: counters.tactics.iter().map(|tactic| tactic.calls).sum(),
@@ -107,6 +122,9 @@ fn self_test_report(lane: &Lane) -> SelfTestReport {
         (State::Unavailable(why), _) => ("unavailable", Some(why.to_string())),
         (State::Quarantined(why), _) => ("failed", Some(why.to_string())),
         (_, Some(failure)) => ("failed", Some(failure.clone())),
+        (State::AwaitsSelfTest(why) | State::Unopened { why, .. }, None) => {
+            ("unavailable", Some(why.to_string()))
+        }
         (_, None) => ("passed", None),
     };
     let steps = health.self_test.steps.iter().cloned();
@@ -127,5 +145,11 @@ fn self_test_report(lane: &Lane) -> SelfTestReport {
 }
 
 fn describe(health: &Health) -> Description {
-    health.device.as_ref().map(|device| device.driver.describe()).unwrap_or_default()
+    match (&health.device, &health.state) {
+        (Some(device), _) => device.driver.describe(),
+        (None, State::Unopened { device, .. }) => {
+            Description { device: device.clone(), ..Description::default() }
+        }
+        (None, _) => Description::default(),
+    }
 }

@@ -1,16 +1,18 @@
 //! The thread that looks after a device: opens it, tests it, builds its copies of weights, and
 //! brings it back after a fault.
 
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use ork_driver_api::{CopyNeed, Decline, Host, Inline, SelfTest};
+use ork_driver_api::{Cancelled, CopyNeed, Decline, Host, Inline, SelfTest};
 use ork_tensor::Backend;
+use parking_lot::RwLockWriteGuard;
 use tracing::{info, warn};
 
 use super::{Device, Lane, State, contain};
-use crate::devices::Opener;
+use crate::devices::{NotOpened, Occasion, Opener};
 use crate::service::Service;
 use crate::store::Weight;
 
@@ -23,6 +25,8 @@ const FORGIVEN_AFTER: Duration = Duration::from_secs(600);
 pub enum Job {
     Build(Weak<Weight>, CopyNeed),
     Recover,
+    /// Opens a device that was left closed until a request named it.
+    OpenByName,
     /// Runs the thorough self-test, and then drops the sender.
     SelfTest(Sender<()>),
     Stop,
@@ -60,7 +64,7 @@ impl<'a> Keeper<'a> {
 
     pub fn run(mut self, jobs: &Receiver<Job>) {
         self.service.cpu.prefer_big_cores();
-        self.bring_up(false);
+        self.bring_up(Occasion::Routine);
         while !self.service.is_stopping() {
             let wait = self
                 .next_try
@@ -68,8 +72,9 @@ impl<'a> Keeper<'a> {
             match jobs.recv_timeout(wait) {
                 Ok(Job::Build(weight, need)) => self.build(&weight, need),
                 Ok(Job::Recover) => self.quarantine(),
+                Ok(Job::OpenByName) => self.bring_up(Occasion::NamedRequest),
                 Ok(Job::SelfTest(_done)) => self.test_thoroughly(),
-                Err(RecvTimeoutError::Timeout) => self.bring_up(false),
+                Err(RecvTimeoutError::Timeout) => self.bring_up(Occasion::Routine),
                 Ok(Job::Stop) | Err(RecvTimeoutError::Disconnected) => break,
             }
         }
@@ -90,32 +95,42 @@ impl<'a> Keeper<'a> {
 
     fn test_thoroughly(&mut self) {
         let start = Instant::now();
+        let may_be_tested = matches!(
+            self.lane.health().state,
+            State::Ready | State::AwaitsSelfTest(_) | State::Unopened { .. }
+        );
         // The CPU is tested once: nothing could serve while it was tested again.
-        if start >= self.next_thorough_test
-            && self.lane.backend != Backend::Cpu
-            && self.lane.device().is_ok()
-        {
+        if may_be_tested && start >= self.next_thorough_test && self.lane.backend != Backend::Cpu {
             self.lane.change(|health| health.state = State::Testing);
-            self.bring_up(true);
+            self.bring_up(Occasion::SelfTest);
             self.next_thorough_test = Instant::now() + 4 * start.elapsed();
         }
     }
 
     /// Opens the device unless it is open, and puts it in service if it passes its self-test.
-    fn bring_up(&mut self, thorough: bool) {
+    fn bring_up(&mut self, occasion: Occasion) {
         let backend = self.lane.backend;
         self.next_try = None;
-        let device = match self.lane.health().device.map_or_else(|| self.open(), Ok) {
+        let device = match self.lane.health().device.map_or_else(|| self.open(occasion), Ok) {
             Ok(device) => device,
-            Err(why) => return self.give_up(why),
+            Err(why) => return self.leave_closed(why),
         };
-        let report = {
-            let _alone = self.lane.in_use.write();
-            let host = Host::uninterrupted(self.service.cpu.workers());
-            contain(|| Ok(device.driver.self_test(thorough, &host))).unwrap_or_else(|panic| {
-                SelfTest { failure: Some(panic.to_string()), ..SelfTest::default() }
-            })
-        };
+        let Some(alone) = self.have_the_device_alone() else { return self.try_later() };
+        // The NPU's test keeps a record, in which a step that was cut short would look failed.
+        let may_stop = || backend == Backend::Vulkan && self.service.is_stopping();
+        let checkpoint = || if may_stop() { Err(Cancelled) } else { Ok(()) };
+        let host = Host::new(self.service.cpu.workers(), &checkpoint);
+        let test = || Ok(device.driver.self_test(occasion == Occasion::SelfTest, &host));
+        self.lane.change(|health| health.device = Some(Arc::clone(&device)));
+        let report = self.lane.upkeep(test).unwrap_or_else(|panic| SelfTest {
+            failure: Some(panic.to_string()),
+            ..SelfTest::default()
+        });
+        self.lane.is_stuck.store(false, Relaxed);
+        drop(alone);
+        if may_stop() {
+            return;
+        }
         let (state, device) = match &report.failure {
             Some(failure) if backend != Backend::Cpu => {
                 warn!("{backend} self-test failed: {failure}");
@@ -142,21 +157,48 @@ impl<'a> Keeper<'a> {
         });
     }
 
-    fn open(&mut self) -> Result<Arc<Device>, Decline> {
-        let opened = contain(|| Ok((self.opener.open)()));
-        let driver = opened.unwrap_or_else(|panic| Err(Decline::new("open", panic.to_string())))?;
+    /// Waits for the work on the device to end, unless that is stuck.
+    fn have_the_device_alone(&self) -> Option<RwLockWriteGuard<'a, ()>> {
+        loop {
+            let alone = self.lane.in_use.try_write_for(Duration::from_secs(1));
+            if alone.is_some() || self.lane.is_stuck() {
+                return alone;
+            }
+        }
+    }
+
+    fn open(&mut self, occasion: Occasion) -> Result<Arc<Device>, NotOpened> {
+        let (lane, opener) = (self.lane, &self.opener);
+        let opened = contain(|| {
+            lane.is_probing.store(true, SeqCst);
+            let probed = (opener.probe)(occasion);
+            // A daemon that is stopping waits for no probe, so it may be about to exit.
+            lane.is_probing.store(false, SeqCst);
+            if self.service.is_stopping() {
+                return Err(Cancelled.into());
+            }
+            Ok(probed.and_then(|()| (opener.open)(occasion)))
+        });
+        let driver = opened.map_err(|fault| Decline::new("open", fault.to_string()))??;
         self.openings += 1;
         Ok(Arc::new(Device { driver, opening: self.openings }))
     }
 
-    fn give_up(&mut self, why: Decline) {
-        if let State::Starting = self.lane.health().state {
-            info!("{} unavailable: {why}", self.lane.backend);
+    fn leave_closed(&mut self, why: NotOpened) {
+        let state = match why {
+            NotOpened::Unavailable(why) => {
+                if self.openings > 0 || self.started.elapsed() < self.opener.patience {
+                    self.try_later();
+                }
+                State::Unavailable(why.into())
+            }
+            NotOpened::AwaitsSelfTest(why) => State::AwaitsSelfTest(why.into()),
+            NotOpened::OnlyByName { device, why } => State::Unopened { device, why: why.into() },
+        };
+        if let (State::Starting, Some(why)) = (self.lane.health().state, state.reason()) {
+            info!("{} is not in use: {why}", self.lane.backend);
         }
-        if self.openings > 0 || self.started.elapsed() < self.opener.patience {
-            self.try_later();
-        }
-        self.lane.change(|health| health.state = State::Unavailable(why.into()));
+        self.lane.change(|health| health.state = state);
     }
 
     fn quarantine(&mut self) {

@@ -2,18 +2,20 @@
 
 mod counters;
 mod keeper;
+mod stalls;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, mpsc};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 pub use counters::Counters;
 pub use keeper::{Job, Keeper};
 use ork_driver_api::{CopyNeed, Decline, Driver, Fault, Host, SelfTest};
 use ork_tensor::Backend;
 use parking_lot::{Condvar, Mutex, RwLock};
+pub use stalls::StallWatch;
 use tracing::warn;
 
 use crate::quota::{Limit, Meter};
@@ -34,6 +36,26 @@ pub enum State {
     Testing,
     Quarantined(Arc<Decline>),
     Unavailable(Arc<Decline>),
+    /// It is there, but stays closed until its owner asks for a self-test.
+    AwaitsSelfTest(Arc<Decline>),
+    /// It serves only requests that name it, and stays closed until the first.
+    Unopened {
+        device: String,
+        why: Arc<Decline>,
+    },
+}
+
+impl State {
+    /// Why the device gets no work, unless that is about to change.
+    pub fn reason(&self) -> Option<&Arc<Decline>> {
+        match self {
+            Self::Starting | Self::Ready | Self::Testing => None,
+            Self::Quarantined(why)
+            | Self::Unavailable(why)
+            | Self::AwaitsSelfTest(why)
+            | Self::Unopened { why, .. } => Some(why),
+        }
+    }
 }
 
 #[derive(Clone)]
@@ -50,6 +72,12 @@ pub struct Lane {
     pub copy_bytes: Meter,
     /// Read-locked around all work on the device, so that a self-test can have it alone.
     pub in_use: RwLock<()>,
+    /// The keeper is waiting for a child process, and has nothing open in this one.
+    pub is_probing: AtomicBool,
+    /// A call to the driver seems never to return.
+    is_stuck: AtomicBool,
+    /// When the running self-test, or the building of a copy, began.
+    upkeep_began: Mutex<Option<Instant>>,
     health: Mutex<Health>,
     health_changed: Condvar,
     /// Counts changes of health, which make cached routes stale.
@@ -70,6 +98,9 @@ impl Lane {
             counters,
             copy_bytes,
             in_use,
+            is_probing: AtomicBool::new(false),
+            is_stuck: AtomicBool::new(false),
+            upkeep_began: Mutex::new(None),
             health,
             health_changed,
             changes,
@@ -90,10 +121,9 @@ impl Lane {
     pub fn device(&self) -> Result<Arc<Device>, Arc<Decline>> {
         match &*self.health.lock() {
             Health { state: State::Ready, device: Some(device), .. } => Ok(Arc::clone(device)),
-            Health { state: State::Quarantined(why) | State::Unavailable(why), .. } => {
-                Err(Arc::clone(why))
-            }
-            _ => Err(Decline::new("self-test", "the device is being opened or tested").into()),
+            Health { state, .. } => Err(state.reason().cloned().unwrap_or_else(|| {
+                Decline::new("self-test", "the device is being opened or tested").into()
+            })),
         }
     }
 
@@ -106,6 +136,20 @@ impl Lane {
         let is_unsettled =
             |health: &mut Health| matches!(health.state, State::Starting | State::Testing);
         self.health_changed.wait_while_until(&mut self.health.lock(), is_unsettled, deadline);
+    }
+
+    /// Readies the device for a request that names it, opening it if that has been put off.
+    pub fn settle_for_named_request(&self, deadline: Instant) {
+        let is_unopened = |health: &Health| matches!(health.state, State::Unopened { .. });
+        if is_unopened(&self.health.lock()) {
+            self.change(|health| {
+                if is_unopened(health) {
+                    health.state = State::Starting;
+                    self.ask(Job::OpenByName);
+                }
+            });
+        }
+        self.settle(deadline);
     }
 
     /// Gives the keeper a job. It is dropped if the daemon is stopping.
@@ -127,6 +171,35 @@ impl Lane {
                 }
             });
         }
+    }
+
+    /// Quarantines the device, whatever its state, until the call that is stuck has returned.
+    fn declare_stuck(&self, cause: &str) {
+        if !self.is_stuck.swap(true, Relaxed) {
+            warn!("{} is stuck: {cause}", self.backend);
+            self.counters.lock().fault(cause);
+            self.change(|health| {
+                health.state = State::Quarantined(Decline::new("quarantined", cause).into());
+            });
+            self.ask(Job::Recover);
+        }
+    }
+
+    pub fn is_stuck(&self) -> bool {
+        self.is_stuck.load(Relaxed)
+    }
+
+    /// Calls the driver outside any turn, where the [`StallWatch`] would not otherwise see it.
+    /// `in_use` and `building` keep two such calls from overlapping.
+    fn upkeep<T>(&self, work: impl FnOnce() -> Result<T, Fault>) -> Result<T, Fault> {
+        *self.upkeep_began.lock() = Some(Instant::now());
+        let result = contain(work);
+        *self.upkeep_began.lock() = None;
+        result
+    }
+
+    fn upkeep_time(&self) -> Duration {
+        self.upkeep_began.lock().map_or(Duration::ZERO, |began| began.elapsed())
     }
 
     pub fn copy_key(&self, opening: u64, need: CopyNeed) -> CopyKey {
@@ -155,7 +228,7 @@ impl Lane {
             .charge_copy(self.backend, need.bytes, &self.copy_bytes, capacity)
             .and_then(|charges| {
                 let _in_use = self.in_use.read();
-                let data = contain(|| device.driver.prepare(&weight.master, need.layout, host));
+                let data = self.upkeep(|| device.driver.prepare(&weight.master, need.layout, host));
                 let data = data.inspect_err(|fault| self.report(fault));
                 Ok(Arc::new(Copy {
                     data: data.map_err(|fault| Decline::new("copy-failed", fault.to_string()))?,

@@ -1,5 +1,6 @@
-//! The control plane: accepts clients and keeps house. No request passes through it.
+//! The control plane: accepts clients, and watches them and the devices. No request passes through it.
 
+mod exits;
 mod socket;
 
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -7,16 +8,16 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
+use exits::ExitWatch;
 use ork_protocol::Channel;
 use parking_lot::Mutex;
-pub use socket::bind;
+pub use socket::SocketFile;
 use tokio::sync::oneshot;
 use tracing::warn;
 
+use crate::backend::StallWatch;
 use crate::service::Service;
 use crate::session::{self, Admission};
-
-const TIDY_EVERY: Duration = Duration::from_secs(2);
 
 /// The thread that accepts clients, until dropped.
 pub struct Server {
@@ -25,17 +26,23 @@ pub struct Server {
 }
 
 impl Server {
-    pub fn start(service: Arc<Service>, listener: UnixListener) -> io::Result<Self> {
+    pub fn start(
+        service: Arc<Service>,
+        listener: UnixListener,
+        stalls: StallWatch,
+    ) -> io::Result<Self> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         listener.set_nonblocking(true)?;
         let listener = runtime.block_on(async { tokio::net::UnixListener::from_std(listener) })?;
+        let exits = runtime.block_on(async { ExitWatch::new() })?;
         let (stop, stopped) = oneshot::channel();
         let heartbeat = Arc::new(Mutex::new(Instant::now()));
         let beat = Arc::clone(&heartbeat);
         let serve = async move {
             tokio::select! {
-                () = accept_clients(&service, &listener) => {}
-                () = keep_house(&service, &beat) => {}
+                () = accept_clients(&service, &listener, &exits) => {}
+                () = close_sessions_of_the_dead(&service, &exits) => {}
+                () = watch_devices(&service, stalls, &beat) => {}
                 _ = stopped => {}
             }
         };
@@ -60,10 +67,16 @@ impl Drop for Server {
     }
 }
 
-async fn accept_clients(service: &Arc<Service>, listener: &tokio::net::UnixListener) {
+async fn accept_clients(
+    service: &Arc<Service>,
+    listener: &tokio::net::UnixListener,
+    exits: &ExitWatch,
+) {
     loop {
-        if let Err(error) =
-            listener.accept().await.and_then(|(socket, _)| admit(service, socket.into_std()?))
+        if let Err(error) = listener
+            .accept()
+            .await
+            .and_then(|(socket, _)| admit(service, socket.into_std()?, exits))
         {
             warn!("cannot accept a client: {error}");
             // Descriptors or threads have run out, and trying again at once would spin.
@@ -72,24 +85,37 @@ async fn accept_clients(service: &Arc<Service>, listener: &tokio::net::UnixListe
     }
 }
 
-fn admit(service: &Arc<Service>, socket: UnixStream) -> io::Result<()> {
+fn admit(service: &Arc<Service>, socket: UnixStream, exits: &ExitWatch) -> io::Result<()> {
     let socket = Arc::new(socket);
     match Admission::new(service, &socket) {
         Ok(admission) => {
             socket.set_nonblocking(false)?;
-            thread::Builder::new()
-                .name("ork-session".into())
-                .spawn(move || session::serve(&admission))?;
+            let process = exits.watch(&admission.peer)?;
+            thread::Builder::new().name("ork-session".into()).spawn(move || {
+                session::serve(&admission);
+                drop(process);
+            })?;
         }
         Err(refusal) => session::turn_away(service, &mut Channel::new(socket), refusal),
     }
     Ok(())
 }
 
-async fn keep_house(service: &Service, heartbeat: &Mutex<Instant>) {
+async fn close_sessions_of_the_dead(service: &Service, exits: &ExitWatch) {
     loop {
-        tokio::time::sleep(TIDY_EVERY).await;
-        service.tidy();
+        if let Ok(session) = exits.next().await
+            && let Some(peer) = service.peers.lock().get(&session)
+        {
+            peer.hang_up();
+        }
+    }
+}
+
+/// Nothing here calls a driver, so a device that is stuck cannot stop the heartbeat.
+async fn watch_devices(service: &Service, mut stalls: StallWatch, heartbeat: &Mutex<Instant>) {
+    loop {
+        tokio::time::sleep(stalls.interval()).await;
+        stalls.check(service);
         *heartbeat.lock() = Instant::now();
     }
 }

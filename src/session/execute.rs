@@ -1,14 +1,16 @@
 //! Runs a checked batch: routes each operation, takes turns on the devices, and falls back.
 
 use std::cell::Cell;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ork_driver_api::{Cancelled, Decline, Fault, Host, Task};
+use ork_driver_api::{Cancelled, Decline, Driver, Fault, Host, Shape, Task};
 use ork_protocol::{ErrorKind, OpReport, Priority, Refusal};
 use ork_tensor::Backend;
 
 use super::Peer;
+use super::calls::{self, Part};
 use super::validate::CheckedOp;
 use crate::backend::{Lane, contain};
 use crate::quota::Limit;
@@ -19,6 +21,9 @@ use crate::status;
 
 /// How long a batch of operations that are too short for checkpoints runs on for a client that has left.
 const UNWATCHED: Duration = Duration::from_millis(2);
+
+const NO_MEMORY: &str = "no-memory";
+const NOT_READY: &str = "not-ready";
 
 /// Why a request has no result.
 pub enum Failure {
@@ -64,7 +69,7 @@ impl<'a> Executor<'a> {
         Self {
             service,
             peer,
-            share: Share::new(Arc::clone(&peer.user.share), priority),
+            share: Share::new(peer.id, Arc::clone(&peer.user.share), priority),
             router: Router::new(service),
             unwatched: Duration::ZERO,
         }
@@ -115,7 +120,11 @@ impl<'a> Executor<'a> {
         count(&declines);
         let reasons: Vec<String> =
             declines.iter().map(|(lane, why)| format!("{}: {why}", lane.backend)).collect();
-        let kind = if failures > 0 { ErrorKind::Fault } else { ErrorKind::Declined };
+        let kind = match &declines[..failures] {
+            [] => ErrorKind::Declined,
+            [.., (_, last)] if last.clause == NO_MEMORY => ErrorKind::Limit,
+            _ => ErrorKind::Fault,
+        };
         Err(kind.because(format!("cannot run {} on {}", op.shape.op, reasons.join("; "))))
     }
 
@@ -129,21 +138,25 @@ impl<'a> Executor<'a> {
         let failure = match setback {
             Setback::DeviceLeft => None,
             Setback::Fault(Fault::Cancelled | Fault::Runaway(_)) => return Err(Failure::Hangup),
-            Setback::Fault(fault @ Fault::Memory(_)) => Some(("no-memory", fault)),
+            Setback::Fault(fault @ Fault::Memory(_)) => Some((NO_MEMORY, fault)),
+            Setback::Fault(fault @ Fault::NotReady(_)) => Some((NOT_READY, fault)),
             Setback::Fault(fault @ Fault::Device(_)) => Some(("fault", fault)),
         };
         let why = failure.map(|(clause, fault)| Arc::new(Decline::new(clause, fault.to_string())));
+        // A device that is only getting ready has failed nobody.
+        let has_failed = why.as_ref().is_none_or(|why| why.clause != NOT_READY);
         let reroute = |Pending { op, report, mut declines, failures, .. }: Pending<'a, 'b>| {
             declines.truncate(failures);
             declines.extend(why.clone().map(|why| (lane, why)));
             let pending = self.route(op, report, declines)?;
-            lane.counters.lock().fallbacks += u64::from(pending.device().0 != lane.backend);
+            lane.counters.lock().fallbacks +=
+                u64::from(has_failed && pending.device().0 != lane.backend);
             Ok(pending)
         };
         group.into_iter().map(reroute).collect()
     }
 
-    /// Runs independent operations that share a device, in one turn and one call to its driver.
+    /// Runs independent operations that share a device, in one turn.
     fn run_group(&mut self, group: &mut [Pending]) -> Result<(), Setback> {
         let Candidate { lane, opening, .. } = *group[0].route.candidate;
         let _in_use = lane.in_use.read();
@@ -163,12 +176,21 @@ impl<'a> Executor<'a> {
             if self.peer.has_left() || lane.is_quarantined() { Err(Cancelled) } else { Ok(()) }
         };
 
-        let mut tasks: Vec<Task> = group.iter().map(Pending::task).collect();
+        let mut host = Host::new(self.service.cpu.workers(), &checkpoint);
+        host.may_wait = group.iter().any(|pending| pending.op.backend.is_some());
+
+        let is_accelerator = lane.backend != Backend::Cpu;
+        if is_accelerator {
+            self.peer.lend_outputs(group.iter().map(|pending| pending.op.output_mapping()));
+        }
         let start = Instant::now();
-        let result = contain(|| {
-            device.driver.run(&mut tasks, &Host::new(self.service.cpu.workers(), &checkpoint))
-        });
+        let result = contain(|| call_driver(&*device.driver, group, &host));
         let busy = start.elapsed().saturating_sub(paused.get());
+        match result {
+            Err(Fault::Runaway(_)) => self.peer.retire_outputs_and_hang_up(self.service),
+            _ if is_accelerator => self.peer.take_back_outputs(),
+            _ => {}
+        }
         // Reported within the turn, so that nobody else's work starts on a failed device.
         result.inspect_err(|fault| lane.report(fault)).map_err(|fault| match fault {
             Fault::Cancelled if lane.is_quarantined() => Setback::DeviceLeft,
@@ -178,12 +200,30 @@ impl<'a> Executor<'a> {
 
         self.unwatched += busy;
         self.peer.count(group.len(), busy);
-        let device_times = profile(lane, group, &tasks, busy);
-        for (pending, time) in group.iter_mut().zip(device_times) {
-            pending.report.device_seconds = time.as_ref().map(Duration::as_secs_f64);
-        }
+        profile(lane, group, busy);
         Ok(())
     }
+}
+
+/// Gives the operations to their driver: in one call, unless they have very many ids.
+fn call_driver(driver: &dyn Driver, group: &mut [Pending], host: &Host) -> Result<(), Fault> {
+    let mut device_times = Vec::new();
+    for (index, parts) in calls::cut(group.iter().map(|pending| pending.op.rows())).enumerate() {
+        if index > 0 {
+            host.checkpoint()?;
+        }
+        // SAFETY: the group is part of one stage, its parts have no row in common, and the tasks
+        // are dropped before any others are made.
+        let task = |Part { op, rows }: &Part| unsafe { group[*op].task(rows.clone()) };
+        let mut tasks: Vec<Task> = parts.iter().map(task).collect();
+        driver.run(&mut tasks, host)?;
+        let times = parts.iter().zip(&tasks);
+        device_times.extend(times.filter_map(|(part, task)| Some((part.op, task.device_time?))));
+    }
+    for (op, time) in device_times {
+        *group[op].report.device_seconds.get_or_insert(0.0) += time.as_secs_f64();
+    }
+    Ok(())
 }
 
 impl Pending<'_, '_> {
@@ -191,22 +231,23 @@ impl Pending<'_, '_> {
         (self.route.candidate.lane.backend, self.route.candidate.opening)
     }
 
-    fn task(&self) -> Task<'_> {
+    /// # Safety
+    /// As [`CheckedOp::output`].
+    unsafe fn task(&self, rows: Range<usize>) -> Task<'_> {
         Task {
-            shape: self.op.shape,
+            shape: Shape { m: rows.len(), ..self.op.shape },
             plan: self.route.candidate.plan,
-            op: self.op.inputs(),
+            op: self.op.inputs(rows.clone()),
             weight: &self.op.weight.master,
             copy: self.route.copy.as_ref().map(|copy| &copy.data),
-            // SAFETY: a group is part of one stage, and its tasks are dropped before the next runs.
-            y: unsafe { self.op.output() },
+            // SAFETY: passed on to the caller.
+            y: unsafe { self.op.output(rows) },
             device_time: None,
         }
     }
 
     fn finish(self, report_declines: bool) {
-        let Self { op, report, route: Route { candidate, .. }, declines, .. } = self;
-        op.publish_output();
+        let Self { report, route: Route { candidate, .. }, declines, .. } = self;
         count(&declines);
         report.backend = candidate.lane.backend;
         report.tactic = candidate.plan.tactic.into();
@@ -217,25 +258,19 @@ impl Pending<'_, '_> {
     }
 }
 
-/// Adds tasks that ran together to their backend's profile, and returns their device times.
-fn profile(
-    lane: &Lane,
-    group: &[Pending],
-    tasks: &[Task],
-    busy: Duration,
-) -> Vec<Option<Duration>> {
-    let estimate = |task: &Task| task.plan.cost.as_secs_f64().max(1e-9);
-    let total: f64 = tasks.iter().map(estimate).sum();
+/// Adds operations that ran together to their backend's profile.
+fn profile(lane: &Lane, group: &[Pending], busy: Duration) {
+    let estimate = |pending: &Pending| pending.route.candidate.plan.cost.as_secs_f64().max(1e-9);
+    let total: f64 = group.iter().map(estimate).sum();
     let mut counters = lane.counters.lock();
-    for (task, pending) in tasks.iter().zip(group) {
+    for pending in group {
         counters.ran(
-            task.plan.tactic,
+            pending.route.candidate.plan.tactic,
             pending.op.multiply_adds(),
-            busy.mul_f64(estimate(task) / total),
-            task.device_time,
+            busy.mul_f64(estimate(pending) / total),
+            pending.report.device_seconds.map(Duration::from_secs_f64),
         );
     }
-    tasks.iter().map(|task| task.device_time).collect()
 }
 
 fn count(declines: &Declines) {

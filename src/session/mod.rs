@@ -1,8 +1,10 @@
 //! One client's session. It has a thread of its own, which also computes its batches.
 
+mod calls;
 mod execute;
 mod handles;
 mod peer;
+mod region;
 mod seat;
 mod validate;
 
@@ -19,6 +21,7 @@ use ork_protocol::{
     Channel, ChannelError, ErrorKind, Hello, Refusal, Reply, Request, VERSION, Welcome, plain_text,
 };
 pub use peer::{Admission, Peer};
+pub use region::RetiredMemory;
 use seat::Seat;
 use tracing::debug;
 
@@ -30,6 +33,7 @@ const CAPABILITIES: [&str; 5] = ["matmul", "matmul_id", "get_rows", "mailbox", "
 
 struct Session<'a> {
     service: &'a Service,
+    peer: &'a Peer,
     channel: Channel,
     handles: Handles<'a>,
     executor: Executor<'a>,
@@ -48,7 +52,7 @@ pub fn serve(admission: &Admission) {
     peer.introduce(&hello);
     let executor = Executor::new(service, peer, hello.priority);
     let handles = Handles::new(service, peer);
-    Session { service, channel, handles, executor, seat: Seat::default() }.run();
+    Session { service, peer, channel, handles, executor, seat: Seat::default() }.run();
     debug!(session = peer.id, "closed");
 }
 
@@ -138,9 +142,11 @@ impl Session<'_> {
         let done = |()| Reply::Done {};
         Ok(match request {
             Request::Run(batch) => {
-                let ops = validate::batch(&batch, &self.handles)?;
-                self.seat.prepare(&self.service.cpu, self.channel.peer_core(), &ops);
-                Reply::Ran { ops: self.executor.run(&ops, batch.declines)? }
+                let checked = validate::batch(&batch, &self.handles, self.service)?;
+                self.seat.prepare(&self.service.cpu, self.channel.peer_core(), &checked.ops);
+                let reports = self.executor.run(&checked.ops, batch.declines);
+                checked.publish_outputs();
+                Reply::Ran { ops: reports? }
             }
             Request::Register {} => {
                 Reply::Registered { region: self.handles.register(attached()?)? }
@@ -155,8 +161,10 @@ impl Session<'_> {
             Request::Explain(question) => {
                 Reply::Explanation(status::explain(self.service, &validate::question(question)?))
             }
-            Request::Status {} => Reply::Status(Box::new(status::status(self.service))),
-            Request::SelfTest {} => Reply::SelfTest { backends: status::self_test(self.service) },
+            Request::Status {} => Reply::Status(Box::new(status::status(self.service, self.peer))),
+            Request::SelfTest { backend } => {
+                Reply::SelfTest { backends: status::self_test(self.service, backend) }
+            }
             Request::Hello(_) => {
                 return Err(ErrorKind::Protocol
                     .because("this session has already said `hello`")

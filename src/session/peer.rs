@@ -1,5 +1,6 @@
 //! Who is at the other end of a session, as other threads see it.
 
+use std::net::Shutdown;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::AtomicU64;
@@ -9,13 +10,18 @@ use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{getsockopt, sockopt};
+use nix::unistd::geteuid;
 use ork_protocol::{ClientStatus, ErrorKind, Hello, Priority, Refusal, plain_text};
+use parking_lot::Mutex;
 use tracing::debug;
 
+use super::region::Mapping;
 use crate::quota::{Charge, Limit, Meter, User};
 use crate::service::Service;
 
 const MAX_NAME_BYTES: usize = 64;
+/// What Linux itself shows for a user that it will not name.
+const NOBODY: u32 = 65_534;
 
 pub struct Peer {
     pub id: u64,
@@ -23,8 +29,11 @@ pub struct Peer {
     pub user: Arc<User>,
     pub weight_bytes: Meter,
     pub region_bytes: Meter,
+    /// The process that connected, or 0 if that is in a PID namespace which the daemon cannot see.
+    pub pid: i32,
     uid: u32,
-    pid: i32,
+    /// The memory that an accelerator may be writing to for this session.
+    lent_outputs: Mutex<Vec<Arc<Mapping>>>,
     introduction: OnceLock<(String, Priority)>,
     ops: AtomicU64,
     busy_nanoseconds: AtomicU64,
@@ -33,7 +42,7 @@ pub struct Peer {
 /// A peer's place among the daemon's sessions, until dropped.
 pub struct Admission {
     pub(super) service: Arc<Service>,
-    pub(super) peer: Arc<Peer>,
+    pub peer: Arc<Peer>,
     _charges: [Charge; 2],
 }
 
@@ -56,6 +65,7 @@ impl Admission {
             region_bytes: Meter::default(),
             uid: credentials.uid(),
             pid: credentials.pid(),
+            lent_outputs: Mutex::default(),
             introduction: OnceLock::new(),
             ops: AtomicU64::new(0),
             busy_nanoseconds: AtomicU64::new(0),
@@ -84,18 +94,45 @@ impl Peer {
             == Ok(1)
     }
 
+    /// Ends the session. Its thread notices at its next checkpoint or read.
+    pub fn hang_up(&self) {
+        let _ = self.socket.shutdown(Shutdown::Both);
+    }
+
+    /// Notes the outputs of the work that an accelerator is about to get.
+    pub(super) fn lend_outputs(&self, outputs: impl Iterator<Item = Arc<Mapping>>) {
+        self.lent_outputs.lock().extend(outputs);
+    }
+
+    pub(super) fn take_back_outputs(&self) {
+        self.lent_outputs.lock().clear();
+    }
+
+    /// Ends a session whose accelerator may never stop writing. No reply about it could be true.
+    pub fn retire_outputs_and_hang_up(&self, service: &Service) {
+        // In this order, since the client may at once offer the same memory in a new session.
+        service.retired_memory.extend(self.lent_outputs.lock().drain(..));
+        self.hang_up();
+    }
+
     pub fn count(&self, ops: usize, busy: Duration) {
         self.ops.fetch_add(ops as u64, Relaxed);
         self.busy_nanoseconds.fetch_add(busy.as_nanos().try_into().unwrap_or(u64::MAX), Relaxed);
     }
 
-    pub fn status(&self) -> ClientStatus {
+    /// What `viewer` may know of this session. Names say what people run, so other users' are
+    /// shown only to root and to the daemon's own user.
+    pub fn status(&self, viewer: &Peer) -> ClientStatus {
         let (name, priority) = self.introduction.get().cloned().unwrap_or_default();
+        let anonymous = ![self.uid, 0, geteuid().as_raw()].contains(&viewer.uid);
+        let (name, uid, pid) =
+            if anonymous { (String::new(), NOBODY, 0) } else { (name, self.uid, self.pid) };
         ClientStatus {
             session: self.id,
             name,
-            uid: self.uid,
-            pid: self.pid,
+            uid,
+            pid,
+            anonymous,
             priority,
             ops: self.ops.load(Relaxed),
             busy_seconds: Duration::from_nanos(self.busy_nanoseconds.load(Relaxed)).as_secs_f64(),

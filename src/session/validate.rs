@@ -9,8 +9,16 @@ use ork_protocol::{
 };
 use ork_tensor::{Backend, ElementType, MAX_I8_K, MAX_ROWS, OpKind, WeightSpec, WeightType};
 
-use super::handles::{Handles, Region};
+use super::calls::OpRows;
+use super::handles::Handles;
+use super::region::{Mapping, Region};
+use crate::quota::{Charge, Limit, to_usize, try_vec};
+use crate::service::Service;
 use crate::store::Weight;
+
+/// Ids up to this size are not charged, so that one client's long lists cannot make the daemon
+/// refuse another's usual ones. The number of sessions bounds them.
+const FREE_ID_BYTES: usize = 256 << 10;
 
 /// Refuses the request unless a condition holds.
 macro_rules! require {
@@ -19,6 +27,12 @@ macro_rules! require {
             return Err(ErrorKind::$kind.because(format!($($message)*)));
         }
     };
+}
+
+/// A batch that may run.
+pub struct CheckedBatch<'a> {
+    pub ops: Vec<CheckedOp<'a>>,
+    _id_charge: Option<Charge>,
 }
 
 /// An operation whose handles, shapes, ranges and ids are all in order.
@@ -42,28 +56,64 @@ struct Matrix<'a> {
     layout: Layout,
 }
 
-pub fn batch<'a>(batch: &Batch, handles: &'a Handles) -> Result<Vec<CheckedOp<'a>>, Refusal> {
+pub fn batch<'a>(
+    batch: &Batch,
+    handles: &'a Handles,
+    service: &Service,
+) -> Result<CheckedBatch<'a>, Refusal> {
     let count = batch.ops.len();
-    require!(
-        count <= MAX_BATCH_OPS,
-        Limit,
-        "a batch of {count} operations is over the limit of {MAX_BATCH_OPS}"
-    );
-    let mut checked: Vec<CheckedOp> = Vec::with_capacity(count);
-    let (mut stage, mut ids_left) = (0, MAX_BATCH_IDS);
-    for (index, op) in batch.ops.iter().enumerate() {
-        let op = CheckedOp::new(op, handles, ids_left).and_then(|op| op.follow(&checked, stage));
-        let op = op.map_err(|Refusal { kind, message }| match count {
+    require!(count <= MAX_BATCH_OPS, Limit, "the batch has more than {MAX_BATCH_OPS} operations");
+    let name_the_op = |index: usize| {
+        move |Refusal { kind, message }| match count {
             1 => Refusal { kind, message },
             _ => kind.because(format!("operation {index}: {message}")),
-        })?;
+        }
+    };
+    let mut ops: Vec<CheckedOp> = Vec::with_capacity(count);
+    let (mut stage, mut id_count) = (0, 0);
+    for (index, op) in batch.ops.iter().enumerate() {
+        let op = CheckedOp::new(op, handles, MAX_BATCH_IDS - id_count);
+        let op = op.and_then(|op| op.follow(&ops, stage)).map_err(name_the_op(index))?;
         if op.starts_stage {
             stage = index;
         }
-        ids_left -= op.id_values.len();
-        checked.push(op);
+        id_count += op.ids.as_ref().map_or(0, |_| op.shape.m);
+        ops.push(op);
     }
-    Ok(checked)
+
+    let id_bytes = id_count * size_of::<i32>();
+    let id_limit = || Limit::Bytes("limits.id_memory", to_usize(service.limits().id_memory));
+    let _id_charge = (id_bytes > FREE_ID_BYTES)
+        .then(|| service.id_bytes.charge(id_bytes, id_limit()))
+        .transpose()?;
+    let operands = ops.iter().flat_map(|op| op.x.iter().chain(&op.ids).chain([&op.y]));
+    distinct_dma_bufs(operands).for_each(Region::acquire);
+    for (index, op) in ops.iter_mut().enumerate() {
+        if let Some(ids) = &op.ids {
+            op.id_values =
+                ids.read_ids(op.shape.op, op.shape.weight).map_err(name_the_op(index))?;
+        }
+    }
+    Ok(CheckedBatch { ops, _id_charge })
+}
+
+/// A sync covers a whole dma-buf and takes about 80 µs for each megabyte, so a batch syncs each of
+/// its dma-bufs once, however many operands lie in it.
+fn distinct_dma_bufs<'a: 'm, 'm>(
+    operands: impl Iterator<Item = &'m Matrix<'a>>,
+) -> impl Iterator<Item = &'a Region<'a>> {
+    let regions = operands.map(|matrix| matrix.region);
+    let mut dma_bufs: Vec<_> = regions.filter(|region| region.is_dma_buf()).collect();
+    dma_bufs.sort_by_key(|region| region.memory_id());
+    dma_bufs.dedup_by_key(|region| region.memory_id());
+    dma_bufs.into_iter()
+}
+
+impl CheckedBatch<'_> {
+    /// Makes what the CPU wrote to the outputs visible to devices.
+    pub fn publish_outputs(&self) {
+        distinct_dma_bufs(self.ops.iter().map(|op| &op.y)).for_each(Region::publish);
+    }
 }
 
 pub fn question(Question { op, weight, m, input, precision }: Question) -> Result<Shape, Refusal> {
@@ -148,10 +198,7 @@ impl<'a> CheckedOp<'a> {
             Limit,
             "the batch has more than {MAX_BATCH_IDS} ids"
         );
-
-        x.iter().chain(&ids).chain([&y]).for_each(|matrix| matrix.region.acquire());
-        let id_values =
-            ids.as_ref().map(|ids| ids.read_ids(kind, spec)).transpose()?.unwrap_or_default();
+        let id_values = Vec::new();
         let shape = Shape::new(kind, spec, m, input, op.precision);
         Ok(Self { shape, backend: op.backend, weight, starts_stage: false, x, ids, y, id_values })
     }
@@ -182,28 +229,41 @@ impl<'a> CheckedOp<'a> {
         (m * weight.k).saturating_mul(if op == OpKind::GetRows { 1 } else { weight.n })
     }
 
-    pub fn inputs(&self) -> ork_driver_api::Op<'_> {
-        let ids = &self.id_values;
-        match (self.x.as_ref().map(Matrix::input), self.shape.op) {
-            (None, _) => ork_driver_api::Op::GetRows { rows: ids },
+    /// Its rows, of which it has at least one.
+    pub fn rows(&self) -> OpRows {
+        let (rows, inputs) = (self.shape.m, self.x.as_ref().map(|x| x.layout.rows));
+        let outputs_per_input = inputs.map_or(1, |inputs| rows / inputs);
+        OpRows { rows, has_ids: self.ids.is_some(), outputs_per_input }
+    }
+
+    /// The inputs for some rows of the result, which are a [`Part`](super::calls::Part)'s.
+    pub fn inputs(&self, rows: Range<usize>) -> ork_driver_api::Op<'_> {
+        let per_input = self.rows().outputs_per_input;
+        let x_rows = rows.start / per_input..rows.end.div_ceil(per_input);
+        let x = self.x.as_ref().map(|x| x.rows(x_rows).input());
+        match (x, self.shape.op) {
+            (None, _) => ork_driver_api::Op::GetRows { rows: &self.id_values[rows] },
             (Some(x), OpKind::Matmul) => ork_driver_api::Op::Matmul { x },
             (Some(x), _) => {
-                let routes = Routes { ids, outputs_per_input: ids.len() / x.layout().rows };
+                let outputs_per_input = per_input.min(rows.len());
+                let routes = Routes { ids: &self.id_values[rows], outputs_per_input };
                 ork_driver_api::Op::MatmulId { x, routes }
             }
         }
     }
 
+    /// Some rows of the result.
+    ///
     /// # Safety
-    /// While the view lives, only the other operations of its stage have views.
-    pub unsafe fn output(&self) -> Output<'_> {
-        let Matrix { region, bytes, layout } = &self.y;
+    /// While the view lives, only its other rows and the other operations of its stage have views.
+    pub unsafe fn output(&self, rows: Range<usize>) -> Output<'_> {
+        let Matrix { region, bytes, layout } = self.y.rows(rows);
         // SAFETY: as in `Matrix::input`; and `follow` keeps a stage's other operands off these bytes.
-        unsafe { Output::from_raw(region.start_of(bytes), *layout, region.dma_buf_at(bytes.start)) }
+        unsafe { Output::from_raw(region.start_of(&bytes), layout, region.dma_buf_at(bytes.start)) }
     }
 
-    pub fn publish_output(&self) {
-        self.y.region.publish();
+    pub fn output_mapping(&self) -> Arc<Mapping> {
+        self.y.region.mapping()
     }
 }
 
@@ -228,20 +288,27 @@ impl<'a> Matrix<'a> {
             Invalid,
             "the offset and stride of {name} must be multiples of {size}, the size of {element}"
         );
-        let span =
-            rows.checked_sub(1).map_or(0, |gaps| gaps.saturating_mul(stride).saturating_add(row));
-        let bytes =
-            region.range(offset, span).map_err(|why| why.kind.because(format!("{name}: {why}")))?;
-        Ok(Self { region, bytes, layout: Layout { element, rows, columns, stride } })
+        let layout = Layout { element, rows, columns, stride };
+        let bytes = region.range(offset, layout.span());
+        let bytes = bytes.map_err(|why| why.kind.because(format!("{name}: {why}")))?;
+        Ok(Self { region, bytes, layout })
+    }
+
+    /// At least one of its rows.
+    fn rows(&self, rows: Range<usize>) -> Self {
+        assert!(rows.start < rows.end && rows.end <= self.layout.rows);
+        let layout = Layout { rows: rows.len(), ..self.layout };
+        let start = self.bytes.start + rows.start * layout.stride;
+        Self { region: self.region, bytes: start..start + layout.span(), layout }
     }
 
     /// Judged by the bytes from the first element to the last, gaps included.
     fn overlaps(&self, other: &Matrix) -> bool {
-        self.region.is_same_memory(other.region)
+        self.region.memory_id() == other.region.memory_id()
             && self.bytes.start.max(other.bytes.start) < self.bytes.end.min(other.bytes.end)
     }
 
-    fn input(&self) -> Input<'_> {
+    fn input(&self) -> Input<'a> {
         let Self { region, bytes, layout } = self;
         // SAFETY: `new` checked the alignment and the span, and the region is borrowed.
         unsafe { Input::from_raw(region.start_of(bytes), *layout, region.dma_buf_at(bytes.start)) }
@@ -252,7 +319,8 @@ impl<'a> Matrix<'a> {
         require!(element == ElementType::I32, Invalid, "the ids are {element}, but must be i32");
         // Empty rows count against no limit, so they must take no time either.
         let (view, rows) = (self.input(), if columns == 0 { 0 } else { rows });
-        let ids: Vec<i32> = (0..rows).flat_map(|row| view.row(row)).copied().collect();
+        let mut ids: Vec<i32> = try_vec(rows * columns)?;
+        (0..rows).for_each(|row| ids.extend(view.row::<i32>(row).values()));
         let (count, what) =
             if op == OpKind::GetRows { (weight.n, "rows") } else { (weight.experts, "experts") };
         for &id in &ids {

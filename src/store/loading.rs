@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use ork_cpu::Packer;
-use ork_driver_api::WeightSource;
+use ork_driver_api::{SharedSlice, WeightSource};
 use ork_protocol::{ErrorKind, Refusal};
 use ork_tensor::WeightSpec;
 
 use super::{Digest, Held, Store, Weight};
-use crate::quota::Charge;
+use crate::quota::{Charge, try_vec};
 
 /// What a weight costs beside its master copy, so that tiny ones are not free.
 const OVERHEAD: usize = 512;
@@ -35,7 +35,7 @@ enum Sink {
 impl Store {
     /// What a weight takes from the budget. Padding can make that many times its own size.
     pub fn cost(&self, spec: WeightSpec) -> usize {
-        self.cpu.packed_bytes(spec) + OVERHEAD
+        self.cpu.footprint(spec) + OVERHEAD
     }
 
     /// Sets memory aside, at the cost of idle weights and devices' copies if need be.
@@ -71,8 +71,8 @@ impl Store {
 }
 
 impl Loading {
-    /// Takes the next rows, which no client can change any more. A refusal changes nothing.
-    pub fn push(&mut self, rows: &[u8]) -> Result<(), Refusal> {
+    /// Takes the next rows. A refusal changes nothing.
+    pub fn push(&mut self, rows: SharedSlice<u8>) -> Result<(), Refusal> {
         let (spec, row_bytes) = (self.spec, self.spec.row_bytes());
         let missing = spec.bytes() - self.rows * row_bytes;
         if rows.is_empty() || !rows.len().is_multiple_of(row_bytes) || rows.len() > missing {
@@ -82,12 +82,18 @@ impl Loading {
             );
             return Err(ErrorKind::Invalid.because(message));
         }
+        // Hashed and packed from one private copy, so that the identity is always of what is stored.
+        // The copy is no larger than the reservation, which has been charged.
+        let mut private = try_vec(rows.len())?;
+        private.resize(rows.len(), 0);
+        rows.copy_to(&mut private);
+        let rows = &private[..];
         if self.rows == 0 {
             self.opening = self.hasher.clone().update(&rows[..row_bytes]).finalize().into();
             self.sink = self.store.twin(self.opening).map_or(Sink::Empty, Sink::Following);
         }
         match &mut self.sink {
-            Sink::Following(twin) if read_rows(twin, self.rows, rows.len()) == rows => {}
+            Sink::Following(twin) if has_rows(twin, self.rows, rows) => {}
             Sink::Packing(packer) => packer.push(rows),
             _ => {
                 let mut packer = self.start_packing()?;
@@ -132,6 +138,14 @@ impl Loading {
         }
         Ok(packer)
     }
+}
+
+/// Whether `rows` are the weight's own from `first` on.
+fn has_rows(weight: &Weight, first: usize, rows: &[u8]) -> bool {
+    const AT_ONCE: usize = 16;
+    let mut parts =
+        (first..).step_by(AT_ONCE).zip(rows.chunks(AT_ONCE * weight.master.spec().row_bytes()));
+    parts.all(|(first, part)| read_rows(weight, first, part.len()) == part)
 }
 
 fn read_rows(weight: &Weight, first: usize, len: usize) -> Vec<u8> {

@@ -92,13 +92,18 @@ impl Store {
         }
     }
 
-    /// Makes sure that touching the holes of a client's region cannot exhaust the machine.
-    pub fn make_room_for_region(&self, sparse_bytes: usize) -> Result<(), Refusal> {
+    /// Makes sure that mapping a client's region, and touching its holes, exhausts nothing.
+    pub fn make_room_for_region(&self, size: usize, sparse_bytes: usize) -> Result<(), Refusal> {
+        self.make_room(sparse_bytes, || self.memory.available())?;
+        self.make_room(size, || self.memory.address_space().saturating_sub(self.promised.used()))
+    }
+
+    fn make_room(&self, size: usize, spare: impl Fn() -> usize) -> Result<(), Refusal> {
         loop {
-            match self.memory.available() {
-                available if available >= sparse_bytes => return Ok(()),
-                available if self.give_way(sparse_bytes - available) => {}
-                available => return Err(machine_is_full(sparse_bytes, available)),
+            match spare() {
+                spare if spare >= size => return Ok(()),
+                spare if self.give_way(size - spare) => {}
+                spare => return Err(machine_is_full(size, spare)),
             }
         }
     }

@@ -34,7 +34,7 @@ fn kib(size: usize) -> WeightSpec {
 
 fn load(store: &Arc<Store>, seed: u64) -> Held {
     let mut loading = store.reserve(kib(1)).unwrap();
-    loading.push(&synthetic::weight(kib(1), seed)).unwrap();
+    loading.push(synthetic::weight(kib(1), seed)[..].into()).unwrap();
     loading.finish()
 }
 
@@ -46,8 +46,8 @@ fn what_the_machine_lacks_is_refused_even_within_the_budget() {
     let refusal = store.reserve(kib(600)).err().unwrap();
     assert!(refusal.message.contains("the machine has 423.5 KiB to spare"), "{refusal}");
 
-    assert_eq!(store.make_room_for_region(2 << 20), Ok(()));
-    assert_eq!(store.make_room_for_region(3 << 20).unwrap_err().kind, ErrorKind::Limit);
+    assert_eq!(store.make_room_for_region(2 << 20, 2 << 20), Ok(()));
+    assert_eq!(store.make_room_for_region(3 << 20, 3 << 20).unwrap_err().kind, ErrorKind::Limit);
 }
 
 #[test]

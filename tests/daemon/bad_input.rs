@@ -257,7 +257,7 @@ fn requests_past_a_limit() {
     let mut scene = Scene::new();
     let batch = vec![scene.op(); MAX_BATCH_OPS + 1];
     assert!(matches!(scene.raw.call(run(&batch[1..])), Reply::Ran { .. }));
-    scene.refuses(run(&batch), Limit, "1025 operations is over the limit of 1024");
+    scene.refuses(run(&batch), Limit, "more than 1024 operations");
     scene.refuses(
         raw::write(scene.weight, scene.region, 0, MAX_CHUNK_BYTES + 1),
         Limit,

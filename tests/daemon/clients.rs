@@ -18,12 +18,6 @@ use crate::raw::{self, Raw, frame, memfd, product, run};
 use crate::resources::assert_flat;
 use crate::support::{assert_fails, connect, cpu_daemon, eventually, small};
 
-fn ork_client(home: &Home) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_ork-client"));
-    command.arg("--socket").arg(home.socket());
-    command
-}
-
 #[test]
 fn one_three_and_sixty_four_clients_work_at_once_and_one_more_is_told_why_not() {
     for count in [1, 3, 64] {
@@ -58,7 +52,7 @@ fn slow_and_stopped_clients_stall_nobody_and_do_not_hold_up_sigterm() {
     while never_reading.0.socket().write_all(&status.repeat(1000)).is_ok() {}
     let bench = ["bench", "--shape", "64x256x256", "--type", "i8", "--seconds", "30"];
     let stopped =
-        Process::spawn(ork_client(&home).args(bench).stdout(Stdio::null()).stderr(Stdio::null()));
+        Process::spawn(home.ork_client().args(bench).stdout(Stdio::null()).stderr(Stdio::null()));
     eventually("it is at work", || {
         client.status().unwrap().clients.iter().any(|other| other.ops > 9)
     });
@@ -144,7 +138,7 @@ fn a_clients_text_stays_plain_in_the_log_the_metrics_and_the_terminal() {
     assert_eq!(clients[0].name, r#"a\u{1b}[2J"}\nforged 1\r\u{202e}"#);
     assert_eq!(clients[1].name, "é".repeat(32));
     let shown = [&["status"][..], &["status", "--json"], &["status", "--prometheus"]].map(|args| {
-        String::from_utf8(ork_client(&home).args(args).output().unwrap().stdout).unwrap()
+        String::from_utf8(home.ork_client().args(args).output().unwrap().stdout).unwrap()
     });
     for text in shown.into_iter().chain([home.log(), refusal.message]) {
         assert!(text.contains("forged 1"), "{text}");

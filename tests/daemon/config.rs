@@ -2,7 +2,10 @@
 
 use std::fs;
 
-use ork_daemon::Config;
+use bytesize::ByteSize;
+use ork_daemon::{Config, LogLevel};
+use ork_npu::FullK;
+use ork_vulkan::{Tier, Transfer, VulkanConfig};
 
 use crate::process::Home;
 
@@ -27,7 +30,8 @@ fn mistakes_name_their_line_and_cause() {
     for (from, to, complaint) in [
         ("threads", "thread", "line 4: unknown field `thread`"),
         ("[limits]", "[limit]", "line 6: unknown field `limit`"),
-        ("= 2", "= 0", "line 4: invalid value: integer `0`"),
+        ("= 2", "= 0", "line 4: invalid value: integer `0`, expected a whole number from 1 to 255"),
+        ("memory = \"1.5 GiB\"", "sessions = -1", "expected a whole number that is not negative"),
         ("GiB", "gigs", "line 7: invalid value: string \"1.5 gigs\", expected a size"),
         ("\"warn\"", "\"loud\"", "line 1: unknown variant `loud`"),
         ("log", "simulate", "line 1: unknown field `simulate`"),
@@ -66,4 +70,56 @@ fn check_config_gives_its_verdict_and_starts_nothing() {
             .contains("ork.toml, line 2: unknown field `threads`")
     );
     assert!(!home.socket().exists());
+}
+
+#[test]
+fn a_size_that_cannot_be_meant_is_explained_and_the_daemon_still_starts() {
+    for (setting, complaint) in [
+        ("limits.memory = 4096", "limits.memory is only 4096 bytes"),
+        ("limits.memory = '500 TiB'", "limits.memory is 500.0 TiB, but this machine"),
+        ("npu.memory = 2", "npu.memory is only 2 bytes"),
+        ("limits.per_user.weights = 0", "limits.per_user.weights is 0, which allows nothing"),
+    ] {
+        let home = Home::new(setting);
+        let check = home.command().arg("--check-config").output().unwrap();
+        assert_eq!(check.status.code(), Some(1));
+        let _daemon = home.start();
+        let [status, doctor] =
+            ["status", "doctor"].map(|it| home.ork_client().arg(it).output().unwrap());
+        for text in [check.stderr, status.stdout, doctor.stdout, home.log().into_bytes()] {
+            assert!(String::from_utf8(text).unwrap().contains(complaint), "{complaint}");
+        }
+    }
+}
+
+#[test]
+fn a_configuration_of_the_first_release_opens_whole() {
+    let config = Config::load("tests/daemon/fixtures/a6b369d.toml".as_ref()).unwrap();
+    let Config { socket, log, cpu, npu, vulkan, limits, .. } = config;
+    let gib = |count| Some(ByteSize::gib(count));
+    assert_eq!(
+        (socket, log, cpu.threads),
+        (Some("/run/ork/ork.sock".into()), LogLevel::Debug, Some(4))
+    );
+    assert_eq!((npu.enabled, npu.full_k, npu.memory), (Some(true), FullK::Extended, gib(2)));
+    assert_eq!((npu.cores.map(u8::from), npu.job_ms.get()), (Some(2), 20));
+    assert!(npu.allow_old_driver && npu.allow_no_iommu);
+    let expected = VulkanConfig {
+        enabled: false,
+        device: Some("Mali".into()),
+        max_tier: Tier::Portable,
+        max_buffer: ByteSize::mib(256),
+        transfer: Transfer::Mapped,
+        timeout_ms: 5000,
+        probe_timeout_ms: 30_000,
+    };
+    assert_eq!(vulkan, expected);
+    assert_eq!((limits.memory, limits.region_memory), (gib(5), gib(2)));
+    assert_eq!((limits.sessions, limits.keep_idle_seconds), (100, 60));
+    let user = limits.per_user;
+    assert_eq!(
+        [user.sessions, user.regions, user.weights, user.queued_work],
+        [50, 200, 9000, 1 << 40]
+    );
+    assert_eq!((user.region_memory, user.weight_memory), (gib(1), gib(4)));
 }

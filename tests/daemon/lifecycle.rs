@@ -5,12 +5,14 @@ use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::Duration;
 
+use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::sys::signal::Signal;
+use nix::unistd::Pid;
 use ork_client::{Client, ErrorKind, Options, WeightType};
 use ork_tensor::synthetic;
 
 use crate::process::Home;
-use crate::support::{Known, eventually};
+use crate::support::{Known, eventually, skip};
 
 #[test]
 fn sigterm_stops_a_daemon_whose_clients_are_busy_idle_or_silent() {
@@ -41,6 +43,45 @@ fn a_second_daemon_leaves_a_live_socket_alone() {
     assert_eq!(second.status.code(), Some(1));
     assert!(String::from_utf8_lossy(&second.stderr).contains("already listening"));
     Known::load(&home.connect(), WeightType::I8, 4, 4, 1).check(1, Options::default());
+}
+
+#[test]
+fn a_daemon_that_stops_leaves_its_successors_socket_alone() {
+    let home = Home::new("");
+    let mut first = home.start();
+    fs::remove_file(home.socket()).unwrap();
+    let _second = home.start();
+    first.signal(Signal::SIGTERM);
+    assert!(first.wait().unwrap().success());
+    Known::load(&home.connect(), WeightType::I8, 4, 4, 1).check(1, Options::default());
+}
+
+#[test]
+fn cores_that_the_owner_sets_on_a_running_daemon_are_kept() {
+    let own = sched_getaffinity(Pid::this()).unwrap();
+    let cores: Vec<usize> =
+        (0..CpuSet::count()).filter(|&core| own.is_set(core).unwrap()).collect();
+    let [first, .., last] = cores[..] else { return skip("this machine has one core") };
+    let only = |core| {
+        let mut mask = CpuSet::new();
+        mask.set(core).map(|()| mask).unwrap()
+    };
+    let home = Home::new("vulkan.enabled = false");
+    let daemon = home.start();
+    let known = Known::load(&home.connect_when_settled(), WeightType::I8, 256, 256, 1);
+    let threads = || {
+        let tasks = fs::read_dir(format!("/proc/{}/task", daemon.pid())).unwrap();
+        tasks
+            .map(|task| Pid::from_raw(task.unwrap().file_name().to_str().unwrap().parse().unwrap()))
+    };
+    // What `taskset -a -p` does. The daemon would like to compute on this client's core.
+    threads().for_each(|thread| sched_setaffinity(thread, &only(first)).unwrap());
+    sched_setaffinity(Pid::from_raw(0), &only(last)).unwrap();
+    let later = Known::load(&home.connect(), WeightType::I8, 256, 256, 1);
+    for known in [&known, &later] {
+        known.check(8, Options::default());
+    }
+    assert!(threads().all(|thread| sched_getaffinity(thread).unwrap() == only(first)));
 }
 
 #[test]

@@ -1,12 +1,13 @@
 //! The real `ork-daemon`, in a folder of its own.
 
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus};
 use std::{fs, io};
 
 use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::{WaitPidFlag, waitpid};
 use nix::unistd::Pid;
 use ork_client::Client;
 use tempfile::TempDir;
@@ -30,6 +31,10 @@ impl Home {
         fs::write(self.0.path().join("ork.toml"), config).unwrap();
     }
 
+    pub fn folder(&self) -> &Path {
+        self.0.path()
+    }
+
     pub fn socket(&self) -> PathBuf {
         self.0.path().join("run/ork.sock")
     }
@@ -46,6 +51,13 @@ impl Home {
             .arg(self.socket());
         command.env_remove("JOURNAL_STREAM").env_remove("NOTIFY_SOCKET");
         command.env("STATE_DIRECTORY", self.0.path()).env("CACHE_DIRECTORY", self.0.path());
+        command
+    }
+
+    /// `ork-client`, pointed at this socket.
+    pub fn ork_client(&self) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_ork-client"));
+        command.arg("--socket").arg(self.socket());
         command
     }
 
@@ -90,12 +102,30 @@ impl Process {
         Usage::of(self.0.id())
     }
 
+    pub fn pid(&self) -> Pid {
+        Pid::from_raw(self.0.id().cast_signed())
+    }
+
+    /// Lets it map only this much more than it has now.
+    pub fn cap_address_space(&self, spare: usize) {
+        let limit = Some((self.usage().address_space + spare) as u64);
+        let pid = rustix::process::Pid::from_child(&self.0);
+        let limit = rustix::process::Rlimit { current: limit, maximum: limit };
+        rustix::process::prlimit(Some(pid), rustix::process::Resource::As, limit).unwrap();
+    }
+
+    /// Returns once it has really stopped.
+    pub fn stop(&self) {
+        self.signal(Signal::SIGSTOP);
+        waitpid(self.pid(), Some(WaitPidFlag::WUNTRACED)).unwrap();
+    }
+
     pub fn has_exited(&mut self) -> bool {
         self.0.try_wait().unwrap().is_some()
     }
 
     pub fn signal(&self, signal: Signal) {
-        kill(Pid::from_raw(self.0.id().cast_signed()), signal).unwrap();
+        kill(self.pid(), signal).unwrap();
     }
 
     pub fn wait(&mut self) -> io::Result<ExitStatus> {

@@ -117,5 +117,11 @@ fn the_kernel_says_who_a_client_is_and_each_user_has_its_own_quota() {
         return skip("only root can connect as a second user");
     };
     assert_fails(second, Limit, "limits.per_user.sessions");
-    assert_eq!(first.unwrap().status().unwrap().clients[1].uid, OTHER);
+    let other = first.unwrap();
+    let sessions = |viewer: &Client| {
+        let sessions = viewer.status().unwrap().clients.into_iter();
+        sessions.map(|it| (it.uid, it.pid > 0, !it.name.is_empty())).collect::<Vec<_>>()
+    };
+    assert_eq!(sessions(&own), [(0, true, true), (OTHER, true, true)]);
+    assert_eq!(sessions(&other), [(65_534, false, false), (OTHER, true, true)]);
 }

@@ -7,6 +7,9 @@ pub struct Usage {
     pub resident_bytes: usize,
     /// The resident bytes that are neither shared nor from a file.
     pub private_bytes: usize,
+    /// The most that has ever been resident.
+    pub peak_bytes: usize,
+    pub address_space: usize,
     pub threads: usize,
     /// Descriptors and mappings. The daemon is not dumpable, so only root can count them.
     pub handles: Option<[usize; 2]>,
@@ -25,6 +28,8 @@ impl Usage {
         Self {
             resident_bytes: field("VmRSS:") << 10,
             private_bytes: field("RssAnon:") << 10,
+            peak_bytes: field("VmHWM:") << 10,
+            address_space: field("VmSize:") << 10,
             threads: field("Threads:"),
             handles: descriptors.ok().zip(mappings.ok()).map(Into::into),
         }

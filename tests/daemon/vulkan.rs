@@ -1,18 +1,22 @@
 //! Vulkan that is missing, broken, only in software, or lost in the middle of the work.
 
 use std::ffi::OsString;
+use std::mem::offset_of;
 use std::process::Command;
 use std::sync::Arc;
 use std::{env, fs};
 
+use ash::vk::PhysicalDeviceProperties;
 use ork_client::{Backend, BackendStatus, Client, Options, WeightType};
 use ork_daemon::Devices;
 use ork_vulkan::{Vulkan, VulkanConfig};
 use tempfile::TempDir;
 
+use crate::extremes::{self, Pace};
 use crate::favoured::Favoured;
+use crate::memory::many_experts_fit;
 use crate::process::Home;
-use crate::support::{Known, backend_status, connect, daemon_on, eventually, skip};
+use crate::support::{Known, backend_status, clause, connect, daemon_on, eventually, on, skip};
 
 /// A folder with `fixtures/faulty_vulkan.rs` in it, as `libvulkan.so.1`.
 fn faulty_loader() -> TempDir {
@@ -43,6 +47,26 @@ fn has_llvmpipe() -> bool {
     let Err(why) = Vulkan::open(&llvmpipe(), None) else { return true };
     skip(&why.detail);
     false
+}
+
+/// The loader that `has_llvmpipe` has loaded.
+fn real_loader() -> String {
+    let maps = fs::read_to_string("/proc/self/maps").unwrap();
+    maps.split_whitespace().find(|word| word.contains("/libvulkan.so")).unwrap().into()
+}
+
+/// The environment in which the software device poses as a GPU. See the fixture.
+fn as_a_gpu(loader: &TempDir, good_shaders: usize) -> [(&'static str, OsString); 7] {
+    let number = |number: usize| number.to_string().into();
+    [
+        ("LD_LIBRARY_PATH", libraries(loader)),
+        ("FAULT", "gpu".into()),
+        ("REAL_LOADER", real_loader().into()),
+        ("TRIGGER", loader.path().join("trigger").into()),
+        ("GOOD_SHADERS", number(good_shaders)),
+        ("TYPE_AT", number(offset_of!(PhysicalDeviceProperties, device_type))),
+        ("PERIOD_AT", number(offset_of!(PhysicalDeviceProperties, limits.timestamp_period))),
+    ]
 }
 
 const LLVMPIPE: &str = "device = 'llvmpipe'\ntimeout_ms = 60000\nprobe_timeout_ms = 60000";
@@ -110,10 +134,19 @@ fn a_software_device_serves_only_requests_that_name_it() {
         return;
     }
     let home = Home::new(&format!("[vulkan]\n{LLVMPIPE}"));
-    let _daemon = home.start();
+    let daemon = home.start();
     let client = home.connect();
-    once(&client, "ready");
+    assert!(once(&client, "ready").device.contains("llvmpipe"));
     let known = Known::load(&client, WeightType::Q4_K, 40, 256, 1);
+    assert_eq!(clause(&known.check(17, Options::default()), Backend::Vulkan), "software-device");
+    // Until it is named, it has compiled nothing and is not even loaded.
+    let (usage, files) = (daemon.usage(), fs::read_dir(home.folder()).unwrap());
+    assert!(usage.resident_bytes < 32 << 20, "{usage:?}");
+    assert!(
+        files
+            .map(|file| file.unwrap().path())
+            .all(|file| !file.to_string_lossy().ends_with(".cache"))
+    );
     let named = known.check(1, Options::default().backend(Backend::Vulkan));
     assert_eq!((named.backend, &*named.tactic), (Backend::Vulkan, "gemv"));
     assert!(named.device_seconds.unwrap() > 0.0);
@@ -134,14 +167,12 @@ fn a_device_lost_on_the_second_fence_falls_back_and_returns() {
     if !has_llvmpipe() {
         return;
     }
-    let maps = fs::read_to_string("/proc/self/maps").unwrap();
-    let real = maps.split_whitespace().find(|word| word.contains("/libvulkan.so")).unwrap();
-    let loader = faulty_loader();
+    let (real, loader) = (real_loader(), faulty_loader());
     for fault in ["lose", "stall"] {
         let output = Command::new(env::current_exe().unwrap())
             .args(["--exact", "vulkan::a_device_lost_on_the_second_fence_falls_back_and_returns"])
             .env("LD_LIBRARY_PATH", libraries(&loader))
-            .envs([("FAULT", fault), ("REAL_LOADER", real)])
+            .envs([("FAULT", fault), ("REAL_LOADER", &real)])
             .env("TRIGGER", loader.path().join("trigger"))
             .output()
             .unwrap();
@@ -166,4 +197,68 @@ fn lose_the_device(trigger: OsString) {
     assert!(status.last_fault.unwrap().contains(cause));
     assert_eq!(status.fallbacks, 1);
     eventually("Vulkan is back", || served_by() == Backend::Vulkan);
+}
+
+#[test]
+fn a_shader_compiler_that_hangs_at_the_start_delays_nothing() {
+    if !has_llvmpipe() {
+        return;
+    }
+    let (loader, home) = (faulty_loader(), Home::new("vulkan.probe_timeout_ms = 600000"));
+    fs::write(loader.path().join("trigger"), "").unwrap();
+    // With this timeout, a command that waited for the driver would never end.
+    let mut status = Command::new(env!("CARGO_BIN_EXE_ork-client"));
+    status.args(["--standalone", "status", "--config"]).arg(home.folder().join("ork.toml"));
+    status.envs(as_a_gpu(&loader, 1)).env("CACHE_DIRECTORY", home.folder());
+    let mut status = crate::process::Process::spawn(status.stdout(std::process::Stdio::null()));
+    assert!(status.wait().unwrap().success());
+
+    let config = "vulkan.probe_timeout_ms = 3000";
+    serves_on_the_cpu(config, &as_a_gpu(&loader, 1), "driver-hung", "did not answer");
+}
+
+#[test]
+fn a_gpu_without_a_usable_clock_is_timed_by_the_wall_and_one_that_compiles_holds_nobody_up() {
+    let Some(trigger) = env::var_os("TRIGGER").filter(|_| env::var_os("TYPE_AT").is_some()) else {
+        // A library path only counts when a process starts, so the test runs itself again.
+        return if has_llvmpipe() {
+            let loader = faulty_loader();
+            let mut test = Command::new(env::current_exe().unwrap());
+            let output = test
+                .arg("vulkan::a_gpu_without_a_usable_clock")
+                .envs(as_a_gpu(&loader, 0))
+                .output();
+            let text = String::from_utf8(output.unwrap().stdout).unwrap();
+            assert!(text.contains("ok. 1 passed"), "{text}");
+        };
+    };
+    let open = || Ok(Arc::new(Favoured(Vulkan::open(&llvmpipe(), None)?)) as _);
+    let daemon = daemon_on(Devices::none().with(Backend::Vulkan, open), "");
+    let client = connect(&daemon);
+    let timed = Known::load(&client, WeightType::F16, 40, 256, 1).check(1, on(Backend::Vulkan));
+    assert_eq!(timed.device_seconds, None);
+
+    // The self-test has compiled no shader for this type.
+    fs::write(&trigger, "").unwrap();
+    let known = Known::load(&client, WeightType::Q5_1, 40, 256, 1);
+    eventually("Vulkan has its copy", || {
+        let report = known.check(1, Options::default());
+        assert_eq!(report.backend, Backend::Cpu);
+        clause(&report, Backend::Vulkan) == "not-ready"
+    });
+    fs::remove_file(trigger).unwrap();
+    eventually("Vulkan serves", || known.check(1, Options::default()).backend == Backend::Vulkan);
+    let status = backend_status(&client, Backend::Vulkan);
+    assert_eq!((status.faults, status.fallbacks), (0, 0));
+}
+
+#[test]
+fn extreme_shapes_are_answered_or_refused_in_bounded_memory() {
+    if !has_llvmpipe() {
+        return;
+    }
+    let home = Home::new(&format!("[vulkan]\n{LLVMPIPE}"));
+    many_experts_fit(&home, &home.start(), Backend::Vulkan, 32);
+    let pace = Pace { work: 1 << 28, products: 1 << 14 };
+    extremes::are_answered_or_refused(&home, &home.start(), Backend::Vulkan, pace);
 }

@@ -1,28 +1,24 @@
 //! A session, and the calls that concern no one handle.
 
-use std::os::fd::{BorrowedFd, OwnedFd};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
 use ork_protocol::{
     Batch, ErrorKind, Explanation, MAX_BATCH_OPS, OpReport, Question, Reply, Request,
     SelfTestReport, SharedMemory, Status,
 };
-use ork_tensor::{ElementType, OpKind, Precision, WeightSpec};
+use ork_tensor::{Backend, ElementType, OpKind, Precision, WeightSpec};
 
-use crate::connect::Connection;
-use crate::region::Mapping;
+use crate::connection::Connection;
+use crate::memory::Memory;
+use crate::region::Origin;
+use crate::session::Session;
 use crate::{ConnectOptions, Error, Op, Region, Result, Upload, Weight};
 
-/// A session with the daemon. Clones share it, and it ends when they and all its handles are gone.
+/// A session with the daemon. Clones share it, and it ends when they and all its handles are gone,
+/// or the process does. In a forked child every call on it fails.
 #[derive(Clone, Debug)]
-pub struct Client(Arc<Session>);
-
-#[derive(Debug)]
-struct Session {
-    connection: Mutex<Connection>,
-    /// Carries the operands of the calls that take and return slices.
-    staging: Mutex<Option<Mapping>>,
-}
+pub struct Client(pub(crate) Arc<Session>);
 
 impl Client {
     /// Connects with the default options.
@@ -42,7 +38,7 @@ impl Client {
 
     /// Sets the daemon's memory aside for a weight whose bytes come later.
     pub fn reserve(&self, spec: WeightSpec) -> Result<Upload> {
-        match self.call(&Request::Reserve(spec), None)? {
+        match self.call(&Request::Reserve(spec))? {
             Reply::Reserved { weight } => Ok(Upload::new(self.clone(), weight, spec)),
             reply => Err(Error::unexpected(&reply)),
         }
@@ -50,18 +46,22 @@ impl Client {
 
     /// New shared memory for operands, filled with zeros.
     pub fn region(&self, bytes: usize) -> Result<Region> {
-        self.register(SharedMemory::new_memfd(bytes).map_err(Error::memory)?)
+        Region::new(self, Memory::new(bytes)?, Origin::Library)
     }
 
     /// As [`Client::region`], but a dma-buf if the system's dma-heap gives one. The NPU can use
     /// that in place. [`Region::is_dma_buf`] tells which it is.
     pub fn device_region(&self, bytes: usize) -> Result<Region> {
-        SharedMemory::new_dma_buf(bytes).map_or_else(|_| self.region(bytes), |fd| self.register(fd))
+        let memory =
+            SharedMemory::new_dma_buf(bytes).map_or_else(|_| Memory::new(bytes), Memory::map);
+        Region::new(self, memory?, Origin::Library)
     }
 
     /// Shares a dma-buf, or a memfd that is sealed against shrinking.
+    ///
+    /// Memory that already is a region of this process is refused, since both could lend it out.
     pub fn register(&self, fd: OwnedFd) -> Result<Region> {
-        Ok(Region::new(self.clone(), Mapping::register(self, fd)?))
+        Region::new(self, Memory::map(fd)?, Origin::Program)
     }
 
     /// Runs operations as if in order, in one round trip, and reports how each ran.
@@ -75,10 +75,8 @@ impl Client {
             return Err(Error::new(ErrorKind::Limit, message));
         }
         let declines = ops.iter().any(Op::wants_declines);
-        self.run_batch(Batch {
-            ops: ops.iter().map(|op| op.encode(self)).collect::<Result<_>>()?,
-            declines,
-        })
+        let ops = ops.iter().map(|op| op.encode(self)).collect::<Result<_>>()?;
+        self.0.turn()?.link().connection.run(Batch { ops, declines })
     }
 
     /// How a product with `m` rows of `input` would run. A stack of experts means `matmul_id`.
@@ -90,7 +88,7 @@ impl Client {
         precision: Precision,
     ) -> Result<Explanation> {
         let op = if weight.experts == 1 { OpKind::Matmul } else { OpKind::MatmulId };
-        match self.call(&Request::Explain(Question { op, weight, m, input, precision }), None)? {
+        match self.call(&Request::Explain(Question { op, weight, m, input, precision }))? {
             Reply::Explanation(explanation) => Ok(explanation),
             reply => Err(Error::unexpected(&reply)),
         }
@@ -98,63 +96,36 @@ impl Client {
 
     /// What the daemon is doing.
     pub fn status(&self) -> Result<Status> {
-        match self.call(&Request::Status {}, None)? {
+        match self.call(&Request::Status {})? {
             Reply::Status(status) => Ok(*status),
             reply => Err(Error::unexpected(&reply)),
         }
     }
 
     /// Runs every device's full self-test, which takes some seconds.
+    ///
+    /// On a board whose NPU has not been used yet, this is the test that switches it on.
     pub fn self_test(&self) -> Result<Vec<SelfTestReport>> {
-        match self.call(&Request::SelfTest {}, None)? {
+        self.self_test_of(None)
+    }
+
+    /// [`Client::self_test`] for one backend, or with `None` for each.
+    pub fn self_test_of(&self, backend: impl Into<Option<Backend>>) -> Result<Vec<SelfTestReport>> {
+        match self.call(&Request::SelfTest { backend: backend.into() })? {
             Reply::SelfTest { backends } => Ok(backends),
             reply => Err(Error::unexpected(&reply)),
         }
     }
 
     pub(crate) fn new(connection: Connection) -> Self {
-        Self(Arc::new(Session { connection: Mutex::new(connection), staging: Mutex::new(None) }))
+        Self(Arc::new(Session::new(connection)))
     }
 
     pub(crate) fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
-    pub(crate) fn call(&self, request: &Request, fd: Option<BorrowedFd>) -> Result<Reply> {
-        lock(&self.0.connection).call(request, fd)
+    fn call(&self, request: &Request) -> Result<Reply> {
+        self.0.turn()?.link().connection.call(request, None)
     }
-
-    pub(crate) fn run_batch(&self, batch: Batch) -> Result<Vec<OpReport>> {
-        let count = batch.ops.len();
-        match self.call(&Request::Run(batch), None)? {
-            Reply::Ran { ops } if ops.len() == count => Ok(ops),
-            reply => Err(Error::unexpected(&reply)),
-        }
-    }
-
-    /// Lends the staging memory, grown to at least `bytes`.
-    pub(crate) fn staged<R>(
-        &self,
-        bytes: usize,
-        work: impl FnOnce(&mut Mapping) -> Result<R>,
-    ) -> Result<R> {
-        const GRANULE: usize = 1 << 20;
-        let mut staging = lock(&self.0.staging);
-        if let Some(too_small) = staging.take_if(|mapping| mapping.size() < bytes) {
-            too_small.unregister(self);
-        }
-        match &mut *staging {
-            Some(mapping) => work(mapping),
-            None => {
-                let fd = SharedMemory::new_memfd(bytes.max(1).next_multiple_of(GRANULE))
-                    .map_err(Error::memory)?;
-                work(staging.insert(Mapping::register(self, fd)?))
-            }
-        }
-    }
-}
-
-/// No lock is held while a caller's code runs, so a panic leaves nothing half done.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

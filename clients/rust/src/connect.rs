@@ -1,17 +1,14 @@
 //! Opening a session.
 
-use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
-use std::{env, io, process};
+use std::time::{Duration, Instant};
+use std::{env, io};
 
-use ork_protocol::mailbox::{self, End, Mailbox};
-use ork_protocol::{
-    Channel, ChannelError, DEFAULT_SOCKET, ErrorKind, Hello, Priority, Reply, Request, SharedMemory,
-};
+use ork_protocol::{DEFAULT_SOCKET, ErrorKind, Hello, Priority, Reply, Request};
 
-use crate::{Client, Error, Result};
+use crate::connection::Connection;
+use crate::{Client, Error, Result, fork};
 
 /// How to connect. Start from [`Client::options`].
 #[derive(Clone, Debug)]
@@ -64,12 +61,11 @@ impl ConnectOptions {
 
     /// Opens a session.
     pub fn connect(&self) -> Result<Client> {
-        let unreachable = |error| unreachable(&self.socket, &error);
-        let socket = UnixStream::connect(&self.socket).map_err(unreachable)?;
+        fork::watch()?;
+        let connection = UnixStream::connect(&self.socket).and_then(Connection::new);
+        let mut connection = connection.map_err(|error| unreachable(&self.socket, &error))?;
         // Under socket activation `connect` succeeds with nobody there.
-        socket.set_read_timeout(Some(self.timeout)).map_err(unreachable)?;
-        let mut connection =
-            Connection { channel: Channel::new(socket), owner: process::id(), lost: None };
+        connection.set_deadline(Instant::now().checked_add(self.timeout));
         let hello = Hello {
             version: ork_protocol::VERSION,
             name: self.name.clone(),
@@ -79,7 +75,7 @@ impl ConnectOptions {
             Reply::Welcome(_) => {}
             reply => return Err(Error::unexpected(&reply)),
         }
-        connection.channel.socket().set_read_timeout(None).map_err(unreachable)?;
+        connection.set_deadline(None);
         if self.mailbox {
             connection.open_mailbox()?;
         }
@@ -98,61 +94,4 @@ fn unreachable(socket: &Path, error: &io::Error) -> Error {
         ErrorKind::Disconnected,
         format!("cannot connect to {}: {error}; {cure}", socket.display()),
     )
-}
-
-/// A session's channel, which stays unusable once it has failed.
-#[derive(Debug)]
-pub(crate) struct Connection {
-    channel: Channel,
-    /// A forked child shares the socket, and would take its parent's replies.
-    owner: u32,
-    lost: Option<Error>,
-}
-
-impl Connection {
-    pub fn call(&mut self, request: &Request, fd: Option<BorrowedFd>) -> Result<Reply> {
-        if let Some(error) = &self.lost {
-            return Err(error.clone());
-        }
-        if process::id() != self.owner {
-            return Err(Error::new(
-                ErrorKind::Disconnected,
-                "this client belongs to the parent process: connect again",
-            ));
-        }
-        let reply = match self.channel.send(request, fd) {
-            // A daemon that turns a connection away says why before it closes the socket.
-            Err(ChannelError::Io(error)) if error.kind() == io::ErrorKind::BrokenPipe => {
-                self.channel.receive()
-            }
-            sent => sent.and_then(|()| self.channel.receive()),
-        };
-        match reply {
-            Ok((Reply::Refused(refusal), _)) => Err(Error(refusal)),
-            Ok((reply, _)) => Ok(reply),
-            Err(error) => Err(self.lost.insert(lost(&error)).clone()),
-        }
-    }
-
-    fn open_mailbox(&mut self) -> Result<()> {
-        let fd = SharedMemory::new_memfd(mailbox::BYTES).map_err(Error::memory)?;
-        let mailbox = Mailbox::map(fd.as_fd(), End::Client).map_err(Error::memory)?;
-        self.call(&Request::OpenMailbox {}, Some(fd.as_fd()))?;
-        self.channel.attach(mailbox);
-        Ok(())
-    }
-}
-
-fn lost(error: &ChannelError) -> Error {
-    match error {
-        ChannelError::Io(error) if error.kind() == io::ErrorKind::WouldBlock => Error::new(
-            ErrorKind::Disconnected,
-            "the daemon did not answer in time: see `systemctl status ork`",
-        ),
-        ChannelError::Io(_) => Error::new(
-            ErrorKind::Disconnected,
-            "the daemon closed the connection: see `journalctl -u ork`",
-        ),
-        error => Error::new(ErrorKind::Protocol, error),
-    }
 }

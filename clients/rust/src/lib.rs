@@ -19,19 +19,31 @@
 //! trip, keep them in a [`Region`] and call [`Client::run`].
 //!
 //! Every call blocks. Handles release what they name when dropped, and may be shared between
-//! threads; one client's calls then take turns.
+//! threads; one client's calls then take turns. A forked child connects for itself: the handles that
+//! it inherits can only be dropped. [`set_interrupt_check`] lets a thread stop waiting.
 
 mod client;
 mod connect;
+mod connection;
+mod copied;
 mod error;
+mod fork;
+mod interrupt;
+mod memory;
 mod op;
 mod region;
+mod session;
+mod staging;
 mod weight;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use client::Client;
 pub use connect::ConnectOptions;
+pub use copied::{Inputs, Matrix};
 pub use error::{Error, Result};
 pub use half::{bf16, f16};
+pub use interrupt::set_interrupt_check;
 pub use op::{Op, Options};
 pub use ork_protocol::{
     BackendStatus, Candidate, ClientStatus, DeclineCount, Declined, ErrorKind, Explanation, Facts,
@@ -41,3 +53,8 @@ pub use ork_protocol::{
 pub use ork_tensor::{Backend, Element, ElementType, Precision, SpecError, WeightSpec, WeightType};
 pub use region::{Operand, Region};
 pub use weight::{Product, Upload, Weight};
+
+/// No lock is held while a caller's code runs, so a panic leaves nothing half done.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,13 +1,15 @@
 //! Shared memory, and the matrices in it.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 
-use ork_protocol::{self as wire, RegionId, Reply, Request, SharedMemory};
+use ork_protocol::{self as wire, ErrorKind, RegionId, Request};
 use ork_tensor::{Element, ElementType};
 
-use crate::{Client, Error, Result};
+use crate::memory::Memory;
+use crate::{Client, Error, Result, interrupt};
 
-/// Memory that the daemon reads and writes in place.
+/// Memory that the daemon reads and writes in place. What a forked child writes to it stays in
+/// that child.
 ///
 /// ```
 /// # use ork_client::{Client, Op, WeightSpec, WeightType};
@@ -24,32 +26,49 @@ use crate::{Client, Error, Result};
 #[derive(Debug)]
 pub struct Region {
     client: Client,
-    mapping: Mapping,
+    id: RegionId,
+    memory: Memory,
+    origin: Origin,
+}
+
+/// Who made a region's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Origin {
+    Library,
+    /// Others may depend on its being that very memory, so it is never replaced.
+    Program,
 }
 
 impl Region {
-    pub(crate) fn new(client: Client, mapping: Mapping) -> Self {
-        Self { client, mapping }
+    pub(crate) fn new(client: &Client, memory: Memory, origin: Origin) -> Result<Self> {
+        Ok(Self { id: register(client, &memory)?, client: client.clone(), memory, origin })
     }
 
     /// The size in bytes.
     pub fn size(&self) -> usize {
-        self.mapping.size()
+        self.memory.size()
     }
 
     /// Whether it is a dma-buf.
     pub fn is_dma_buf(&self) -> bool {
-        self.mapping.memory.is_dma_buf()
+        self.memory.is_dma_buf()
     }
 
     /// The contents. Even reading takes `&mut self`, so that no operation can be writing to them.
+    /// After an interrupted call, this waits until the daemon has finished it.
+    ///
+    /// # Panics
+    /// If an interrupt check calls it while its thread is waiting for that.
     pub fn as_mut_slice<T: bytemuck::Pod>(&mut self) -> &mut [T] {
-        self.mapping.slice(0, self.size() / size_of::<T>())
+        let idle = interrupt::without_check(|_| self.client.0.wait_until_idle());
+        idle.expect("the daemon may still be writing to the region");
+        let whole_elements = self.size() / size_of::<T>() * size_of::<T>();
+        bytemuck::cast_slice_mut(&mut self.memory.bytes()[..whole_elements])
     }
 
     /// The first byte, which is page-aligned.
     pub fn as_ptr(&self) -> *mut u8 {
-        self.mapping.memory.start().as_ptr()
+        self.memory.as_ptr()
     }
 
     /// A matrix whose rows lie end to end, from `offset` bytes on.
@@ -65,27 +84,46 @@ impl Region {
         rows: usize,
         columns: usize,
     ) -> Operand<'_> {
-        Operand { client: &self.client, wire: self.mapping.operand(element, offset, rows, columns) }
+        let wire = wire::Operand { region: self.id, offset, element, rows, columns, stride: None };
+        Operand { client: &self.client, wire }
     }
 
-    /// Hands the same memory to another session, as after the daemon has restarted.
+    /// Hands the region to another session, as after the daemon has restarted.
+    ///
+    /// Its address and contents stay. They move to new memory in a forked child, and if a failed
+    /// device may still write to the old. A region from [`Client::register`] fails then instead.
     pub fn move_to(&mut self, client: &Client) -> Result<()> {
-        let id = register(client, self.as_fd())?;
-        self.mapping.unregister(&self.client);
-        (self.client, self.mapping.id) = (client.clone(), id);
+        self.client.0.wait_until_idle()?;
+        let same_memory = match self.memory.is_inherited() {
+            true => Err(Error::new(ErrorKind::Fault, "this memory belongs to the parent process")),
+            false => register(client, &self.memory),
+        };
+        let id = match same_memory {
+            Err(error) if error.kind() == ErrorKind::Fault && self.origin == Origin::Library => {
+                self.memory.renew()?;
+                register(client, &self.memory)?
+            }
+            result => result?,
+        };
+        self.unregister();
+        (self.client, self.id) = (client.clone(), id);
         Ok(())
+    }
+
+    fn unregister(&self) {
+        self.client.0.release(Request::Unregister { region: self.id });
     }
 }
 
 impl AsFd for Region {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.mapping.fd.as_fd()
+        self.memory.as_fd()
     }
 }
 
 impl Drop for Region {
     fn drop(&mut self) {
-        self.mapping.unregister(&self.client);
+        self.unregister();
     }
 }
 
@@ -104,51 +142,6 @@ impl Operand<'_> {
     }
 }
 
-/// A registered region that does not keep its session alive, so that the session can own one.
-#[derive(Debug)]
-pub(crate) struct Mapping {
-    pub id: RegionId,
-    fd: OwnedFd,
-    memory: SharedMemory,
-}
-
-impl Mapping {
-    pub fn register(client: &Client, fd: OwnedFd) -> Result<Self> {
-        let memory = SharedMemory::map(&fd).map_err(Error::memory)?;
-        Ok(Self { id: register(client, fd.as_fd())?, fd, memory })
-    }
-
-    /// If this fails the session is over, and the region with it.
-    pub fn unregister(&self, client: &Client) {
-        let _ = client.call(&Request::Unregister { region: self.id }, None);
-    }
-
-    pub fn size(&self) -> usize {
-        self.memory.size()
-    }
-
-    pub fn slice<T: bytemuck::Pod>(&mut self, offset: usize, len: usize) -> &mut [T] {
-        // SAFETY: the mapping lives as long as `self`. The daemon touches it only during a call that
-        // names it, and every such call borrows `self`.
-        let bytes =
-            unsafe { std::slice::from_raw_parts_mut(self.memory.start().as_ptr(), self.size()) };
-        bytemuck::cast_slice_mut(&mut bytes[offset..][..len * size_of::<T>()])
-    }
-
-    pub fn operand(
-        &self,
-        element: ElementType,
-        offset: usize,
-        rows: usize,
-        columns: usize,
-    ) -> wire::Operand {
-        wire::Operand { region: self.id, offset, element, rows, columns, stride: None }
-    }
-}
-
-fn register(client: &Client, fd: BorrowedFd) -> Result<RegionId> {
-    match client.call(&Request::Register {}, Some(fd))? {
-        Reply::Registered { region } => Ok(region),
-        reply => Err(Error::unexpected(&reply)),
-    }
+fn register(client: &Client, memory: &Memory) -> Result<RegionId> {
+    client.0.turn()?.link().connection.register(memory.as_fd())
 }

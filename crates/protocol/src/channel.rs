@@ -8,26 +8,32 @@ use std::sync::Arc;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::frame;
 use crate::mailbox::Mailbox;
+use crate::{Socket, WaitPolicy, frame};
 
 /// Real messages nest a few levels deep. The bound keeps a forged one off the stack.
 const MAX_DEPTH: usize = 32;
+/// One long message must not cost a session a megabyte for the rest of its life.
+const KEPT_BYTES: usize = 64 << 10;
 
 /// Sends and receives messages, strictly in turn.
 #[derive(Debug)]
 pub struct Channel {
     socket: Arc<UnixStream>,
     mailbox: Option<Mailbox>,
+    wait_policy: Option<WaitPolicy>,
     message: Vec<u8>,
 }
 
-/// Why a message did not get through. Only after `Garbled` can the channel still be used.
+/// Why a message did not get through. Only after `Garbled` and `Interrupted` can the channel still
+/// be used.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs, reason = "the messages say it")]
 pub enum ChannelError {
     #[error(transparent)]
     Io(#[from] io::Error),
+    #[error("the wait was interrupted")]
+    Interrupted,
     #[error("a message of {0} bytes is over the limit of {max}", max = frame::MAX_BYTES)]
     TooLong(usize),
     #[error("a frame carried more than one descriptor, or the receiver has none to spare")]
@@ -43,7 +49,7 @@ pub enum ChannelError {
 impl Channel {
     /// A channel that uses the socket alone.
     pub fn new(socket: impl Into<Arc<UnixStream>>) -> Self {
-        Self { socket: socket.into(), mailbox: None, message: Vec::new() }
+        Self { socket: socket.into(), mailbox: None, wait_policy: None, message: Vec::new() }
     }
 
     /// The socket.
@@ -54,6 +60,11 @@ impl Channel {
     /// Uses the mailbox from now on, whenever the peer is awake.
     pub fn attach(&mut self, mailbox: Mailbox) {
         self.mailbox = Some(mailbox);
+    }
+
+    /// Lets later waits be given up.
+    pub fn set_wait_policy(&mut self, policy: WaitPolicy) {
+        self.wait_policy = Some(policy);
     }
 
     /// The core on which the peer waits, if it has a mailbox and says so. It may be any number.
@@ -77,14 +88,17 @@ impl Channel {
             }
             mailbox.divert();
         }
-        frame::send(&self.socket, &self.message, fd)
+        frame::send(Socket { stream: &self.socket, policy: self.wait_policy }, &self.message, fd)
     }
 
     /// Waits for the next message. A peer that has died ends the wait.
     pub fn receive<T: DeserializeOwned>(&mut self) -> Result<(T, Option<OwnedFd>), ChannelError> {
+        self.message.clear();
+        self.message.shrink_to(KEPT_BYTES);
+        let socket = Socket { stream: &self.socket, policy: self.wait_policy };
         let fd = match &self.mailbox {
             Some(mailbox) if mailbox.collect(&mut self.message)? => None,
-            _ => frame::receive(&self.socket, &mut self.message)?,
+            _ => frame::receive(socket, &mut self.message)?,
         };
         let mut decoder = rmp_serde::Deserializer::from_read_ref(&self.message);
         decoder.set_max_depth(MAX_DEPTH);

@@ -2,18 +2,16 @@
 //!
 //! This uses rustix because it closes the descriptors of a truncated control message.
 
-use std::io::{self, IoSlice, IoSliceMut, Read};
+use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
-use std::os::unix::net::UnixStream;
 
-use rustix::io::retry_on_intr;
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
 
-use crate::ChannelError;
+use crate::{ChannelError, Socket};
 
 /// The longest message.
 pub const MAX_BYTES: usize = 1 << 20;
@@ -21,11 +19,12 @@ pub const MAX_BYTES: usize = 1 << 20;
 const HEADER_BYTES: usize = 8;
 
 /// Sends one frame. A dead peer is an error, never a `SIGPIPE`.
-pub fn send(
-    socket: &UnixStream,
+pub fn send<'a>(
+    socket: impl Into<Socket<'a>>,
     message: &[u8],
     fd: Option<BorrowedFd>,
 ) -> Result<(), ChannelError> {
+    let socket = socket.into();
     let len = u32::try_from(message.len()).ok().filter(|_| message.len() <= MAX_BYTES);
     let header = [len.ok_or(ChannelError::TooLong(message.len()))?, fd.is_some().into()]
         .map(u32::to_le_bytes);
@@ -35,31 +34,36 @@ pub fn send(
         control.push(SendAncillaryMessage::ScmRights(fd.as_slice()));
     }
     let mut unsent = &mut [IoSlice::new(header.as_flattened()), IoSlice::new(message)][..];
+    let mut has_begun = false;
     while !unsent.is_empty() {
-        let sent = retry_on_intr(|| sendmsg(socket, unsent, &mut control, SendFlags::NOSIGNAL));
-        IoSlice::advance_slices(&mut unsent, sent.map_err(io::Error::from)?);
+        let sent =
+            socket.wait(|| sendmsg(socket.stream, unsent, &mut control, SendFlags::NOSIGNAL));
+        let sent = if has_begun { sent? } else { sent.map_err(between_frames)? };
+        IoSlice::advance_slices(&mut unsent, sent);
+        has_begun = true;
         control.clear();
     }
     Ok(())
 }
 
 /// Receives one frame into `message`, and returns its descriptor if it has one.
-pub fn receive(
-    mut socket: &UnixStream,
+pub fn receive<'a>(
+    socket: impl Into<Socket<'a>>,
     message: &mut Vec<u8>,
 ) -> Result<Option<OwnedFd>, ChannelError> {
+    let socket = socket.into();
     let mut header = [[0; 4]; 2];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
-    let first = retry_on_intr(|| {
+    let first = socket.wait(|| {
         recvmsg(
-            socket,
+            socket.stream,
             &mut [IoSliceMut::new(header.as_flattened_mut())],
             &mut control,
             RecvFlags::CMSG_CLOEXEC,
         )
     });
-    let first = first.map_err(io::Error::from)?;
+    let first = first.map_err(between_frames)?;
     let mut fds = Vec::new();
     for control_message in control.drain() {
         if let RecvAncillaryMessage::ScmRights(received) = control_message {
@@ -80,4 +84,12 @@ pub fn receive(
     message.resize(len, 0);
     socket.read_exact(message)?;
     Ok(fds.pop())
+}
+
+/// A wait that is given up before a frame's first byte leaves the stream in step.
+fn between_frames(error: io::Error) -> ChannelError {
+    match error.kind() {
+        io::ErrorKind::Interrupted => ChannelError::Interrupted,
+        _ => error.into(),
+    }
 }

@@ -8,10 +8,11 @@ pub mod mailbox;
 mod memory;
 mod message;
 mod report;
+mod socket;
 mod text;
 
 pub use channel::{Channel, ChannelError};
-pub use memory::{Access, MemoryError, Shareable, SharedMemory};
+pub use memory::{Access, MemoryError, MemoryId, Shareable, SharedMemory};
 pub use message::{
     Batch, ErrorKind, Hello, Op, Operand, Priority, Question, Refusal, RegionId, Reply, Request,
     WeightId, Welcome,
@@ -20,6 +21,7 @@ pub use report::{
     BackendStatus, Candidate, ClientStatus, DeclineCount, Declined, Explanation, Facts,
     MemoryStatus, OpReport, SelfTestReport, SelfTestStep, Status, TacticProfile,
 };
+pub use socket::{Socket, WaitPolicy};
 pub use text::plain_text;
 
 /// The newest version of the protocol. A daemon serves every version up to its own.

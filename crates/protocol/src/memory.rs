@@ -9,16 +9,22 @@ use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{self, MemfdFlags, SealFlags, SeekFrom};
 use rustix::io::Errno;
 use rustix::ioctl::{Opcode, Setter, Updater, ioctl, opcode};
+use rustix::mm::{MapFlags, ProtFlags, mmap};
 
 const TMPFS_MAGIC: fs::FsWord = 0x0102_1994;
 const DMA_BUF_MAGIC: fs::FsWord = 0x444d_4142;
 const SYSTEM_HEAP: &str = "/dev/dma_heap/system";
+
+/// The device and inode, which all descriptors of the same memory share.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct MemoryId(u64, u64);
 
 /// A mapping that its other owners cannot shrink, so touching it never raises `SIGBUS`.
 #[derive(Debug)]
 pub struct SharedMemory {
     mapping: MmapRaw,
     is_dma_buf: bool,
+    id: MemoryId,
 }
 
 /// A sealed memfd or a dma-buf that is not mapped yet, and so has taken no address space.
@@ -29,8 +35,8 @@ pub struct Shareable<'a> {
     is_dma_buf: bool,
     /// The bytes that have no page yet, and take one when they are first touched.
     pub sparse_bytes: usize,
-    /// The device and inode, which all descriptors of the same memory share.
-    pub identity: (u64, u64),
+    /// Which memory it is.
+    pub id: MemoryId,
 }
 
 /// Why a descriptor cannot be shared memory.
@@ -99,7 +105,7 @@ impl<'a> Shareable<'a> {
         let stat = fs::fstat(fd)?;
         let backed = usize::try_from(stat.st_blocks).unwrap_or(0).saturating_mul(512);
         let sparse_bytes = if is_dma_buf { 0 } else { size.saturating_sub(backed) };
-        Ok(Self { fd, size, is_dma_buf, sparse_bytes, identity: (stat.st_dev, stat.st_ino) })
+        Ok(Self { fd, size, is_dma_buf, sparse_bytes, id: MemoryId(stat.st_dev, stat.st_ino) })
     }
 
     /// The size in bytes, which can only grow.
@@ -110,7 +116,7 @@ impl<'a> Shareable<'a> {
     /// Maps as much as there was when it was inspected.
     pub fn map(&self) -> Result<SharedMemory, MemoryError> {
         let mapping = MmapOptions::new().len(self.size).map_raw(&self.fd)?;
-        Ok(SharedMemory { mapping, is_dma_buf: self.is_dma_buf })
+        Ok(SharedMemory { mapping, is_dma_buf: self.is_dma_buf, id: self.id })
     }
 }
 
@@ -148,6 +154,17 @@ impl SharedMemory {
         Shareable::inspect(fd.as_fd())?.map()
     }
 
+    /// Maps a sealed memfd of the same size in this memory's place, so that pointers stay valid.
+    pub fn replace_with(&mut self, fd: BorrowedFd) -> Result<(), MemoryError> {
+        let Shareable { size, is_dma_buf, id, .. } = Shareable::inspect(fd)?;
+        assert_eq!(size, self.size());
+        let (start, access) = (self.start().as_ptr().cast(), ProtFlags::READ | ProtFlags::WRITE);
+        // SAFETY: the range is exactly this value's own mapping.
+        unsafe { mmap(start, size, access, MapFlags::SHARED | MapFlags::FIXED, fd, 0) }?;
+        (self.is_dma_buf, self.id) = (is_dma_buf, id);
+        Ok(())
+    }
+
     /// The first byte, which is page-aligned.
     pub fn start(&self) -> NonNull<u8> {
         NonNull::new(self.mapping.as_mut_ptr()).expect("a mapping is never at address 0")
@@ -156,6 +173,11 @@ impl SharedMemory {
     /// The size in bytes.
     pub fn size(&self) -> usize {
         self.mapping.len()
+    }
+
+    /// Which memory it is.
+    pub fn id(&self) -> MemoryId {
+        self.id
     }
 
     /// Whether devices can use it in place.

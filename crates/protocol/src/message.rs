@@ -1,10 +1,11 @@
 //! Requests and replies. Fields go by name, and a reader ignores those it does not know.
 
 use ork_tensor::{Backend, ElementType, OpKind, Precision, WeightSpec};
-use serde::{Deserialize, Serialize};
+use serde::de::{IgnoredAny, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize};
 use strum::{Display, EnumString};
 
-use crate::{Explanation, OpReport, SelfTestReport, Status};
+use crate::{Explanation, MAX_BATCH_OPS, OpReport, SelfTestReport, Status};
 
 /// A session's name for memory that it shares with the daemon.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -39,8 +40,11 @@ pub enum Request {
     Explain(Question),
     /// Asks what the daemon is doing.
     Status {},
-    /// Runs every device's full self-test.
-    SelfTest {},
+    /// Runs the full self-test of one backend, or else of each.
+    SelfTest {
+        #[serde(default, skip_serializing_if = "is_default")]
+        backend: Option<Backend>,
+    },
 }
 
 /// What the daemon answers.
@@ -113,6 +117,7 @@ pub enum Priority {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Batch {
     /// The operations.
+    #[serde(deserialize_with = "limited_ops")]
     pub ops: Vec<Op>,
     /// Whether each report lists why other backends did not run it.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -205,6 +210,8 @@ pub enum ErrorKind {
     Disconnected,
     /// A message could not be understood.
     Protocol,
+    /// The program stopped waiting. The daemon never sends this.
+    Interrupted,
     /// Anything else, such as a kind from a later release.
     #[serde(other)]
     Other,
@@ -215,6 +222,34 @@ impl ErrorKind {
     pub fn because(self, message: impl ToString) -> Refusal {
         Refusal { kind: self, message: message.to_string() }
     }
+}
+
+/// An operation takes twenty times as much memory as its shortest encoding. So reading stops at one
+/// more than a batch may have, which is enough for it to be refused.
+fn limited_ops<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Op>, D::Error> {
+    struct Ops;
+
+    impl<'de> Visitor<'de> for Ops {
+        type Value = Vec<Op>;
+
+        fn expecting(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+            formatter.write_str("a list of operations")
+        }
+
+        fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Vec<Op>, A::Error> {
+            let mut ops = Vec::with_capacity(list.size_hint().unwrap_or(0).min(MAX_BATCH_OPS));
+            while let Some(op) = list.next_element()? {
+                ops.push(op);
+                if ops.len() > MAX_BATCH_OPS {
+                    while list.next_element::<IgnoredAny>()?.is_some() {}
+                    break;
+                }
+            }
+            Ok(ops)
+        }
+    }
+
+    deserializer.deserialize_seq(Ops)
 }
 
 /// Defaults are left out, since every field costs time on the hot path.

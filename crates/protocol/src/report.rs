@@ -93,6 +93,9 @@ reports! {
         pub memory: MemoryStatus,
         /// Requests that were refused.
         pub refusals: u64,
+        /// Settings that are probably not what their author meant, each with its cure.
+        #[serde(default)]
+        pub warnings: Vec<String>,
     }
 
     /// One backend's health and counters.
@@ -103,6 +106,9 @@ reports! {
         pub state: String,
         /// Why it is not ready, or why it runs only when named.
         pub reason: Option<String>,
+        /// It is unavailable only until the owner runs its first self-test.
+        #[serde(default)]
+        pub awaits_selftest: bool,
         /// One line that names the device.
         pub device: String,
         /// The device is simulated, so no time of it is a measurement.
@@ -165,6 +171,9 @@ reports! {
         pub uid: u32,
         /// Its process; 0 if that is in another PID namespace.
         pub pid: i32,
+        /// It is another user's, so its name is empty, its user is 65534 and its process is 0.
+        #[serde(default)]
+        pub anonymous: bool,
         /// Its priority.
         pub priority: Priority,
         /// Operations run for it.
@@ -191,6 +200,9 @@ reports! {
         pub idle_bytes: usize,
         /// Bytes in all sessions' regions.
         pub region_bytes: usize,
+        /// Bytes in the daemon's copies of long lists of ids.
+        #[serde(default)]
+        pub id_bytes: usize,
     }
 
     /// What one backend's self-test found.

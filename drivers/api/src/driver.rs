@@ -36,6 +36,8 @@ pub trait Driver: Send + Sync {
     ///
     /// Every element of every output is written, and nothing beside it. Tasks that share an input
     /// should convert it once. Long work is cut into slices with a [`Host::checkpoint`] between.
+    ///
+    /// No quota counts what a call allocates, so that must stay small whatever the shapes are.
     fn run(&self, tasks: &mut [Task], host: &Host) -> Result<(), Fault>;
 
     /// Checks the device against known answers, and calibrates the costs that `plan` gives.

@@ -11,6 +11,10 @@ pub enum Fault {
     /// No room just now. Another driver takes the work, and this one stays in use.
     #[error("out of memory: {0}")]
     Memory(String),
+    /// The driver must first prepare something slow, and the [`Host`](crate::Host) does not let it
+    /// wait. Another driver takes the work, and this one stays in use.
+    #[error("{0}")]
+    NotReady(String),
     /// The device failed or miscalculated, and cannot write to the outputs any more. Another
     /// driver takes the work, and this one is quarantined.
     #[error("{0}")]

@@ -34,6 +34,9 @@ impl Workers for Inline {
 pub struct Host<'a> {
     /// The threads.
     pub workers: &'a dyn Workers,
+    /// Whether the driver may hold the work up while it prepares, as by compiling a shader. That is
+    /// false when another driver could take the work.
+    pub may_wait: bool,
     checkpoint: &'a dyn Fn() -> Result<(), Cancelled>,
 }
 
@@ -43,7 +46,7 @@ impl<'a> Host<'a> {
         workers: &'a dyn Workers,
         checkpoint: &'a dyn Fn() -> Result<(), Cancelled>,
     ) -> Self {
-        Self { workers, checkpoint }
+        Self { workers, may_wait: true, checkpoint }
     }
 
     /// A host that never interrupts.

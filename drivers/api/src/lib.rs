@@ -10,6 +10,7 @@ mod host;
 mod kernel;
 mod matrix;
 mod plan;
+mod shared;
 mod task;
 mod weight;
 
@@ -19,5 +20,6 @@ pub use host::{Cancelled, Host, Inline, Workers};
 pub use kernel::Kernel;
 pub use matrix::{DmaBufRange, Input, Layout, Output};
 pub use plan::{CopyNeed, Decline, Facts, Plan, Residency, Shape};
-pub use task::{Op, Routes, Task};
+pub use shared::{SharedSlice, SharedSliceMut};
+pub use task::{MAX_CALL_IDS, Op, Routes, Task};
 pub use weight::{DeviceCopy, PlainWeight, WeightSource};

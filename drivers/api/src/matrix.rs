@@ -2,7 +2,7 @@
 //!
 //! Their memory is usually shared with a client, which can change it at any time. Every bit pattern
 //! is a valid element, so that can only spoil the client's own numbers, provided that no index,
-//! length or health check is ever derived from what these views hold.
+//! length or health check is ever derived from anything but a private copy.
 
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -13,6 +13,8 @@ use std::slice;
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use ork_tensor::{Element, ElementType};
+
+use crate::{SharedSlice, SharedSliceMut};
 
 /// Where a matrix's elements lie, relative to the first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,15 +30,17 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// Bytes from the first element to the end of the last.
+    /// Bytes from the first element to the end of the last. If that overflows it is `usize::MAX`,
+    /// which fits in no memory.
     pub fn span(&self) -> usize {
-        self.rows
-            .checked_sub(1)
-            .map_or(0, |gaps| gaps * self.stride + self.columns * self.element.bytes())
+        let Some(gaps) = self.rows.checked_sub(1) else { return 0 };
+        let row = self.columns.saturating_mul(self.element.bytes());
+        gaps.saturating_mul(self.stride).saturating_add(row)
     }
 
     fn of_slice<T: Element>(values: &[T], rows: usize, columns: usize, stride: usize) -> Self {
-        let layout = Self { element: T::TYPE, rows, columns, stride: stride * size_of::<T>() };
+        let layout =
+            Self { element: T::TYPE, rows, columns, stride: stride.saturating_mul(size_of::<T>()) };
         assert!(
             stride >= columns && layout.span() <= size_of_val(values),
             "{layout:?} does not fit"
@@ -99,7 +103,8 @@ impl<'a> Input<'a> {
     /// A view of mapped memory.
     ///
     /// # Safety
-    /// `start` is aligned for the element, and `layout.span()` bytes from it stay mapped for `'a`.
+    /// `start` and the stride are aligned for the element, the stride is at least a row, and
+    /// `layout.span()` bytes from `start` stay mapped for `'a`.
     pub unsafe fn from_raw(
         start: NonNull<u8>,
         layout: Layout,
@@ -132,25 +137,34 @@ impl<'a> Input<'a> {
 
     /// One row, whose type must be `T`.
     #[inline]
-    pub fn row<T: Element>(&self, row: usize) -> &'a [T] {
+    pub fn row<T: Element>(&self, row: usize) -> SharedSlice<'a, T> {
         let offset = self.layout.offset::<T>(row, &(0..0));
         // SAFETY: `offset` checked the row and the type, and the constructors vouch for the span.
-        unsafe {
-            slice::from_raw_parts(self.start.add(offset).cast().as_ptr(), self.layout.columns)
-        }
+        unsafe { SharedSlice::from_raw(self.start.add(offset).cast(), self.layout.columns) }
     }
 
-    /// One row of floats as f32: in place, or widened into `scratch`.
-    pub fn row_as_f32<'s>(&'s self, row: usize, scratch: &'s mut Vec<f32>) -> &'s [f32] {
-        if self.layout.element == ElementType::F32 {
-            return self.row(row);
-        }
+    /// Copies one row of floats into `scratch`, as f32.
+    pub fn row_as_f32<'s>(&self, row: usize, scratch: &'s mut Vec<f32>) -> &'s [f32] {
         scratch.resize(self.layout.columns, 0.0);
         match self.layout.element {
-            ElementType::F16 => self.row::<f16>(row).convert_to_f32_slice(scratch),
-            _ => self.row::<bf16>(row).convert_to_f32_slice(scratch),
+            ElementType::F32 => self.row(row).copy_to(scratch),
+            ElementType::F16 => widen(self.row::<f16>(row), scratch),
+            _ => widen(self.row::<bf16>(row), scratch),
         }
         scratch
+    }
+}
+
+fn widen<T: Element>(row: SharedSlice<T>, out: &mut [f32])
+where
+    [T]: HalfFloatSliceExt,
+{
+    const CHUNK: usize = 256;
+    let mut halves = [T::zeroed(); CHUNK];
+    for (first, out) in (0..).step_by(CHUNK).zip(out.chunks_mut(CHUNK)) {
+        let halves = &mut halves[..out.len()];
+        row.part(first..first + out.len()).copy_to(halves);
+        halves.convert_to_f32_slice(out);
     }
 }
 
@@ -210,20 +224,65 @@ impl<'a> Output<'a> {
 
     /// One row, whose type must be `T`.
     #[inline]
-    pub fn row_mut<T: Element>(&mut self, row: usize) -> &mut [T] {
-        // SAFETY: `&mut self` rules out any other segment.
-        unsafe { self.segment_mut(row, 0..self.layout().columns) }
+    pub fn row_mut<T: Element>(&mut self, row: usize) -> SharedSliceMut<'_, T> {
+        let Input { start, layout, .. } = self.view;
+        let offset = layout.offset::<T>(row, &(0..0));
+        // SAFETY: `offset` checked the row and the type, and `&mut self` rules out any other view.
+        unsafe { SharedSliceMut::from_raw(start.add(offset).cast(), layout.columns) }
+    }
+
+    /// Fills one row of a result with zeros.
+    pub fn zero_row(&mut self, row: usize) {
+        match self.layout().element {
+            ElementType::I32 => self.row_mut(row).fill(0i32),
+            _ => self.row_mut(row).fill(0f32),
+        }
     }
 
     /// Part of a row, for workers that each own a tile.
     ///
     /// # Safety
-    /// No other live segment overlaps this one.
+    /// No other live segment overlaps this one. The client may change it too, so what is read back
+    /// from it serves only to compute more of the result.
     #[inline]
     #[allow(clippy::mut_from_ref, reason = "the caller vouches for exclusive use")]
     pub unsafe fn segment_mut<T: Element>(&self, row: usize, columns: Range<usize>) -> &mut [T] {
         let offset = self.view.layout.offset::<T>(row, &columns);
         // SAFETY: `offset` checked the range and the type, and the caller vouches for exclusive use.
         unsafe { slice::from_raw_parts_mut(self.as_mut_ptr().add(offset).cast(), columns.len()) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::panic::catch_unwind;
+
+    use super::*;
+
+    #[test]
+    fn a_layout_whose_size_overflows_is_refused() {
+        let huge = 1 << 62;
+        for (rows, columns, stride) in [(huge + 1, 1, 1), (2, 1, huge), (1, huge, huge)] {
+            let input = || Input::strided(&[0f32; 4], rows, columns, stride).layout();
+            let output = || Output::strided(&mut [0f32; 4], rows, columns, stride).layout();
+            for panic in [catch_unwind(input).unwrap_err(), catch_unwind(output).unwrap_err()] {
+                assert!(panic.downcast::<String>().unwrap().contains("does not fit"));
+            }
+        }
+    }
+
+    #[test]
+    fn a_row_is_a_copy_that_later_writes_do_not_reach() {
+        let mut memory = [1f32, 2.0];
+        let start = NonNull::from(&mut memory).cast::<f32>();
+        let layout = Layout { element: ElementType::F32, rows: 1, columns: 2, stride: 8 };
+        // SAFETY: the layout is that of `memory`, which is reached only through `start`.
+        let x = unsafe { Input::from_raw(start.cast(), layout, None) };
+        let mut scratch = Vec::new();
+        let row = x.row_as_f32(0, &mut scratch);
+        // SAFETY: as above.
+        unsafe { start.write(7.0) };
+        assert_eq!(row, [1.0, 2.0]);
+        assert_eq!(Vec::from_iter(x.row::<f32>(0).values()), [7.0, 2.0]);
     }
 }

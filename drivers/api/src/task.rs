@@ -4,9 +4,13 @@ use std::time::Duration;
 
 use crate::{DeviceCopy, Input, Output, Plan, Shape, WeightSource};
 
+/// The most ids in all the tasks of one call to a driver. A driver may keep a record for each, so
+/// the daemon cuts larger work into several calls.
+pub const MAX_CALL_IDS: usize = 1 << 14;
+
 /// One operation. The daemon has checked that all sizes, types and ids agree with `shape`.
 pub struct Task<'a> {
-    /// What was planned.
+    /// What was planned, or some of its rows.
     pub shape: Shape,
     /// The driver's own plan for it.
     pub plan: Plan,

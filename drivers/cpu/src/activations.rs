@@ -5,7 +5,8 @@
 
 use std::ops::Range;
 
-use ork_driver_api::{Input, Workers};
+use ork_driver_api::{Input, SharedSlice, Workers};
+use ork_tensor::ElementType;
 use parking_lot::Mutex;
 
 use crate::kernels::Kernels;
@@ -61,6 +62,9 @@ impl<'a> Activations<'a> {
             for (row, out) in (first..).zip(out.chunks_exact_mut(stride)) {
                 match form {
                     Form::Integers => copy_integers(x.row(row), out),
+                    Form::Floats if x.layout().element == ElementType::F32 => {
+                        x.row::<f32>(row).copy_to(bytemuck::cast_slice_mut(pad(out, 4 * k)));
+                    }
                     _ => convert_floats(x.row_as_f32(row, &mut widened), form, kernels, out),
                 }
             }
@@ -86,15 +90,15 @@ impl<'a> Activations<'a> {
     }
 }
 
-fn copy_padded(values: &[u8], out: &mut [u8]) {
-    let (copy, padding) = out.split_at_mut(values.len());
-    copy.copy_from_slice(values);
-    padding.fill(0);
+/// Fills `out` with zeros from `len` on, and returns the part before that.
+fn pad(out: &mut [u8], len: usize) -> &mut [u8] {
+    out[len..].fill(0);
+    &mut out[..len]
 }
 
-fn copy_integers(values: &[i8], out: &mut [u8]) {
+fn copy_integers(values: SharedSlice<i8>, out: &mut [u8]) {
     let (header, copy) = out.split_at_mut(INTEGER_HEADER);
-    copy_padded(bytemuck::cast_slice(values), copy);
+    values.copy_to(bytemuck::cast_slice_mut(pad(copy, values.len())));
     // Sums of 16 bits vectorise best, and 256 bytes cannot overflow one.
     let part = |bytes: &[u8]| bytes.iter().fold(0u16, |sum, &x| sum.wrapping_add((x ^ 128).into()));
     let biased: i64 = copy.chunks(256).map(|bytes| i64::from(part(bytes))).sum();
@@ -111,7 +115,7 @@ fn convert_floats(values: &[f32], form: Form, kernels: &Kernels, out: &mut [u8])
                 *bytemuck::from_bytes_mut(out) = Coefficients::new(values);
             }
         }
-        _ => copy_padded(bytemuck::cast_slice(values), out),
+        _ => pad(out, size_of_val(values)).copy_from_slice(bytemuck::cast_slice(values)),
     }
 }
 

@@ -42,25 +42,50 @@ impl Cores {
     }
 
     /// Keeps the calling thread on the big cores, if there is one for a thread of this `rank`.
+    ///
+    /// The owner may have narrowed the daemon's cores with `taskset` since it started, so neither
+    /// this nor [`visit`] ever adds a core to a thread's mask.
     pub fn place(&self, rank: usize) {
-        if self.big.len() == self.allowed.len() {
-            return;
+        if rank < self.big.len() && self.big.len() < self.allowed.len() {
+            let mask = own_mask();
+            confine(&mask_of(
+                self.big.iter().copied().filter(|&core| mask.is_set(core) == Ok(true)),
+            ));
         }
-        confine(if rank < self.big.len() { &self.big } else { &self.allowed });
-    }
-
-    /// Moves the calling thread to `core`, and leaves it free to move among the big cores again.
-    pub fn visit(&self, core: usize) {
-        confine(&[core]);
-        confine(&self.big);
     }
 }
 
-fn confine(cores: &[usize]) {
+/// Moves the calling thread to `core`, if its mask has that core, and leaves the mask as it was.
+pub fn visit(core: usize) -> bool {
+    let (before, only) = (own_mask(), mask_of([core]));
+    let is_allowed = before.is_set(core) == Ok(true);
+    if is_allowed {
+        confine(&only);
+        // The move takes a while, in which the owner may have set another mask.
+        if own_mask() == only {
+            confine(&before);
+        }
+    }
+    is_allowed
+}
+
+const THIS_THREAD: Pid = Pid::from_raw(0);
+
+fn own_mask() -> CpuSet {
+    sched_getaffinity(THIS_THREAD).unwrap_or_default()
+}
+
+fn mask_of(cores: impl IntoIterator<Item = usize>) -> CpuSet {
     let mut mask = CpuSet::new();
-    // Placement is a preference: a sandbox that forbids it costs only speed.
-    let _ = (cores.iter().try_for_each(|&core| mask.set(core)))
-        .and_then(|()| sched_setaffinity(Pid::from_raw(0), &mask));
+    for core in cores {
+        mask.set(core).expect("the core came from a mask");
+    }
+    mask
+}
+
+/// Placement is a preference: an empty mask, or a sandbox that forbids the call, costs only speed.
+fn confine(mask: &CpuSet) {
+    let _ = sched_setaffinity(THIS_THREAD, mask);
 }
 
 #[cfg(test)]
@@ -81,5 +106,18 @@ mod tests {
         assert_eq!(big(&[0, 1], "midr_el1", &parts), [1]);
         assert_eq!(big(&[0], "midr_el1", &parts), [0]);
         assert_eq!(big(&[0, 1], "nothing", &[]), [0, 1]);
+    }
+
+    #[test]
+    fn a_mask_that_the_owner_narrowed_is_never_widened() {
+        let allowed = Cores::detect().allowed;
+        let narrowed = mask_of([allowed[0]]);
+        confine(&narrowed);
+        let others = Cores { big: allowed[1..].to_vec(), allowed: allowed.clone() };
+        (0..=allowed.len()).for_each(|rank| others.place(rank));
+        assert_eq!(own_mask(), narrowed);
+        for &core in &allowed {
+            assert_eq!((visit(core), own_mask()), (core == allowed[0], narrowed));
+        }
     }
 }

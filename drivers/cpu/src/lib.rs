@@ -32,7 +32,7 @@ use ork_tensor::{Backend, ElementType, OpKind, WeightSpec, WeightType};
 use crate::cost::Costs;
 pub use crate::kernels::KernelSet;
 use crate::kernels::Kernels;
-use crate::memory::{Arena, Scratch};
+use crate::memory::{Arena, Memory, Scratch};
 use crate::pool::Pool;
 use crate::tactic::{Form, spread};
 pub use crate::weight::{PackedWeight, Packer};
@@ -83,20 +83,23 @@ impl Cpu {
     /// Moves the calling thread to `core`, if the pool needs that core. Says whether it did.
     pub fn take_over_core(&self, core: usize) -> bool {
         let cores = self.pool.cores();
-        let is_needed = self.pool.threads() >= cores.big.len() && cores.big.contains(&core);
-        if is_needed {
-            cores.visit(core);
-        }
-        is_needed
+        self.pool.threads() >= cores.big.len() && cores.big.contains(&core) && cores::visit(core)
     }
 
-    /// The memory that a packed weight takes.
+    /// The size of a packed weight.
     pub fn packed_bytes(&self, spec: WeightSpec) -> usize {
         weight::packed_bytes(spec)
     }
 
+    /// The memory that a packed weight takes, with the unused end of its last page.
+    pub fn footprint(&self, spec: WeightSpec) -> usize {
+        Memory::footprint(weight::packed_bytes(spec))
+    }
+
     /// Allocates a weight, to be filled row by row.
     pub fn packer(&self, spec: WeightSpec) -> Result<Packer, Fault> {
+        // The fields are public, and kernels trust sizes that are computed from them.
+        assert_eq!(WeightSpec::stacked(spec.ty, spec.experts, spec.n, spec.k), Ok(spec));
         Ok(Packer::new(spec, self.arena.zeroed(weight::packed_bytes(spec))?))
     }
 

@@ -4,6 +4,8 @@ use std::num::NonZero;
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 use std::slice;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use bytemuck::{Pod, Zeroable};
 use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap_anonymous, munmap};
@@ -11,8 +13,6 @@ use nix::unistd::{SysconfVar, sysconf};
 use ork_driver_api::Fault;
 use parking_lot::Mutex;
 
-/// From this size on, memory is mapped, so that dropping it gives it back to the system.
-const MAPPED: usize = 32 << 10;
 const HUGE_PAGE: usize = 2 << 20;
 /// How much address space an arena maps at a time.
 const SLAB: usize = 32 << 20;
@@ -28,9 +28,21 @@ pub enum Memory {
 }
 
 impl Memory {
+    /// What [`Memory::zeroed`] really takes for `len` bytes.
+    pub fn footprint(len: usize) -> usize {
+        if len < page_bytes() {
+            len.next_multiple_of(size_of::<CacheLine>())
+        } else {
+            whole_pages(len)
+        }
+    }
+
     /// At least `len` zeros.
+    ///
+    /// The heap cannot give a freed block back to the system while its neighbours live, so anything
+    /// of a page or more gets pages of its own.
     pub fn zeroed(len: usize) -> Result<Self, Fault> {
-        let memory = if len < MAPPED {
+        let memory = if len < page_bytes() {
             let lines = bytemuck::try_zeroed_slice_box(len.div_ceil(size_of::<CacheLine>()));
             lines.ok().map(Self::Heap)
         } else {
@@ -50,7 +62,7 @@ pub struct Arena {
 impl Arena {
     /// As [`Memory::zeroed`].
     pub fn zeroed(&self, len: usize) -> Result<Memory, Fault> {
-        if (MAPPED..SLAB / 4).contains(&len) {
+        if (page_bytes()..SLAB / 4).contains(&len) {
             let mut unused = self.unused.lock();
             if unused.as_ref().is_none_or(|pages| pages.len <= whole_pages(len)) {
                 *unused = Pages::map(SLAB);
@@ -74,9 +86,13 @@ unsafe impl Send for Pages {}
 // SAFETY: as above.
 unsafe impl Sync for Pages {}
 
-fn whole_pages(len: usize) -> usize {
+fn page_bytes() -> usize {
     let page = sysconf(SysconfVar::PAGE_SIZE).ok().flatten().and_then(|page| page.try_into().ok());
-    len.next_multiple_of(page.expect("Linux has a page size"))
+    page.expect("Linux has a page size")
+}
+
+fn whole_pages(len: usize) -> usize {
+    len.next_multiple_of(page_bytes())
 }
 
 impl Pages {
@@ -149,21 +165,61 @@ impl DerefMut for Memory {
 #[derive(Default)]
 pub struct Scratch {
     spare: Mutex<Vec<Memory>>,
+    lent_bytes: AtomicUsize,
 }
 
 impl Scratch {
     /// The most bytes that are kept between calls.
-    pub const KEPT: usize = 5 << 20;
+    const KEPT: usize = 5 << 20;
+    const USUAL_ALLOWANCE: usize = 4 << 20;
+    /// Once this much is lent, further calls get the small allowance.
+    const MUCH_LENT: usize = 32 << 20;
+    const SMALL_ALLOWANCE: usize = 256 << 10;
+
+    /// The most that the next call should ask for.
+    ///
+    /// A call that is overtaken at a checkpoint keeps its buffer, and every session may have such a
+    /// call. So that they cannot hold a gigabyte between them, late comers work in smaller pieces.
+    pub fn allowance(&self) -> usize {
+        match self.lent_bytes.load(Relaxed) {
+            ..Self::MUCH_LENT => Self::USUAL_ALLOWANCE,
+            _ => Self::SMALL_ALLOWANCE,
+        }
+    }
 
     /// Lends at least `len` bytes of any content.
     pub fn with<T>(&self, len: usize, work: impl FnOnce(&mut [u8]) -> T) -> Result<T, Fault> {
         let spare = self.spare.lock().pop().filter(|memory| memory.len() >= len);
-        let mut memory = spare.map_or_else(|| Memory::zeroed(len), Ok)?;
-        let result = work(&mut memory);
-        let mut spare = self.spare.lock();
-        if spare.iter().map(|memory| memory.len()).sum::<usize>() + memory.len() <= Self::KEPT {
+        let memory = spare.map_or_else(|| Memory::zeroed(len), Ok)?;
+        self.lent_bytes.fetch_add(memory.len(), Relaxed);
+        Ok(work(&mut Loan { scratch: self, memory }.memory))
+    }
+}
+
+/// Returns a buffer when its borrower is done, or panics.
+struct Loan<'a> {
+    scratch: &'a Scratch,
+    memory: Memory,
+}
+
+impl Drop for Loan<'_> {
+    fn drop(&mut self) {
+        let memory = std::mem::replace(&mut self.memory, Memory::Heap(Box::default()));
+        self.scratch.lent_bytes.fetch_sub(memory.len(), Relaxed);
+        let mut spare = self.scratch.spare.lock();
+        if spare.iter().map(|memory| memory.len()).sum::<usize>() + memory.len() <= Scratch::KEPT {
             spare.push(memory);
         }
-        Ok(result)
     }
+}
+
+#[test]
+fn calls_that_are_paused_together_hold_bounded_scratch() {
+    fn held_by(calls: usize, scratch: &Scratch) -> usize {
+        let inner = |memory: &mut [u8]| memory.len() + held_by(calls - 1, scratch);
+        if calls == 0 { 0 } else { scratch.with(scratch.allowance(), inner).unwrap() }
+    }
+    let scratch = Scratch::default();
+    assert_eq!(held_by(256, &scratch), (32 << 20) + 248 * (256 << 10));
+    assert_eq!(scratch.allowance(), 4 << 20);
 }

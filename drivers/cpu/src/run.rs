@@ -4,10 +4,9 @@ use std::any::Any;
 use std::ops::Range;
 
 use ork_driver_api::{Fault, Host, Input, Op, Routes, Task};
-use ork_tensor::{ElementType, WeightType};
+use ork_tensor::WeightType;
 
 use crate::activations::Activations;
-use crate::memory::Scratch;
 use crate::product::{Product, Rows};
 use crate::tactic::Form;
 use crate::{Cpu, PackedWeight};
@@ -21,8 +20,6 @@ const SHORT_JOB: f32 = 1_000.0;
 /// Work is cut finer than one job a thread, in case one is late or slow, once jobs are this long.
 const SPARE_JOB: f32 = 10_000.0;
 const MOST_JOBS_PER_THREAD: f32 = 8.0;
-/// X is converted in bands of rows that take at most this many bytes, or of one row.
-const BAND_BYTES: usize = Scratch::KEPT - (1 << 20);
 /// Elements that one job of `get_rows` decodes.
 const ROWS_JOB_ELEMENTS: usize = 16 << 10;
 
@@ -53,7 +50,9 @@ impl Cpu {
             };
             let (form, rows) = (form(&tasks[0]), x.layout().rows);
             let stride = form.stride(x.layout().columns);
-            let band = rows.div_ceil(rows.div_ceil((BAND_BYTES / stride).max(1)).max(1)).max(1);
+            // X is converted in even bands of rows, each of at least one row.
+            let most_rows = (self.scratch.allowance() / stride).max(1);
+            let band = rows.div_ceil(rows.div_ceil(most_rows).max(1)).max(1);
             self.scratch.with(band * stride, |scratch| {
                 (0..rows).step_by(band).try_for_each(|first| {
                     let band = first..(first + band).min(rows);
@@ -92,7 +91,7 @@ impl Cpu {
                         Some(expert) => {
                             routed.push((expert, Rows::Routed { rows, outputs_per_input }))
                         }
-                        None => rows.into_iter().for_each(|row| zero_row(task, row)),
+                        None => rows.into_iter().for_each(|row| task.y.zero_row(row)),
                     }
                 }
             }
@@ -104,13 +103,6 @@ impl Cpu {
             }
         }
         Ok(products)
-    }
-}
-
-fn zero_row(task: &mut Task, row: usize) {
-    match task.y.layout().element {
-        ElementType::I32 => task.y.row_mut::<i32>(row).fill(0),
-        _ => task.y.row_mut::<f32>(row).fill(0.0),
     }
 }
 

@@ -20,7 +20,7 @@ pub struct VulkanConfig {
     pub transfer: Transfer,
     /// How long a job may take before the device counts as lost.
     pub timeout_ms: u64,
-    /// How long the child process that tries the driver may take.
+    /// How long the driver may take to start, or to compile a shader.
     pub probe_timeout_ms: u64,
 }
 

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use ork_driver_api::{Decline, Fault, Host, Op, Task, WeightSource};
 use ork_tensor::WeightSpec;
@@ -11,9 +12,12 @@ use crate::cost::Rates;
 use crate::gpu::{Caps, Gpu, Lanes, Pipelines};
 use crate::jobs::Cutter;
 use crate::kernel::Tile;
-use crate::round::{Transport, bytes_of};
+use crate::round::Transport;
 use crate::weights::{Panels, Resident};
 use crate::{Transfer, VulkanConfig};
+
+/// The host packs a whole panel at a time, in memory that no quota counts.
+const LARGEST_PANEL_BYTES: usize = 16 << 20;
 
 /// How a benchmark or a test wants tasks run.
 #[derive(Clone, Copy, Debug, Default)]
@@ -62,7 +66,7 @@ impl Engine {
         let panels = Panels::of(spec)
             .ok_or_else(|| Decline::new("weight-type", format!("no shader decodes {}", spec.ty)))?;
         let needed = panels.bytes(1).max(crate::stage::Form::F32.pitch(spec.k));
-        match self.caps().max_buffer {
+        match self.caps().max_buffer.min(LARGEST_PANEL_BYTES) {
             limit if needed > limit => Err(Decline::new(
                 "row-too-long",
                 format!(
@@ -88,23 +92,18 @@ impl Engine {
 
     pub fn run(&self, tasks: &mut [Task], tuning: Tuning, host: &Host) -> Result<(), Fault> {
         let rates = *self.rates.lock();
-        let mut cutter = Cutter {
-            caps: self.caps(),
-            rates,
-            forced: tuning.tile,
-            tasks: tasks.len(),
-            jobs: Vec::new(),
-        };
-        for (index, task) in tasks.iter_mut().enumerate() {
+        let cutter = Cutter { caps: self.caps(), rates, forced: tuning.tile, tasks: tasks.len() };
+        let mut work = Vec::with_capacity(tasks.len());
+        for task in tasks.iter_mut() {
             task.device_time = None;
-            cutter.add(index, task.op, task.shape.m, self.resident(task)?);
+            work.push((task.op, task.shape.m, self.resident(task)?));
             if let Op::MatmulId { routes, .. } = task.op {
-                for row in (0..routes.ids.len()).filter(|&row| routes.ids[row] < 0) {
-                    // SAFETY: the task is borrowed exclusively.
-                    unsafe { bytes_of(&task.y, row, 0..task.shape.weight.n) }.fill(0);
-                }
+                let unrouted = (0..routes.ids.len()).filter(|&row| routes.ids[row] < 0);
+                unrouted.for_each(|row| task.y.zero_row(row));
             }
         }
+        let jobs = (work.into_iter().enumerate())
+            .flat_map(|(index, (op, m, weight))| cutter.jobs(index, op, m, weight));
         // Rounds would overlap transfers, but leave a batch that is being timed in pieces.
         let operand_bytes =
             if tuning.repeats > 0 { self.caps().max_buffer } else { cutter.operand_bytes() };
@@ -114,8 +113,15 @@ impl Engine {
             import_from: rates.import_from,
             repeats: tuning.repeats,
         }
-        .run(cutter.jobs, tasks, host)?;
+        .run(jobs, tasks, host)?;
         self.lanes.pipelines.save();
         Ok(())
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        // Some drivers crash if the process exits while they compile.
+        self.lanes.pipelines.wait_until_idle(Duration::from_secs(2));
     }
 }

@@ -1,4 +1,6 @@
 //! Cuts tasks into jobs that each are one dispatch, within every limit of the device.
+//!
+//! A legal batch can make millions of jobs, so they are made one by one as rounds take them.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -86,94 +88,100 @@ impl Job<'_> {
     }
 }
 
-/// Gathers the jobs of a batch.
-pub struct Cutter<'a, 'c> {
+/// What decides how a batch is cut.
+#[derive(Clone, Copy)]
+pub struct Cutter<'c> {
     pub caps: &'c Caps,
     pub rates: Rates,
     /// A tile to use for every product.
     pub forced: Option<Tile>,
     /// How many tasks the batch has.
     pub tasks: usize,
-    pub jobs: Vec<Job<'a>>,
 }
 
-impl<'a> Cutter<'a, '_> {
+impl<'c> Cutter<'c> {
     /// The most bytes of X, and of Y, in one job and in one submission.
     pub fn operand_bytes(&self) -> usize {
         // A board's GPU takes these buffers from the memory that the model needs.
         self.caps.max_buffer.min(if self.caps.is_discrete() { 64 << 20 } else { 8 << 20 })
     }
 
-    /// Adds a task with `m` rows of Y. Rows that name no expert are left out.
-    pub fn add(&mut self, task: usize, op: Op<'a>, m: usize, weight: &Arc<Resident>) {
+    /// The jobs of a task with `m` rows of Y. Rows that name no expert are left out.
+    pub fn jobs<'a: 'c>(
+        self,
+        task: usize,
+        op: Op<'a>,
+        m: usize,
+        weight: &'a Arc<Resident>,
+    ) -> Box<dyn Iterator<Item = Job<'a>> + 'c> {
         match op {
-            Op::Matmul { x } => {
-                self.add_product(task, weight, 0, x, &Vec::from_iter(0..m), |row| row);
-            }
+            Op::Matmul { x } => Box::new(self.shares(m, weight).flat_map(move |share| {
+                let rows = Vec::from_iter(share);
+                self.product(task, weight, 0, x, rows.clone(), rows)
+            })),
             Op::MatmulId { x, routes } => {
-                for (expert, rows) in routes.by_expert() {
-                    let Some(expert) = expert else { continue };
-                    self.add_product(task, weight, expert, x, &rows, |row| routes.input_row(row));
-                }
+                let experts = routes.by_expert().into_iter();
+                let experts = experts.filter_map(|(expert, rows)| Some((expert?, rows)));
+                Box::new(experts.flat_map(move |(expert, rows)| {
+                    self.shares(rows.len(), weight).flat_map(move |share| {
+                        let y_rows = rows[share].to_vec();
+                        let x_rows = y_rows.iter().map(|&row| routes.input_row(row)).collect();
+                        self.product(task, weight, expert, x, x_rows, y_rows)
+                    })
+                }))
             }
-            Op::GetRows { rows } => self.add_lookup(task, weight, rows),
+            Op::GetRows { rows } => Box::new(self.lookup(task, weight, rows).into_iter()),
         }
     }
 
-    fn add_product(
-        &mut self,
+    /// Cuts rows into even shares that fit a job, so that no remainder is left to a slower kernel.
+    fn shares(&self, rows: usize, weight: &Resident) -> impl Iterator<Item = Range<usize>> + use<> {
+        let row_bytes = Form::F32.pitch(weight.panels.spec.k);
+        let shares = rows.div_ceil((self.operand_bytes() / row_bytes).clamp(1, MAX_ROWS));
+        (0..shares).map(move |share| rows * share / shares..rows * (share + 1) / shares)
+    }
+
+    /// The jobs for one share of rows against one matrix.
+    fn product<'a>(
+        &self,
         task: usize,
-        weight: &Arc<Resident>,
+        weight: &'a Arc<Resident>,
         expert: usize,
         x: Input<'a>,
-        rows: &[usize],
-        input_row: impl Fn(usize) -> usize,
-    ) {
+        x_rows: Vec<usize>,
+        y_rows: Vec<usize>,
+    ) -> impl Iterator<Item = Job<'a>> + use<'a> {
         let layout = &weight.panels;
         let format = layout.format.against(x.layout().element);
-        let (n, first_panel) = (layout.spec.n, expert * layout.per_expert());
-        let together = self.tasks * layout.spec.experts;
-        // Even shares, so that no remainder is left to a slower kernel.
-        let most_rows = (self.operand_bytes() / Form::F32.pitch(layout.spec.k)).clamp(1, MAX_ROWS);
-        let shares = rows.len().div_ceil(most_rows);
-        for share in 0..shares {
-            let rows = &rows[rows.len() * share / shares..rows.len() * (share + 1) / shares];
-            let m = rows.len();
-            let kernel = match self.forced {
-                Some(tile) => Kernel::new(self.caps, tile, format, m)
-                    .expect("a forced tile must fit the device and M"),
-                None => tactics::product(self.caps, format, [m, n], together),
-            };
-            let source = Source::Activations {
-                x,
-                rows: rows.iter().map(|&row| input_row(row)).collect(),
-                form: kernel.form(),
-            };
-            let panel_seconds = self.rates.kernel_seconds(&kernel, layout, m, 1);
-            #[allow(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "saturates")]
-            let in_time = ((SLICE_SECONDS / panel_seconds) as usize).max(8);
-            let in_memory = self.operand_bytes() / (4 * PANEL_ROWS * m);
-            let parts = weight.parts(first_panel..first_panel + layout.per_expert());
-            for panels in
-                parts.flat_map(|part| cut(part, in_time.min(in_memory).clamp(1, MAX_PANELS)))
-            {
-                let column = |panel: usize| n.min((panel - first_panel) * PANEL_ROWS);
-                self.jobs.push(Job {
-                    task,
-                    kernel,
-                    weight: weight.clone(),
-                    source: source.clone(),
-                    rows: rows.to_vec(),
-                    columns: column(panels.start)..column(panels.end),
-                    seconds: panel_seconds * panels.len() as f64,
-                    panels,
-                });
-            }
-        }
+        let (m, n, first_panel) = (y_rows.len(), layout.spec.n, expert * layout.per_expert());
+        let kernel = match self.forced {
+            Some(tile) => Kernel::new(self.caps, tile, format, m)
+                .expect("a forced tile must fit the device and M"),
+            None => tactics::product(self.caps, format, [m, n], self.tasks * layout.spec.experts),
+        };
+        let source = Source::Activations { x, rows: x_rows, form: kernel.form() };
+        let panel_seconds = self.rates.kernel_seconds(&kernel, layout, m, 1);
+        #[allow(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "saturates")]
+        let in_time = ((SLICE_SECONDS / panel_seconds) as usize).max(8);
+        let in_memory = self.operand_bytes() / (4 * PANEL_ROWS * m);
+        let most_panels = in_time.min(in_memory).clamp(1, MAX_PANELS);
+        let column = move |panel: usize| n.min((panel - first_panel) * PANEL_ROWS);
+        let parts = weight.parts(first_panel..first_panel + layout.per_expert());
+        parts.flat_map(move |part| cut(part, most_panels)).map(move |panels| Job {
+            task,
+            kernel,
+            weight: weight.clone(),
+            source: source.clone(),
+            rows: y_rows.clone(),
+            columns: column(panels.start)..column(panels.end),
+            seconds: panel_seconds * panels.len() as f64,
+            panels,
+        })
     }
 
-    fn add_lookup(&mut self, task: usize, weight: &Arc<Resident>, ids: &[i32]) {
-        let layout = &weight.panels;
+    /// There is at most a job for each id, and a call has few of those.
+    fn lookup<'a>(&self, task: usize, weight: &Arc<Resident>, ids: &[i32]) -> Vec<Job<'a>> {
+        let (layout, mut jobs) = (&weight.panels, Vec::new());
         let kernel = tactics::rows(self.caps, layout.format);
         let most_rows = (self.operand_bytes() / (4 * GROUP * layout.groups)).clamp(1, MAX_ROWS);
         for panels in weight.parts(0..layout.count()) {
@@ -185,7 +193,7 @@ impl<'a> Cutter<'a, '_> {
                     .map(|(row, id)| (row, id - held.start))
                     .unzip();
             for (rows, local) in rows.chunks(most_rows).zip(local.chunks(most_rows)) {
-                self.jobs.push(Job {
+                jobs.push(Job {
                     task,
                     kernel,
                     weight: weight.clone(),
@@ -197,5 +205,6 @@ impl<'a> Cutter<'a, '_> {
                 });
             }
         }
+        jobs
     }
 }

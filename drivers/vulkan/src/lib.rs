@@ -35,6 +35,7 @@ use crate::engine::Engine;
 pub use crate::engine::Tuning;
 pub use crate::kernel::{Method, Tile};
 use crate::plan::Work;
+pub use crate::probe::Probed;
 use crate::weights::Format;
 
 /// One Vulkan device. Once it is lost every call fails, and only opening it again brings it back.
@@ -48,11 +49,34 @@ impl Vulkan {
     ///
     /// Compiled shaders are kept in `cache_dir`. Costs are pessimistic until the first self-test.
     pub fn open(config: &VulkanConfig, cache_dir: Option<&Path>) -> Result<Self, Decline> {
+        Self::probe(config, cache_dir, true)?;
+        Self::open_probed(config, cache_dir)
+    }
+
+    /// The first half of [`Vulkan::open`], which loads nothing into this process.
+    ///
+    /// A software device takes seconds and over 100 MiB to start, so unless `tries_software` is
+    /// set, it is only named.
+    pub fn probe(
+        config: &VulkanConfig,
+        cache_dir: Option<&Path>,
+        tries_software: bool,
+    ) -> Result<Probed, Decline> {
         if !config.enabled {
             return Err(Decline::new("disabled", "vulkan.enabled is false"));
         }
-        probe::check(config)?;
+        probe::check(config, cache_dir, tries_software)
+    }
+
+    /// The second half, for a device that was found [`Probed::Working`].
+    pub fn open_probed(config: &VulkanConfig, cache_dir: Option<&Path>) -> Result<Self, Decline> {
         Ok(Self { engine: Arc::new(Engine::open(config, cache_dir)?), tuning: Tuning::default() })
+    }
+
+    /// Why the software device of this name gets no work unasked.
+    pub fn software_decline(name: &str) -> Decline {
+        let detail = format!("{name} runs on the CPU, so it serves only requests that name it");
+        Decline::new("software-device", detail)
     }
 
     /// For benchmarks and tests: the same device, running its tasks in another way.
@@ -78,12 +102,10 @@ impl Driver for Vulkan {
         let caps = engine.caps();
         let mut facts = caps.facts();
         facts.append(&mut engine.rates.lock().facts());
-        let software =
-            format!("{} runs on the CPU, so it serves only requests that name it", caps.name);
         Description {
             device: caps.name.clone(),
             simulated: false,
-            only_by_name: caps.is_software().then(|| Decline::new("software-device", software)),
+            only_by_name: caps.is_software().then(|| Self::software_decline(&caps.name)),
             copy_capacity: Some(caps.heap_bytes / 4 * 3),
             facts,
         }

@@ -6,28 +6,57 @@
 use std::io::{ErrorKind, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 use std::{env, io, process, thread};
 
 use ork_driver_api::{Decline, Host, Inline};
 use ork_tensor::WeightType;
+use rustix::process::{Signal, set_parent_process_death_signal};
+use serde::{Deserialize, Serialize};
 
-use crate::VulkanConfig;
 use crate::engine::Engine;
-use crate::trial::Trial;
+use crate::gpu::Gpu;
+use crate::{VulkanConfig, selftest};
 
-/// Holds the child's configuration, as JSON.
+/// Holds the child's [`Job`], as JSON.
 const JOB: &str = "ORK_VULKAN_PROBE";
 
-/// What the child reports: nothing wrong, or a clause and its detail.
-type Verdict = Result<(), (String, String)>;
+#[derive(Serialize, Deserialize)]
+struct Job {
+    config: VulkanConfig,
+    cache_dir: Option<PathBuf>,
+    tries_software: bool,
+}
 
-/// Whether a child could open the device and get one product right.
-pub fn check(config: &VulkanConfig) -> Result<(), Decline> {
-    let verdict = ask_child(config).map_err(|error| {
-        Decline::new("probe-failed", format!("cannot start a process to try Vulkan in: {error}"))
-    })?;
+/// What a probe found, if nothing was wrong.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Probed {
+    /// The device compiled shaders and gave right answers.
+    Working,
+    /// The device of this name is software, and was not tried.
+    Software(String),
+}
+
+/// What the child reports: a finding, or a clause and its detail.
+type Verdict = Result<Probed, (String, String)>;
+
+/// Has a child open the device and run the self-test's products.
+pub fn check(
+    config: &VulkanConfig,
+    cache_dir: Option<&Path>,
+    tries_software: bool,
+) -> Result<Probed, Decline> {
+    // JSON holds only UTF-8. Without the folder, shaders are just compiled twice.
+    let cache_dir = cache_dir.filter(|path| path.to_str().is_some()).map(Path::to_owned);
+    let verdict =
+        ask_child(&Job { config: config.clone(), cache_dir, tries_software }).map_err(|error| {
+            Decline::new(
+                "probe-failed",
+                format!("cannot start a process to try Vulkan in: {error}"),
+            )
+        })?;
     verdict.map_err(|(clause, detail)| {
         let known = ["no-loader", "no-device", "driver-hung", "driver-crashed"];
         Decline::new(
@@ -37,15 +66,15 @@ pub fn check(config: &VulkanConfig) -> Result<(), Decline> {
     })
 }
 
-fn ask_child(config: &VulkanConfig) -> io::Result<Verdict> {
+fn ask_child(job: &Job) -> io::Result<Verdict> {
     // The answer comes on the child's standard input, since drivers and layers print to its output.
     let (mut ours, theirs) = UnixStream::pair()?;
-    let deadline = Duration::from_millis(config.probe_timeout_ms.max(1));
+    let deadline = Duration::from_millis(job.config.probe_timeout_ms.max(1));
     ours.set_read_timeout(Some(deadline))?;
     // After an upgrade the path names no file, but the kernel still has the running one.
     let program = env::current_exe().ok().filter(|path| path.exists());
     let mut child = Command::new(program.unwrap_or_else(|| "/proc/self/exe".into()))
-        .env(JOB, serde_json::to_string(config)?)
+        .env(JOB, serde_json::to_string(job)?)
         .stdin(OwnedFd::from(theirs))
         .stdout(Stdio::null())
         .spawn()?;
@@ -79,19 +108,33 @@ static BEFORE_MAIN: extern "C" fn() = serve_if_child;
 extern "C" fn serve_if_child() {
     let Ok(job) = env::var(JOB) else { return };
     let answer = || -> io::Result<()> {
-        let verdict: Verdict = try_device(&serde_json::from_str(&job)?)
+        // The daemon does not wait for a probe when it stops, and a hung one must not stay behind.
+        set_parent_process_death_signal(Some(Signal::KILL))?;
+        let parent = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+        // The parent's timeout starts again with each byte, and JSON may begin with spaces.
+        let show_progress = || drop((&parent).write_all(b" "));
+        (&parent).write_all(b" ")?;
+        let verdict: Verdict = try_device(&serde_json::from_str(&job)?, show_progress)
             .map_err(|decline| (decline.clause.into(), decline.detail));
-        UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?)
-            .write_all(&serde_json::to_vec(&verdict)?)
+        (&parent).write_all(&serde_json::to_vec(&verdict)?)
     };
     process::exit(answer().is_err().into())
 }
 
-fn try_device(config: &VulkanConfig) -> Result<(), Decline> {
-    let (engine, host) = (Engine::open(config, None)?, Host::uninterrupted(&Inline));
-    let product =
-        Trial::new(&engine, &host, WeightType::F16, 32, 32).and_then(|trial| trial.run(1, 1));
-    product
-        .map(drop)
-        .map_err(|fault| Decline::new("driver-broken", format!("{}: {fault}", engine.caps().name)))
+fn try_device(job: &Job, show_progress: impl Fn()) -> Result<Probed, Decline> {
+    let software = Gpu::software_name(&job.config)?;
+    let types = match software {
+        Some(name) if !job.tries_software => return Ok(Probed::Software(name)),
+        // It compiles for seconds, and is opened only for a request that is waiting for it.
+        Some(_) => &[WeightType::F16],
+        None => selftest::USUAL_TYPES,
+    };
+    let engine = Engine::open(&job.config, job.cache_dir.as_deref())?;
+    for &ty in types {
+        show_progress();
+        selftest::check_products(&engine, ty, &Host::uninterrupted(&Inline)).map_err(|fault| {
+            Decline::new("driver-broken", format!("{}: {fault}", engine.caps().name))
+        })?;
+    }
+    Ok(Probed::Working)
 }

@@ -1,6 +1,8 @@
 //! Runs jobs. A round is as many as fit in one command buffer, which is usually the whole batch.
 
+use std::iter::Peekable;
 use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use ash::vk;
@@ -14,6 +16,10 @@ use crate::weights::{PANEL_ROWS, Panels};
 const ALIGNMENT: usize = 256;
 /// A share of copying that is worth waking a worker for.
 const COPY_BYTES: usize = 128 << 10;
+
+/// A call that is overtaken keeps its last round in flight, and with it a lane's buffers. Every
+/// session may have such a call, so beyond this many they collect that round first.
+const PAUSED_WITH_A_LANE: usize = 4;
 
 /// How a batch's operands travel.
 pub struct Transport<'a> {
@@ -45,11 +51,17 @@ struct Flight<'a> {
 
 impl Transport<'_> {
     /// While the device works on one round, the host stages the next and collects the last.
-    pub fn run(&self, jobs: Vec<Job>, tasks: &mut [Task], host: &Host) -> Result<(), Fault> {
-        let mut flying = None;
-        for (index, round) in self.rounds(jobs).into_iter().enumerate() {
-            let go_on = if index == 0 { Ok(()) } else { host.checkpoint().map_err(Fault::from) };
-            let launched = go_on.and_then(|()| self.launch(round, tasks, host));
+    pub fn run<'a>(
+        &self,
+        jobs: impl Iterator<Item = Job<'a>>,
+        tasks: &mut [Task],
+        host: &Host,
+    ) -> Result<(), Fault> {
+        let (mut jobs, mut flying) = (jobs.peekable(), None);
+        while jobs.peek().is_some() {
+            let round = self.next_round(&mut jobs);
+            let launched = (self.prepare(&round, &mut flying, tasks, host))
+                .and_then(|pipelines| self.launch(round, pipelines, tasks, host));
             // Whatever fails, nothing returns while the device may write to an output unannounced.
             let landed = flying.take().map_or(Ok(()), |flight| self.land(flight, tasks, host));
             match (launched, landed) {
@@ -61,23 +73,23 @@ impl Transport<'_> {
         flying.map_or(Ok(()), |flight| self.land(flight, tasks, host))
     }
 
-    fn rounds<'a>(&self, jobs: Vec<Job<'a>>) -> Vec<Vec<Placed<'a>>> {
-        let mut rounds: Vec<Vec<Placed>> = Vec::new();
+    /// Takes the next job, and as many more as fit beside it.
+    fn next_round<'a>(
+        &self,
+        jobs: &mut Peekable<impl Iterator<Item = Job<'a>>>,
+    ) -> Vec<Placed<'a>> {
+        let mut round: Vec<Placed> = Vec::new();
         let (mut x_end, mut y_end, mut seconds) = (0, 0, 0.0);
-        for job in jobs {
-            let round = rounds.last().map_or(&[][..], Vec::as_slice);
-            let mut shared = round
+        while let Some(job) = jobs.peek() {
+            let shared = round
                 .iter()
                 .find(|other| other.job.source.is_same(&job.source))
                 .map(|other| other.x.clone());
             let x_bytes = if shared.is_some() { 0 } else { job.x_bytes() };
-            if !(1..Lane::DISPATCHES).contains(&round.len())
-                || (x_end + x_bytes).max(y_end + job.y_bytes()) > self.operand_bytes
-                || seconds + job.seconds > 2.0 * SLICE_SECONDS
-            {
-                rounds.push(Vec::new());
-                (x_end, y_end, seconds, shared) = (0, 0, 0.0, None);
-            }
+            let fits = round.len() < Lane::DISPATCHES
+                && (x_end + x_bytes).max(y_end + job.y_bytes()) <= self.operand_bytes
+                && seconds + job.seconds <= 2.0 * SLICE_SECONDS;
+            let Some(job) = jobs.next_if(|_| fits || round.is_empty()) else { break };
             let claim = |end: &mut usize, len: usize| {
                 let start = *end;
                 *end = (start + len).next_multiple_of(ALIGNMENT);
@@ -87,15 +99,44 @@ impl Transport<'_> {
             let x = shared.unwrap_or_else(|| claim(&mut x_end, job.x_bytes()));
             let y = claim(&mut y_end, job.y_bytes());
             seconds += job.seconds;
-            let round = rounds.last_mut().expect("the first job starts one");
             round.push(Placed { job, x, y, stages, exported: false });
         }
-        rounds
+        round
+    }
+
+    /// Does all that may wait before a round: the checkpoint, and getting each job's pipeline.
+    fn prepare(
+        &self,
+        round: &[Placed],
+        flying: &mut Option<Flight>,
+        tasks: &mut [Task],
+        host: &Host,
+    ) -> Result<Vec<vk::Pipeline>, Fault> {
+        let Lanes { paused_calls, pipelines, gpu, .. } = self.lanes;
+        let (is_first, others) = (flying.is_none(), paused_calls.fetch_add(1, Relaxed));
+        let mut prepare = || {
+            if let Some(flight) = flying.take_if(|_| others >= PAUSED_WITH_A_LANE) {
+                self.land(flight, tasks, host)?;
+            }
+            if !is_first {
+                host.checkpoint()?;
+            }
+            let mut found = Vec::with_capacity(round.len());
+            for alike in round.chunk_by(|a, b| a.job.kernel == b.job.kernel) {
+                let pipeline = pipelines.get(&alike[0].job.kernel.program(&gpu.caps), host)?;
+                found.extend(alike.iter().map(|_| pipeline));
+            }
+            Ok(found)
+        };
+        let found = prepare();
+        paused_calls.fetch_sub(1, Relaxed);
+        found
     }
 
     fn launch<'a>(
         &self,
         mut round: Vec<Placed<'a>>,
+        pipelines: Vec<vk::Pipeline>,
         tasks: &[Task],
         host: &Host,
     ) -> Result<Flight<'a>, Fault> {
@@ -105,19 +146,13 @@ impl Transport<'_> {
 
         let mut dispatches: Vec<Dispatch> = Vec::with_capacity(round.len());
         for stretch in round.chunk_by_mut(same_tactic) {
-            let mut compiled = None;
             let last = stretch.len() - 1;
             for (index, Placed { job, x, y, exported, .. }) in stretch.iter_mut().enumerate() {
-                let pipeline = match compiled {
-                    Some((kernel, pipeline)) if kernel == job.kernel => pipeline,
-                    _ => self.lanes.pipelines.get(&job.kernel.program(&self.lanes.gpu.caps))?,
-                };
-                compiled = Some((job.kernel, pipeline));
                 let export = self.export(job, y.start, &tasks[job.task].y);
                 *exported = export.is_some();
                 lane.keep(job.weight.clone());
                 dispatches.push(Dispatch {
-                    pipeline,
+                    pipeline: pipelines[dispatches.len()],
                     weights: job.weight.binding(&job.panels),
                     x: x.clone(),
                     y: y.clone(),
@@ -142,6 +177,8 @@ impl Transport<'_> {
         let (layout, size) = (y.layout(), 4 * job.columns.len());
         let offset_of = |row: usize| row * layout.stride + 4 * job.columns.start;
         let (first, last) = (offset_of(job.rows[0]), offset_of(*job.rows.last()?));
+        assert!(*job.rows.last()? < layout.rows && job.columns.end <= layout.columns);
+        assert_eq!(layout.element.bytes(), 4);
         // SAFETY: a job's rows ascend, so the range is part of Y. `run` outlasts the device's use of
         // it, or reports a runaway.
         let (target, lead) =
@@ -257,7 +294,7 @@ fn share_out<T: Send>(host: &Host, len: usize, shares: Vec<T>, copy: impl Fn(T) 
 /// # Safety
 /// As [`Output::segment_mut`].
 #[allow(clippy::mut_from_ref, reason = "the caller vouches for exclusive use")]
-pub unsafe fn bytes_of<'a>(y: &'a Output, row: usize, columns: Range<usize>) -> &'a mut [u8] {
+unsafe fn bytes_of<'a>(y: &'a Output, row: usize, columns: Range<usize>) -> &'a mut [u8] {
     // SAFETY: passed on to the caller.
     unsafe {
         match y.layout().element {

@@ -8,7 +8,7 @@ use crate::engine::Engine;
 use crate::trial::{Timing, Trial};
 
 /// One type of each way of decoding. A thorough test takes every type.
-const USUAL_TYPES: &[WeightType] =
+pub const USUAL_TYPES: &[WeightType] =
     &[WeightType::I8, WeightType::F16, WeightType::Q4_K, WeightType::PTQ1_0];
 /// A measurement grows until it takes this long, or until its weight has `LARGEST` rows and columns.
 const LONG_ENOUGH: f64 = 1e-3;
@@ -26,14 +26,17 @@ pub fn run(engine: &Engine, thorough: bool, host: &Host) -> SelfTest {
         report.steps.push(SelfTestStep { name, outcome: outcome.into(), detail });
     };
     for &ty in if thorough { WeightType::ALL } else { USUAL_TYPES } {
-        step(format!("{ty} products"), &|| {
-            let trial = Trial::new(engine, host, ty, 33, 256)?;
-            trial.run(1, 1).and_then(|_| trial.run(33, 1)).map(drop)
-        });
+        step(format!("{ty} products"), &|| check_products(engine, ty, host));
     }
     step("calibration".into(), &|| calibrate(engine, host));
     report.facts = engine.rates.lock().facts();
     report
+}
+
+/// One row and many, which use different shaders.
+pub fn check_products(engine: &Engine, ty: WeightType, host: &Host) -> Result<(), Fault> {
+    let trial = Trial::new(engine, host, ty, 33, 256)?;
+    trial.run(1, 1).and_then(|_| trial.run(33, 1)).map(drop)
 }
 
 fn calibrate(engine: &Engine, host: &Host) -> Result<(), Fault> {

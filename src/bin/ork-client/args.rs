@@ -93,7 +93,7 @@ pub enum Command {
     Top(Top),
     /// Find what makes Ork slow or unavailable on this machine, and how to cure it
     Doctor(Doctor),
-    /// Check each backend against known answers, and report on the board
+    /// Check each backend against known answers, and report on the board; switches a new NPU on
     Selftest(Selftest),
 }
 
@@ -230,12 +230,15 @@ pub struct Doctor {
 
 #[derive(Args)]
 pub struct Selftest {
-    /// Report on this backend alone, which must then be present
+    /// Test this backend alone, which must then be present
     #[arg(long, value_parser = named::<Backend>())]
     pub backend: Option<Backend>,
     /// Leave out the timings of the benchmark shapes
     #[arg(long)]
     pub no_timings: bool,
+    /// Also write the report here, as JSON [default: ork-selftest.json, for an NPU's first test]
+    #[arg(long, value_name = "FILE")]
+    pub report: Option<PathBuf>,
 }
 
 /// The shape of a product: X is `m` by `k`, and W is `n` by `k`.

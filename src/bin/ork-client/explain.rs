@@ -21,6 +21,8 @@ pub fn run(global: &Global, args: &Explain) -> Result<()> {
     let Shape { m, k, n } = args.shape;
     let spec = WeightSpec::new(args.ty, n, k).map_err(wrong_usage)?;
     let service = Service::connect(global)?;
+    // Waits a moment for a private daemon's GPU.
+    service.status()?;
     let Explanation { mut candidates, mut declined, .. } =
         service.client.explain(spec, m, bench::input_type(spec), args.route.precision)?;
     let named = args.route.backend;

@@ -54,6 +54,14 @@ pub fn run(global: &Global, args: &Run) -> Result<ExitCode> {
     let daemon_is_up = daemon.is_ok();
     if let Some(backend) = args.route.backend {
         check_available(backend, &daemon?)?;
+    } else if let Ok(status) = daemon {
+        for backend in status.backends.iter().filter(|backend| backend.awaits_selftest) {
+            complain(format!(
+                "{}: {}",
+                backend.name,
+                backend.reason.as_deref().unwrap_or_default()
+            ));
+        }
     }
     if let Some(path) = &args.report {
         File::options().append(true).create(true).open(path).with_context(|| cannot_write(path))?;

@@ -1,8 +1,10 @@
 //! `ork-client selftest`: one report that a board's owner can send back.
 
+use std::path::Path;
 use std::time::Duration;
+use std::{fs, thread};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use ork_client::{Backend, Client, Precision, SelfTestReport, WeightSpec, WeightType};
 use ork_protocol::plain_text;
 use serde::Serialize;
@@ -14,6 +16,11 @@ use crate::output;
 use crate::service::Service;
 
 const TIME_PER_PRODUCT: Duration = Duration::from_millis(250);
+/// Where the report of an NPU's first test goes, unless `--report` says.
+const REPORT_FILE: &str = "ork-selftest.json";
+const FIRST_CONTACT: &str = "\
+this NPU has not passed a self-test yet, so the disks are synced, and it starts with one core and K cut
+if the board freezes, cycle its power and run this again: the step that froze it will be left out";
 
 #[derive(Serialize)]
 struct Report {
@@ -43,16 +50,22 @@ struct Report {
 
 pub fn run(global: &Global, args: &Selftest) -> Result<()> {
     let service = Service::connect(global)?;
-    let progress = output::progress(None, "checking each backend against known answers");
-    let mut backends = service.client.self_test()?;
-    drop(progress);
+    let before = service.client.status()?;
+    let is_first_contact = (before.backends.iter())
+        .any(|it| it.awaits_selftest && args.backend.is_none_or(|named| named == it.name));
+    if is_first_contact {
+        FIRST_CONTACT.lines().for_each(output::complain);
+    }
+    let mut backends = test_with_progress(&service, args.backend, is_first_contact)?;
+    // A daemon of an earlier release tests every backend, whichever is named.
     backends.retain(|report| args.backend.is_none_or(|named| named == report.backend));
+    let report_file = args.report.as_deref().or(is_first_contact.then_some(Path::new(REPORT_FILE)));
 
     let timed: Vec<Backend> = match args.backend {
         _ if args.no_timings => vec![],
         Some(named) if backends.iter().all(|report| report.outcome == "passed") => vec![named],
         Some(_) => vec![],
-        None => bench::serving_backends(&service.client)?.collect(),
+        None => bench::serving_backends(&service)?.collect(),
     };
     let Results { timings, declines, failures } = time_usual_shapes(&service.client, &timed)?;
 
@@ -82,8 +95,49 @@ pub fn run(global: &Global, args: &Selftest) -> Result<()> {
         failures,
     };
     output::report(global.json, &report, text)?;
+    if let Some(path) = report_file {
+        let text = serde_json::to_string_pretty(&report)? + "\n";
+        let file = path.display();
+        match fs::write(path, text).with_context(|| format!("cannot write {file}")) {
+            Ok(()) => output::complain(format!(
+                "the report is in {file}; please send it to Ork's authors"
+            )),
+            Err(error) if args.report.is_some() => return Err(error),
+            Err(error) => output::complain(error),
+        }
+    }
     ensure!(report.passed, "the self-test did not pass: `ork-client doctor` may know the cure");
     Ok(())
+}
+
+/// Shows the running step on a terminal. With `keep_lines` each step also gets a line that stays,
+/// since a screen or a log is all that is left of a board that freezes.
+fn test_with_progress(
+    service: &Service,
+    backend: Option<Backend>,
+    keep_lines: bool,
+) -> Result<Vec<SelfTestReport>> {
+    // The test runs without progress if the daemon has no room for a second session.
+    let watcher = service.connect_again().ok();
+    let watch = || watcher.as_ref()?.status().ok();
+    let progress = output::progress(None, "checking each backend against known answers");
+    thread::scope(|scope| {
+        let (test, mut shown) = (scope.spawn(|| service.client.self_test_of(backend)), None);
+        while let Some(status) = watch().filter(|_| !test.is_finished()) {
+            let step = status.backends.iter().find_map(|backend| {
+                Some(format!("{}: {}", backend.name, backend.facts.get("self_test_step")?))
+            });
+            if let Some(step) = step.filter(|step| shown.as_ref() != Some(step)) {
+                progress.set_message(plain_text(&step));
+                if keep_lines {
+                    progress.suspend(|| output::complain(&step));
+                }
+                shown = Some(step);
+            }
+            thread::sleep(Duration::from_millis(10));
+        }
+        Ok(test.join().expect("the client library does not panic")?)
+    })
 }
 
 fn time_usual_shapes(client: &Client, backends: &[Backend]) -> Result<Results> {

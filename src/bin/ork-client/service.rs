@@ -2,19 +2,24 @@
 
 use std::path::PathBuf;
 use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
-use ork_client::{Client, ErrorKind, Options};
+use ork_client::{Client, ErrorKind, Options, Status};
 use ork_daemon::{Config, Daemon};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::{Handle, Signals};
 
 use crate::args::{Global, Route};
 
+/// How long a report on a private daemon waits for its GPU. A driver may take any time to start.
+const BRIEFLY: Duration = Duration::from_secs(2);
+
 /// A session. A private daemon stops when this is dropped.
 pub struct Service {
     pub client: Client,
-    _daemon: Option<Interruptible>,
+    socket: Option<PathBuf>,
+    daemon: Option<Interruptible>,
 }
 
 impl Service {
@@ -25,16 +30,44 @@ impl Service {
     /// `threads` applies to a private daemon.
     pub fn with_threads(global: &Global, threads: Option<usize>) -> Result<Self> {
         let daemon = Interruptible::start(global, threads)?;
-        let client = match daemon.as_ref().map(|it| &it.socket).or(global.socket.as_ref()) {
-            Some(socket) => Client::options().socket(socket).connect(),
-            None => Client::connect(),
-        };
-        let client = client.map_err(|error| match error.kind() {
-            ErrorKind::Disconnected => anyhow!("{error} (--standalone needs no daemon)"),
-            _ => error.into(),
-        })?;
-        Ok(Self { client, _daemon: daemon })
+        let socket = daemon.as_ref().map(|it| it.socket.clone()).or(global.socket.clone());
+        Ok(Self { client: connect(socket.as_ref())?, socket, daemon })
     }
+
+    /// A second session, to watch the daemon while the first waits for it.
+    pub fn connect_again(&self) -> Result<Client> {
+        connect(self.socket.as_ref())
+    }
+
+    /// The status, after giving the devices of a daemon that has only just started a moment.
+    pub fn status(&self) -> Result<Status> {
+        self.settled_status(if self.daemon.is_some() { BRIEFLY } else { Duration::ZERO })
+    }
+
+    /// The status once no device is starting, or after `patience`.
+    pub fn settled_status(&self, patience: Duration) -> Result<Status> {
+        let start = Instant::now();
+        loop {
+            let status = self.client.status()?;
+            if start.elapsed() >= patience
+                || status.backends.iter().all(|it| it.state != "starting")
+            {
+                return Ok(status);
+            }
+            thread::sleep(Duration::from_millis(10));
+        }
+    }
+}
+
+fn connect(socket: Option<&PathBuf>) -> Result<Client> {
+    let client = match socket {
+        Some(socket) => Client::options().socket(socket).connect(),
+        None => Client::connect(),
+    };
+    client.map_err(|error| match error.kind() {
+        ErrorKind::Disconnected => anyhow!("{error} (--standalone needs no daemon)"),
+        _ => error.into(),
+    })
 }
 
 /// A private daemon that Ctrl-C stops in good order, since some kernels do not survive a process

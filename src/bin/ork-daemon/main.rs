@@ -11,7 +11,7 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use args::Args;
 use clap::Parser;
 use nix::sys::prctl;
@@ -35,14 +35,18 @@ fn main() -> ExitCode {
 fn run(args: &Args) -> Result<()> {
     let config = load_config(args)?;
     if args.check_config {
+        let warnings = config.warnings();
+        ensure!(warnings.is_empty(), "{}", warnings.join("\nork-daemon: "));
         println!("the configuration is valid");
         return Ok(());
     }
     let log = log::Log::start(config.log);
     // A core dump would put every client's tensors on disk.
     prctl::set_dumpable(false)?;
-    let signals = watch_signals()?;
+    // Signals are caught from here on. Their thread starts after the daemon has set up the heap.
+    let signals = Signals::new([SIGHUP, SIGINT, SIGTERM])?;
     let daemon = start(args, &config)?;
+    let signals = forward(signals);
     info!("listening on {}", daemon.socket().display());
     notify(&[NotifyState::Ready]);
 
@@ -59,7 +63,7 @@ fn run(args: &Args) -> Result<()> {
             },
             Ok(_) => break,
             Err(_) if daemon.is_making_progress() => notify(&[NotifyState::Watchdog]),
-            Err(_) => error!("a device is stuck, so the watchdog goes unanswered"),
+            Err(_) => error!("the CPU or the listener is stuck, so the watchdog goes unanswered"),
         }
     }
     info!("stopping");
@@ -87,11 +91,10 @@ fn start(args: &Args, config: &Config) -> Result<Daemon> {
     })
 }
 
-fn watch_signals() -> Result<mpsc::Receiver<i32>> {
-    let (mut signals, (sender, receiver)) =
-        (Signals::new([SIGHUP, SIGINT, SIGTERM])?, mpsc::channel());
+fn forward(mut signals: Signals) -> mpsc::Receiver<i32> {
+    let (sender, receiver) = mpsc::channel();
     thread::spawn(move || signals.forever().try_for_each(|signal| sender.send(signal)));
-    Ok(receiver)
+    receiver
 }
 
 /// Without systemd there is nobody to tell.

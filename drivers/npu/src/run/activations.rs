@@ -61,7 +61,7 @@ impl<'a> Activations<'a> {
             for (row, (out, scale)) in share {
                 **scale = Some(if depth.arithmetic == Arithmetic::Exact {
                     let (values, padding) = out.split_at_mut(depth.k);
-                    values.copy_from_slice(bytemuck::cast_slice(x.row::<i8>(*row)));
+                    x.row::<i8>(*row).copy_to(bytemuck::cast_slice_mut(values));
                     padding.fill(0);
                     1.0
                 } else {
@@ -75,10 +75,17 @@ impl<'a> Activations<'a> {
     #[inline]
     pub fn row(&self, row: usize) -> &[u8] {
         let row_bytes = self.depth.row_bytes();
-        match self.x.layout().element {
-            _ if !self.is_in_place => &self.storage[(row - self.first) * row_bytes..][..row_bytes],
-            ElementType::I8 => bytemuck::cast_slice(self.x.row::<i8>(row)),
-            _ => bytemuck::cast_slice(self.x.row::<f16>(row)),
+        if !self.is_in_place {
+            return &self.storage[(row - self.first) * row_bytes..][..row_bytes];
+        }
+        let layout = self.x.layout();
+        assert!(row < layout.rows);
+        // SAFETY: TEMPORARY
+        unsafe {
+            std::slice::from_raw_parts(
+                self.x.as_ptr().add(row * layout.stride),
+                layout.columns * layout.element.bytes(),
+            )
         }
     }
 

@@ -4,6 +4,7 @@ use std::any::Any;
 use std::mem::{self, ManuallyDrop};
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::time::{Duration, Instant};
 
 use ash::vk;
@@ -12,7 +13,7 @@ use ork_driver_api::Fault;
 use parking_lot::Mutex;
 
 use super::pipelines::{BINDINGS, PUSH_WORDS};
-use super::{Binding, Buffer, Gpu, Pipelines, Place, fault, word};
+use super::{Binding, Buffer, Gpu, Pipelines, Place, fault, short_waits, word};
 
 /// Sleeping on a fence costs tens of microseconds, so a job expected within this is polled.
 const POLL: Duration = Duration::from_micros(300);
@@ -45,12 +46,14 @@ pub struct Lanes {
     pub pipelines: Arc<Pipelines>,
     /// Whether kernels work on device memory, with copies to and from the host's.
     pub staged: bool,
+    /// Calls that are between two rounds, where they may be overtaken.
+    pub paused_calls: AtomicUsize,
     idle: Mutex<Vec<Lane>>,
 }
 
 impl Lanes {
     pub fn new(gpu: Arc<Gpu>, pipelines: Arc<Pipelines>, staged: bool) -> Self {
-        Self { gpu, pipelines, staged, idle: Mutex::default() }
+        Self { gpu, pipelines, staged, paused_calls: AtomicUsize::new(0), idle: Mutex::default() }
     }
 
     /// An idle lane or a new one, so that no caller waits for another.
@@ -399,8 +402,11 @@ impl Lane {
         while poll && outcome == Err(vk::Result::TIMEOUT) && start.elapsed() < POLL {
             outcome = wait(0);
         }
-        if outcome == Err(vk::Result::TIMEOUT) {
-            outcome = wait(gpu.timeout.as_nanos().try_into().unwrap_or(u64::MAX));
+        let mut waits = short_waits(gpu.timeout);
+        while outcome == Err(vk::Result::TIMEOUT)
+            && let Some(time) = waits.next()
+        {
+            outcome = wait(time.subsec_nanos().into());
         }
         if let Err(error) = outcome {
             let message = match error {

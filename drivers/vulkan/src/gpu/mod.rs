@@ -31,6 +31,7 @@ pub struct Gpu {
     clock: Option<(f64, u64)>,
     cache_id: [u8; vk::UUID_SIZE],
     timeout: Duration,
+    compile_timeout: Duration,
     instance: Instance,
 }
 
@@ -49,6 +50,13 @@ struct Candidate {
 }
 
 impl Gpu {
+    /// The name of the device that [`Gpu::open`] would choose, if that is a software one.
+    pub fn software_name(config: &VulkanConfig) -> Result<Option<String>, Decline> {
+        let Candidate { properties, .. } = Instance::new(config.max_tier)?.choose(config)?;
+        let is_software = properties.device_type == vk::PhysicalDeviceType::CPU;
+        Ok(is_software.then(|| caps::name_of(&properties)))
+    }
+
     /// Opens the best device in this process, which a broken driver can crash: probe it first.
     pub fn open(config: &VulkanConfig) -> Result<Arc<Self>, Decline> {
         let instance = Instance::new(config.max_tier)?;
@@ -63,7 +71,8 @@ impl Gpu {
             let memory = instance.raw.get_physical_device_memory_properties(physical);
             (device.get_device_queue(family, 0), memory)
         };
-        let tick = properties.limits.timestamp_period.into();
+        // Some drivers offer timestamps with a period of 0, which would make every job seem free.
+        let tick = Some(properties.limits.timestamp_period.into()).filter(|&tick: &f64| tick > 0.0);
         // A software device compiles its shaders while the first job runs, on cores that may be busy.
         let patience = if caps.is_software() { 10 } else { 1 };
         Ok(Arc::new(Self {
@@ -73,9 +82,12 @@ impl Gpu {
             family,
             memory,
             allocations: AtomicUsize::new(0),
-            clock: u64::MAX.checked_shr(64 - clock_bits).map(|mask| (tick, mask)),
+            clock: tick.zip(u64::MAX.checked_shr(64 - clock_bits)),
             cache_id: properties.pipeline_cache_uuid,
             timeout: Duration::from_millis(config.timeout_ms.saturating_mul(patience)),
+            compile_timeout: Duration::from_millis(
+                config.probe_timeout_ms.saturating_mul(patience),
+            ),
             instance,
         }))
     }
@@ -199,6 +211,16 @@ impl Drop for Instance {
         // SAFETY: `Gpu` has destroyed the only device.
         unsafe { self.raw.destroy_instance(None) }
     }
+}
+
+/// Cuts a timeout into short waits.
+///
+/// One long wait would run out while the process is stopped or the machine is suspended, and blame
+/// the device. Such a pause uses up only one of these.
+fn short_waits(timeout: Duration) -> impl Iterator<Item = Duration> {
+    const LONGEST: Duration = Duration::from_millis(50);
+    let wait = timeout.clamp(Duration::from_millis(1), LONGEST);
+    (0..timeout.as_millis().div_ceil(wait.as_millis()).max(1)).map(move |_| wait)
 }
 
 fn broken(doing: &'static str) -> impl Fn(vk::Result) -> Decline {

@@ -5,12 +5,14 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+use std::time::Duration;
 
 use ash::vk;
-use ork_driver_api::Fault;
-use parking_lot::Mutex;
+use ork_driver_api::{Fault, Host};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use super::{Gpu, fault, word};
+use super::{Gpu, fault, short_waits, word};
 
 /// The buffers that every shader binds: the weight, X and Y.
 pub const BINDINGS: u32 = 3;
@@ -18,6 +20,7 @@ pub const BINDINGS: u32 = 3;
 pub const PUSH_WORDS: usize = 9;
 
 /// A shader with its specialisation constants.
+#[derive(Clone)]
 pub struct Program {
     pub spirv: &'static [u8],
     /// The constants, in the order of their ids.
@@ -34,10 +37,18 @@ pub struct Pipelines {
     gpu: Arc<Gpu>,
     pub(super) set_layout: vk::DescriptorSetLayout,
     pub(super) layout: vk::PipelineLayout,
-    made: Mutex<HashMap<Key, vk::Pipeline>>,
+    made: Mutex<Made>,
+    compiled: Condvar,
     cache: vk::PipelineCache,
     file: Option<PathBuf>,
     unsaved: AtomicBool,
+}
+
+#[derive(Default)]
+struct Made {
+    /// A failure stays until a caller has been told of it.
+    pipelines: HashMap<Key, Result<vk::Pipeline, Fault>>,
+    is_compiling: bool,
 }
 
 impl Pipelines {
@@ -48,6 +59,7 @@ impl Pipelines {
             set_layout: Default::default(),
             layout: Default::default(),
             made: Default::default(),
+            compiled: Condvar::new(),
             cache: Default::default(),
             file: cache_dir.map(|dir| dir.join(name)),
             unsaved: AtomicBool::new(false),
@@ -79,20 +91,52 @@ impl Pipelines {
     }
 
     /// The program's pipeline, which lives as long as `self`.
-    pub fn get(&self, program: &Program) -> Result<vk::Pipeline, Fault> {
+    ///
+    /// A driver's compiler may take seconds or hang, and cannot be interrupted. So it runs on a
+    /// thread of its own, one shader at a time, and the caller waits only if the host allows it.
+    pub fn get(self: &Arc<Self>, program: &Program, host: &Host) -> Result<vk::Pipeline, Fault> {
         let key = (program.spirv.as_ptr().addr(), program.constants.clone());
-        if let Some(&pipeline) = self.made.lock().get(&key) {
-            return Ok(pipeline);
+        let (mut made, mut waits) = (self.made.lock(), short_waits(self.gpu.compile_timeout));
+        loop {
+            match made.pipelines.get(&key) {
+                Some(Ok(pipeline)) => return Ok(*pipeline),
+                Some(Err(_)) => return made.pipelines.remove(&key).expect("it was just found"),
+                None if made.is_compiling => {}
+                None => {
+                    self.start_compiling(key.clone(), program.clone())?;
+                    made.is_compiling = true;
+                }
+            }
+            if !host.may_wait {
+                return Err(Fault::NotReady("its shader is still being compiled".into()));
+            }
+            let Some(wait) = waits.next() else {
+                let timeout = self.gpu.compile_timeout;
+                return Err(Fault::Device(format!("a shader was not compiled within {timeout:?}")));
+            };
+            if self.compiled.wait_for(&mut made, wait).timed_out() {
+                MutexGuard::unlocked(&mut made, || host.checkpoint())?;
+            }
         }
-        // Compiling can take seconds, for which work on other pipelines need not wait.
-        let fresh = self.compile(program)?;
-        let pipeline = *self.made.lock().entry(key).or_insert(fresh);
-        if pipeline != fresh {
-            // SAFETY: another thread was first, so nobody has seen this one.
-            unsafe { self.gpu.device.destroy_pipeline(fresh, None) }
-        }
-        self.unsaved.store(true, Ordering::Relaxed);
-        Ok(pipeline)
+    }
+
+    /// Gives a shader that is being compiled this long to finish.
+    pub fn wait_until_idle(&self, timeout: Duration) {
+        self.compiled.wait_while_for(&mut self.made.lock(), |made| made.is_compiling, timeout);
+    }
+
+    fn start_compiling(self: &Arc<Self>, key: Key, program: Program) -> Result<(), Fault> {
+        let this = Arc::clone(self);
+        let compile = move || {
+            let pipeline = this.compile(&program);
+            this.unsaved.store(true, Ordering::Relaxed);
+            let mut made = this.made.lock();
+            made.pipelines.insert(key, pipeline);
+            made.is_compiling = false;
+            this.compiled.notify_all();
+        };
+        let thread = thread::Builder::new().name("ork-shader".into()).spawn(compile);
+        thread.map(drop).map_err(|error| Fault::Memory(format!("cannot start a thread: {error}")))
     }
 
     fn compile(&self, program: &Program) -> Result<vk::Pipeline, Fault> {
@@ -147,9 +191,7 @@ impl Drop for Pipelines {
         let device = &self.gpu.device;
         // SAFETY: every lane holds an `Arc` of this, which a busy lane leaks.
         unsafe {
-            self.made
-                .get_mut()
-                .values()
+            (self.made.get_mut().pipelines.values().flatten())
                 .for_each(|&pipeline| device.destroy_pipeline(pipeline, None));
             device.destroy_pipeline_cache(self.cache, None);
             device.destroy_pipeline_layout(self.layout, None);

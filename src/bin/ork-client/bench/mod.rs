@@ -60,7 +60,7 @@ pub fn run(global: &Global, args: &Bench) -> Result<()> {
 
     let service = Service::with_threads(global, args.threads.map(usize::from))?;
     let routes = match (args.route.backend, &args.plot) {
-        (None, Some(_)) => serving_backends(&service.client)?
+        (None, Some(_)) => serving_backends(&service)?
             .map(|backend| Route { backend: Some(backend), ..args.route })
             .collect(),
         _ => vec![args.route],
@@ -80,9 +80,9 @@ pub fn run(global: &Global, args: &Bench) -> Result<()> {
     Ok(())
 }
 
-/// The backends that the router may choose unasked.
-pub fn serving_backends(client: &Client) -> Result<impl Iterator<Item = Backend>> {
-    let backends = client.status()?.backends.into_iter();
+/// The backends that the router may choose unasked, once they have started.
+pub fn serving_backends(service: &Service) -> Result<impl Iterator<Item = Backend>> {
+    let backends = service.settled_status(Duration::from_secs(60))?.backends.into_iter();
     Ok(backends.filter(|it| it.state == "ready" && it.reason.is_none()).map(|it| it.name))
 }
 

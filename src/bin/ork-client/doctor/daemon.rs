@@ -15,7 +15,15 @@ pub fn findings(global: &Global, has_npu: bool) -> Vec<Finding> {
     match status(global) {
         Ok(status) => {
             let backends = status.backends.iter().map(|status| backend(status, has_npu));
-            [release(&status), memory(&status)].into_iter().chain(backends).collect()
+            let settings = status.warnings.iter().map(|warning| {
+                let (cause, cure) = cause_and_cure(warning).unwrap_or((warning, ""));
+                Finding::warning("settings", cause, cure)
+            });
+            [release(&status), memory(&status)]
+                .into_iter()
+                .chain(settings)
+                .chain(backends)
+                .collect()
         }
         Err(error) => {
             let message = format!("{error:#}");
@@ -31,7 +39,7 @@ fn cause_and_cure(message: &str) -> Option<(&str, &str)> {
 }
 
 fn status(global: &Global) -> Result<Status> {
-    Ok(Service::connect(global)?.client.status()?)
+    Service::connect(global)?.status()
 }
 
 fn release(Status { version, threads, .. }: &Status) -> Finding {
@@ -73,6 +81,7 @@ fn backend(status: &BackendStatus, has_npu: bool) -> Finding {
             finding(topic, format!("{device}: out of service: {cause}"), REPORT)
         }
         (_, Some(reason), _) => match cause_and_cure(reason) {
+            Some((cause, cure)) if status.awaits_selftest => Finding::warning(topic, cause, cure),
             Some((cause, cure)) if *name == Backend::Npu && has_npu => {
                 Finding::problem(topic, cause, cure)
             }

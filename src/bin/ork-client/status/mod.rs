@@ -3,7 +3,7 @@
 mod prometheus;
 
 use anyhow::Result;
-use ork_client::{BackendStatus, Status};
+use ork_client::{BackendStatus, ClientStatus, Status};
 use ork_protocol::plain_text;
 
 use crate::args::{self, Global};
@@ -11,7 +11,7 @@ use crate::output::{self, bytes};
 use crate::service::Service;
 
 pub fn run(global: &Global, args: &args::Status) -> Result<()> {
-    let status = Service::connect(global)?.client.status()?;
+    let status = Service::connect(global)?.status()?;
     if args.prometheus {
         return output::print(&prometheus::metrics(&status));
     }
@@ -54,27 +54,37 @@ fn backends(status: &Status) -> String {
     )
 }
 
-/// Why backends are not serving, and their latest faults.
+/// Why backends are not serving, their latest faults, and what is doubtful in the configuration.
 pub fn notes(status: &Status) -> String {
     let notes =
         status.backends.iter().flat_map(|BackendStatus { name, reason, last_fault, .. }| {
             let fault = last_fault.iter().map(move |fault| format!("{name}'s last fault: {fault}"));
             reason.iter().map(move |reason| format!("{name}: {reason}")).chain(fault)
         });
+    let notes = notes.chain(status.warnings.iter().map(|it| format!("configuration: {it}")));
     let notes: String = notes.map(|note| plain_text(&note) + "\n").collect();
     if notes.is_empty() { notes } else { format!("\n{notes}") }
 }
 
+/// A session's process, user and name.
+pub fn identity(client: &ClientStatus) -> [String; 3] {
+    match client.anonymous {
+        true => ["-", "-", "(another user's)"].map(String::from),
+        false => [client.pid.to_string(), client.uid.to_string(), client.name.clone()],
+    }
+}
+
 fn clients(status: &Status) -> String {
     let rows = status.clients.iter().map(|client| {
+        let [pid, uid, name] = identity(client);
         [
-            client.pid.to_string(),
-            client.uid.to_string(),
+            pid,
+            uid,
             client.priority.to_string(),
             client.ops.to_string(),
             output::seconds(client.busy_seconds),
             bytes(client.weight_bytes),
-            client.name.clone(),
+            name,
         ]
     });
     output::section([">PID", ">UID", "PRIORITY", ">OPS", ">BUSY", ">WEIGHTS", "CLIENT"], rows)

@@ -103,13 +103,14 @@ impl<'a> View<'a> {
         let mut clients: Vec<_> = self.status.clients.iter().zip(&self.clients).collect();
         clients.sort_by(|a, b| b.1.busy.total_cmp(&a.1.busy));
         let rows = clients.into_iter().map(|(client, recent)| {
+            let [pid, _, name] = status::identity(client);
             [
-                client.pid.to_string(),
+                pid,
                 client.priority.to_string(),
                 meter(recent.busy),
                 format!("{:.0}", recent.ops_per_second),
                 bytes(client.weight_bytes),
-                client.name.clone(),
+                name,
             ]
         });
         output::section([">PID", "PRIORITY", "BUSY", ">OPS/s", ">WEIGHTS", "CLIENT"], rows)

@@ -1,0 +1,166 @@
+//! Sharing one connection between threads.
+//!
+//! A plain mutex would not do. A thread that waits for it could not be interrupted, and a handle
+//! that is dropped inside an interrupt check would wait for its own thread.
+
+use std::collections::VecDeque;
+use std::mem;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Condvar, Mutex, PoisonError, TryLockError};
+
+use ork_protocol::{ErrorKind, Request};
+
+use crate::connection::Connection;
+use crate::fork::Process;
+use crate::staging::Staging;
+use crate::{Error, Result, interrupt, lock};
+
+#[derive(Debug)]
+pub(crate) struct Session {
+    process: Process,
+    /// Locked only for moments, never across a call.
+    state: Mutex<State>,
+    turn_ended: Condvar,
+    /// What [`Connection::expects_reply`] said when the last turn ended.
+    expects_reply: AtomicBool,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    /// Absent during a turn.
+    link: Option<Box<Link>>,
+    waiting_threads: usize,
+    /// Requests that free dropped handles. Whoever has the turn sends them.
+    releases: VecDeque<Request>,
+}
+
+/// What only one thread may use at a time.
+#[derive(Debug)]
+pub(crate) struct Link {
+    pub connection: Connection,
+    pub staging: Staging,
+}
+
+/// One thread's use of the link, until dropped.
+pub(crate) struct Turn<'a> {
+    session: &'a Session,
+    link: Option<Box<Link>>,
+}
+
+impl Session {
+    pub fn new(connection: Connection) -> Self {
+        let link = Some(Box::new(Link { connection, staging: Staging::default() }));
+        Self {
+            process: Process::current(),
+            state: Mutex::new(State { link, ..State::default() }),
+            turn_ended: Condvar::new(),
+            expects_reply: AtomicBool::new(false),
+        }
+    }
+
+    /// Waits until the link is free and the daemon has answered every earlier request.
+    pub fn turn(&self) -> Result<Turn<'_>> {
+        if !self.process.is_current() {
+            let cause = "this client belongs to the parent process: connect again";
+            return Err(Error::new(ErrorKind::Disconnected, cause));
+        }
+        let mut turn = Turn { session: self, link: Some(self.take_link()?) };
+        let connection = &mut turn.link().connection;
+        if connection.expects_reply() {
+            connection.finish_interrupted_call()?;
+            // The call that follows may need the room that these free.
+            while let Some(release) = self.next_release() {
+                connection.call(&release, None)?;
+            }
+        }
+        Ok(turn)
+    }
+
+    /// Frees a handle in the daemon: now if the link is free, and otherwise when it is.
+    pub fn release(&self, request: Request) {
+        if self.process.is_current() {
+            let mut state = lock(&self.state);
+            state.releases.push_back(request);
+            let turn = Turn { session: self, link: state.link.take() };
+            drop(state);
+            drop(turn);
+        }
+    }
+
+    /// Waits until no interrupted request can be using this session's regions.
+    pub fn wait_until_idle(&self) -> Result<()> {
+        if !(self.process.is_current() && self.expects_reply.load(Acquire)) {
+            return Ok(());
+        }
+        match self.turn() {
+            Err(error) if self.expects_reply.load(Acquire) => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    fn next_release(&self) -> Option<Request> {
+        lock(&self.state).releases.pop_front()
+    }
+
+    fn take_link(&self) -> Result<Box<Link>> {
+        loop {
+            let mut state = lock(&self.state);
+            if let Some(link) = state.link.take() {
+                return Ok(link);
+            }
+            if interrupt::is_checking() {
+                let cause = "the session is in the middle of a call, so a signal handler or an \
+                             interrupt check cannot use it";
+                return Err(Error::new(ErrorKind::Invalid, cause));
+            }
+            state.waiting_threads += 1;
+            let waited = self.turn_ended.wait_timeout(state, interrupt::CHECK_EVERY);
+            let (mut state, _) = waited.unwrap_or_else(PoisonError::into_inner);
+            state.waiting_threads -= 1;
+            if let Some(link) = state.link.take() {
+                return Ok(link);
+            }
+            drop(state);
+            if interrupt::is_requested() {
+                return Err(interrupt::error());
+            }
+        }
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        // Only a forked child can find the state locked. It may then be half changed.
+        if matches!(self.state.try_lock(), Err(TryLockError::WouldBlock)) {
+            mem::forget(mem::take(&mut self.state));
+        }
+    }
+}
+
+impl Turn<'_> {
+    pub fn link(&mut self) -> &mut Link {
+        self.link.as_mut().expect("only `release` makes a turn without the link")
+    }
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        let (session, Some(mut link)) = (self.session, self.link.take()) else { return };
+        let mut state = lock(&session.state);
+        // After an interruption the program wants to move on, so releases wait for a later turn.
+        while !link.connection.is_held_up()
+            && let Some(release) = state.releases.pop_front()
+        {
+            drop(state);
+            // A session that has ended has freed the handle already.
+            let _ = link.connection.call(&release, None);
+            state = lock(&session.state);
+        }
+        session.expects_reply.store(link.connection.expects_reply(), Release);
+        state.link = Some(link);
+        if state.waiting_threads > 0 {
+            session.turn_ended.notify_one();
+        }
+    }
+}

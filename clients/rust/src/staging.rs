@@ -1,0 +1,97 @@
+//! The shared memory that carries operands for the calls that take and return slices.
+//!
+//! It counts against the daemon's quota for regions, so a large one must not outlast its use. But
+//! new memory costs a page fault for every page, which a series of large calls should pay once.
+//! So a lone large call gives it back at once, and a series keeps it until a second of quiet.
+
+use std::os::fd::AsFd;
+use std::sync::{Arc, Weak};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use ork_protocol::{MAX_CHUNK_BYTES, RegionId, Request};
+
+use crate::Result;
+use crate::connection::Connection;
+use crate::memory::Memory;
+use crate::session::{Link, Session};
+
+const GRANULE: usize = 1 << 20;
+/// A buffer up to this size is kept for the life of the session.
+const SMALL: usize = MAX_CHUNK_BYTES;
+const QUIET: Duration = Duration::from_secs(1);
+
+#[derive(Debug, Default)]
+pub(crate) struct Staging {
+    buffer: Option<Buffer>,
+    last_large_call: Option<Instant>,
+    /// A thread will give a large buffer back once it is no longer used.
+    has_timer: bool,
+}
+
+#[derive(Debug)]
+pub(crate) struct Buffer {
+    pub id: RegionId,
+    pub memory: Memory,
+}
+
+/// Takes a turn, and lends `work` a buffer of at least `bytes`.
+pub(crate) fn lend<R>(
+    session: &Arc<Session>,
+    bytes: usize,
+    work: impl FnOnce(&mut Connection, &mut Buffer) -> Result<R>,
+) -> Result<R> {
+    let mut turn = session.turn()?;
+    let Link { connection, staging } = turn.link();
+    let is_series = bytes > SMALL && staging.had_large_call_lately();
+    if let Some(Buffer { id, .. }) = staging.buffer.take_if(|buffer| buffer.memory.size() < bytes) {
+        connection.call(&Request::Unregister { region: id }, None)?;
+    }
+    let buffer = match &mut staging.buffer {
+        Some(buffer) => buffer,
+        None => {
+            let memory = Memory::new(bytes.max(1).next_multiple_of(GRANULE))?;
+            staging.buffer.insert(Buffer { id: connection.register(memory.as_fd())?, memory })
+        }
+    };
+    let result = work(connection, buffer);
+    if bytes > SMALL {
+        staging.last_large_call = Some(Instant::now());
+        // After an interruption, only the timer can wait for the daemon to take the buffer back.
+        if !staging.has_timer && (is_series || connection.expects_reply()) {
+            let session = Arc::downgrade(session);
+            let timer = thread::Builder::new().name("ork-staging".into());
+            staging.has_timer = timer.spawn(move || give_back_when_quiet(&session)).is_ok();
+        }
+        if !staging.has_timer {
+            staging.give_back_if_large(session);
+        }
+    }
+    result
+}
+
+fn give_back_when_quiet(session: &Weak<Session>) {
+    loop {
+        thread::sleep(QUIET / 4);
+        let Some(session) = session.upgrade() else { return };
+        let Ok(mut turn) = session.turn() else { return };
+        let staging = &mut turn.link().staging;
+        if !staging.had_large_call_lately() {
+            staging.has_timer = false;
+            return staging.give_back_if_large(&session);
+        }
+    }
+}
+
+impl Staging {
+    fn had_large_call_lately(&self) -> bool {
+        self.last_large_call.is_some_and(|when| when.elapsed() < QUIET)
+    }
+
+    fn give_back_if_large(&mut self, session: &Session) {
+        if let Some(Buffer { id, .. }) = self.buffer.take_if(|buffer| buffer.memory.size() > SMALL)
+        {
+            session.release(Request::Unregister { region: id });
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! Memory that a client shares with the daemon.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::os::fd::{AsFd, OwnedFd};
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use ork_driver_api::{DmaBufRange, Kernel, SharedSlice};
+use ork_protocol::{Access, ErrorKind, MemoryId, Refusal, Shareable, SharedMemory};
+use parking_lot::Mutex;
+
+use super::Peer;
+use crate::quota::{Charge, Limit};
+use crate::service::Service;
+
+/// A session's view of shared memory. Its contents are reached only through [`SharedSlice`] and
+/// the drivers' views, never as a slice.
+pub struct Region<'a> {
+    mapping: Arc<Mapping>,
+    /// A memfd's descriptor is closed at once, so only dma-bufs cost one.
+    dma_buf: Option<DmaBuf<'a>>,
+    _charges: [Charge; 3],
+}
+
+/// Shared memory in the daemon's address space, which may have to outlive its session.
+pub struct Mapping {
+    memory: SharedMemory,
+    _charge: Charge,
+}
+
+struct DmaBuf<'a> {
+    id: u64,
+    fd: OwnedFd,
+    service: &'a Service,
+}
+
+/// Clients' memory that a failed device may still write to.
+///
+/// Nothing says when such a device has stopped, so the memory stays here until the daemon does. It
+/// stays mapped, or the writes could land in whatever took its address. And it is never registered
+/// again, or they could land in a later result.
+#[derive(Default)]
+pub struct RetiredMemory(Mutex<BTreeMap<MemoryId, Vec<Arc<Mapping>>>>);
+
+impl RetiredMemory {
+    pub fn extend(&self, mappings: impl IntoIterator<Item = Arc<Mapping>>) {
+        let mut retired = self.0.lock();
+        for mapping in mappings {
+            retired.entry(mapping.memory.id()).or_default().push(mapping);
+        }
+    }
+
+    /// Refuses memory that has been retired.
+    pub fn check(&self, id: MemoryId) -> Result<(), Refusal> {
+        let cause = "a device that failed may still write to this memory: use new memory";
+        if self.0.lock().contains_key(&id) { Err(ErrorKind::Fault.because(cause)) } else { Ok(()) }
+    }
+}
+
+impl<'a> Region<'a> {
+    /// Maps what a client sent, within its quotas.
+    pub fn new(service: &'a Service, peer: &Peer, fd: OwnedFd) -> Result<Self, Refusal> {
+        let (user, limits) = (&peer.user, service.limits().per_user);
+        let invalid = |error| ErrorKind::Invalid.because(error);
+        let shareable = Shareable::inspect(fd.as_fd()).map_err(invalid)?;
+        service.retired_memory.check(shareable.id)?;
+        let size = shareable.size();
+        let _charges = [
+            user.regions.charge(1, Limit::Count("limits.per_user.regions", limits.regions))?,
+            user.region_bytes.charge(
+                size,
+                Limit::optional_bytes("limits.per_user.region_memory", limits.region_memory),
+            )?,
+            peer.region_bytes.add(size),
+        ];
+        let _charge = service.region_bytes.charge(size, service.region_limit())?;
+        service.store.make_room_for_region(size, shareable.sparse_bytes)?;
+        let memory = shareable.map().map_err(invalid)?;
+        // A simulated board's dma-bufs are memfds that it agrees to sync.
+        let syncs = |kernel: &dyn Kernel| ork_npu::flush_dma_buf(kernel, fd.as_fd()).is_ok();
+        let is_dma_buf = memory.is_dma_buf() || service.stand_in.as_deref().is_some_and(syncs);
+        let dma_buf = is_dma_buf.then(|| DmaBuf { id: service.new_id(), fd, service });
+        Ok(Self { mapping: Arc::new(Mapping { memory, _charge }), dma_buf, _charges })
+    }
+
+    /// Which memory it is. A client may have registered the same memory twice.
+    pub fn memory_id(&self) -> MemoryId {
+        self.mapping.memory.id()
+    }
+
+    pub fn mapping(&self) -> Arc<Mapping> {
+        Arc::clone(&self.mapping)
+    }
+
+    pub fn is_dma_buf(&self) -> bool {
+        self.dma_buf.is_some()
+    }
+
+    pub fn range(&self, offset: usize, len: usize) -> Result<Range<usize>, Refusal> {
+        let size = self.mapping.memory.size();
+        let end = offset.checked_add(len).filter(|&end| end <= size);
+        let outside = || {
+            ErrorKind::Invalid
+                .because(format!("{len} bytes at offset {offset} lie outside a region of {size}"))
+        };
+        Ok(offset..end.ok_or_else(outside)?)
+    }
+
+    /// The first byte of a range that [`Region::range`] gave.
+    pub fn start_of(&self, range: &Range<usize>) -> NonNull<u8> {
+        assert!(range.start <= range.end && range.end <= self.mapping.memory.size());
+        // SAFETY: the range lies in the mapping.
+        unsafe { self.mapping.memory.start().add(range.start) }
+    }
+
+    pub fn bytes(&self, range: Range<usize>) -> SharedSlice<'_, u8> {
+        // SAFETY: `start_of` checks the range, and the mapping is borrowed.
+        unsafe { SharedSlice::from_raw(self.start_of(&range), range.len()) }
+    }
+
+    pub fn dma_buf_at(&self, offset: usize) -> Option<DmaBufRange<'_>> {
+        let DmaBuf { id, fd, .. } = self.dma_buf.as_ref()?;
+        Some(DmaBufRange { id: *id, fd: fd.as_fd(), len: self.mapping.memory.size(), offset })
+    }
+
+    /// Makes a dma-buf fit for the CPU to read, whether the client or a device wrote it last.
+    pub fn acquire(&self) {
+        // Dropping stale lines would also drop the client's unsynced writes, so those go out first.
+        self.publish();
+        self.sync(Access::Begin);
+    }
+
+    /// Makes what the CPU wrote to a dma-buf visible to devices.
+    pub fn publish(&self) {
+        self.sync(Access::End);
+    }
+
+    /// An exporter that refuses has no cache to keep in step.
+    fn sync(&self, access: Access) {
+        let Some(DmaBuf { fd, service, .. }) = &self.dma_buf else { return };
+        let stand_in = service.stand_in.as_deref().filter(|_| !self.mapping.memory.is_dma_buf());
+        let _ = match (stand_in, access) {
+            (None, _) => access.sync(fd.as_fd()),
+            (Some(kernel), Access::Begin) => ork_npu::invalidate_dma_buf(kernel, fd.as_fd()),
+            (Some(kernel), Access::End) => ork_npu::flush_dma_buf(kernel, fd.as_fd()),
+        };
+    }
+}
+
+impl Drop for DmaBuf<'_> {
+    fn drop(&mut self) {
+        for device in self.service.lanes.iter().filter_map(|lane| lane.health().device) {
+            device.driver.forget_dma_buf(self.id);
+        }
+    }
+}

@@ -5,7 +5,8 @@
  * have given to NULL, and leaves its other outputs alone.
  *
  * Every call blocks. Any thread may use any handle, and the calls of one session take turns. A
- * handle is freed once, when no call is using it. A forked child opens a session of its own.
+ * handle is freed once, when no call is using it. A forked child opens a session of its own:
+ * the handles that it inherits can only be freed.
  */
 
 #ifndef ORK_H
@@ -49,6 +50,9 @@ typedef uint32_t ork_flags;
 // Anything else.
 #define ORK_ERROR_OTHER 6
 
+// This thread's interrupt check ended the wait. The session carries on.
+#define ORK_ERROR_INTERRUPTED 7
+
 // Run on the NPU or fail with the reason.
 #define ORK_BACKEND_NPU 1
 
@@ -76,6 +80,12 @@ ork_result ork_connect(const char *socket, ork_client **client);
 
 // Frees a client, if it is not NULL. The session lasts until its weights are freed too.
 void ork_client_free(ork_client *client);
+
+// Makes this thread's calls interruptible, or with NULL no longer so.
+//
+// While a call waits, `check` runs after each signal and at least every 0.1 s. If it returns
+// anything but 0, the call fails with ORK_ERROR_INTERRUPTED.
+void ork_set_interrupt_check(int (*check)(void));
 
 // Gives what `ork-client status --json` prints. Valid until this thread asks again.
 ork_result ork_status_json(const ork_client *client, const char **json);

@@ -24,6 +24,8 @@ pub const ORK_ERROR_FAULT: ork_result = 4;
 pub const ORK_ERROR_DISCONNECTED: ork_result = 5;
 /// Anything else.
 pub const ORK_ERROR_OTHER: ork_result = 6;
+/// This thread's interrupt check ended the wait. The session carries on.
+pub const ORK_ERROR_INTERRUPTED: ork_result = 7;
 
 /// The cause of this thread's latest failure, as UTF-8. Valid until its next failure.
 #[unsafe(no_mangle)]
@@ -70,6 +72,7 @@ impl From<ork_client::Error> for Failure {
             ErrorKind::Declined => ORK_ERROR_DECLINED,
             ErrorKind::Fault => ORK_ERROR_FAULT,
             ErrorKind::Disconnected => ORK_ERROR_DISCONNECTED,
+            ErrorKind::Interrupted => ORK_ERROR_INTERRUPTED,
             _ => ORK_ERROR_OTHER,
         };
         Self(code, error.to_string())

@@ -1,29 +1,19 @@
 //! Sessions and weights.
 
 use std::cell::RefCell;
-use std::ffi::{CString, OsStr, c_char, c_void};
+use std::ffi::{CString, OsStr, c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::os::unix::ffi::OsStrExt;
-use std::sync::{Arc, Mutex};
 
-use ::ork_client::{Client, Region, Weight, WeightSpec};
+use ::ork_client::{Client, Weight, WeightSpec};
 
 use crate::boundary::{guard, input, invalid, ork_result, parse, remember, required, string};
 
 /// A session with the daemon.
-pub struct ork_client(Arc<Session>);
+pub struct ork_client(Client);
 
 /// A weight that the daemon holds.
-pub struct ork_weight {
-    pub(crate) weight: Weight,
-    pub(crate) session: Arc<Session>,
-}
-
-pub(crate) struct Session {
-    pub client: Client,
-    /// Carries each call's operands, and grows to fit the largest.
-    pub staging: Mutex<Option<Region>>,
-}
+pub struct ork_weight(pub(crate) Weight);
 
 thread_local! {
     static STATUS: RefCell<CString> = RefCell::default();
@@ -44,8 +34,7 @@ pub unsafe extern "C" fn ork_connect(
             }
             None => Client::connect(),
         }?;
-        *handle =
-            Some(Box::new(ork_client(Arc::new(Session { client, staging: Mutex::default() }))));
+        *handle = Some(Box::new(ork_client(client)));
         Ok(())
     })
 }
@@ -56,6 +45,15 @@ pub extern "C" fn ork_client_free(client: Option<Box<ork_client>>) {
     free(client);
 }
 
+/// Makes this thread's calls interruptible, or with NULL no longer so.
+///
+/// While a call waits, `check` runs after each signal and at least every 0.1 s. If it returns
+/// anything but 0, the call fails with ORK_ERROR_INTERRUPTED.
+#[unsafe(no_mangle)]
+pub extern "C" fn ork_set_interrupt_check(check: Option<extern "C" fn() -> c_int>) {
+    ::ork_client::set_interrupt_check(check.map(|check| Box::new(move || check() != 0) as _));
+}
+
 /// Gives what `ork-client status --json` prints. Valid until this thread asks again.
 #[unsafe(no_mangle)]
 pub extern "C" fn ork_status_json(
@@ -64,7 +62,7 @@ pub extern "C" fn ork_status_json(
 ) -> ork_result {
     guard(|| {
         let json = required(json, "json")?.write(std::ptr::null());
-        let status = required(client, "client")?.0.client.status()?;
+        let status = required(client, "client")?.0.status()?;
         *json = remember(&STATUS, serde_json::to_string(&status).map_err(invalid)?);
         Ok(())
     })
@@ -87,12 +85,12 @@ pub unsafe extern "C" fn ork_load(
 ) -> ork_result {
     guard(|| {
         let handle = required(weight, "weight")?.write(None);
-        let session = required(client, "client")?.0.clone();
+        let ork_client(client) = required(client, "client")?;
         // SAFETY: the header's rules for pointers.
         let (ty, data) = unsafe { (string(weight_type), input("data", data.cast(), &[bytes])?) };
         let spec =
             WeightSpec::stacked(parse("weight_type", ty)?, experts, n, k).map_err(invalid)?;
-        *handle = Some(Box::new(ork_weight { weight: session.client.load(spec, data)?, session }));
+        *handle = Some(Box::new(ork_weight(client.load(spec, data)?)));
         Ok(())
     })
 }

@@ -2,9 +2,8 @@
 
 use std::cell::RefCell;
 use std::ffi::{CString, c_char, c_void};
-use std::sync::PoisonError;
 
-use ork_client::{Backend, ElementType, Op, Operand, Options, Precision, Weight};
+use ork_client::{Backend, ElementType, Inputs, Matrix, Options, Precision, Weight};
 
 use crate::boundary::{
     Result, buffer_bytes, guard, input, invalid, ork_result, parse, recall, remember, required,
@@ -23,7 +22,6 @@ pub const ORK_BACKEND_CPU: ork_flags = 0x4;
 /// Keep the relative RMS error under 0.2%. Otherwise X may be quantised to 8 bits.
 pub const ORK_PRECISION_HIGH: ork_flags = 0x100;
 
-const ALIGNMENT: usize = 64;
 /// Results are f32 or i32.
 const RESULT_BYTES: usize = 4;
 
@@ -46,13 +44,12 @@ pub unsafe extern "C" fn ork_matmul(
     flags: ork_flags,
 ) -> ork_result {
     guard(|| {
-        let weight = required(weight, "weight")?;
-        let spec = weight.weight.spec();
+        let ork_weight(weight) = required(weight, "weight")?;
+        let spec = weight.spec();
         // SAFETY: the header's rules for pointers.
         unsafe {
-            let x = Input::new("x", parse("x_type", string(x_type))?, x, m, spec.k)?;
-            let y = Output { element: x.element.product(), start: y, rows: m, columns: spec.n };
-            run(weight, [x], y, flags, |weight, [x], y| Op::matmul(weight, x, y))
+            let x = matrix("x", parse("x_type", string(x_type))?, x, m, spec.k)?;
+            run(weight, Inputs::Matmul { x }, y, [m, spec.n], flags)
         }
     })
 }
@@ -74,15 +71,13 @@ pub unsafe extern "C" fn ork_matmul_id(
     flags: ork_flags,
 ) -> ork_result {
     guard(|| {
-        let weight = required(weight, "weight")?;
-        let spec = weight.weight.spec();
+        let ork_weight(weight) = required(weight, "weight")?;
+        let spec = weight.spec();
         // SAFETY: the header's rules for pointers.
         unsafe {
-            let x = Input::new("x", parse("x_type", string(x_type))?, x, x_rows, spec.k)?;
-            let ids = Input::new("ids", ElementType::I32, ids.cast(), tokens, experts_used)?;
-            let (element, rows) = (x.element.product(), tokens * experts_used);
-            let y = Output { element, start: y, rows, columns: spec.n };
-            run(weight, [x, ids], y, flags, |weight, [x, ids], y| Op::matmul_id(weight, x, ids, y))
+            let x = matrix("x", parse("x_type", string(x_type))?, x, x_rows, spec.k)?;
+            let ids = matrix("ids", ElementType::I32, ids.cast(), tokens, experts_used)?;
+            run(weight, Inputs::MatmulId { x, ids }, y, [tokens * experts_used, spec.n], flags)
         }
     })
 }
@@ -97,13 +92,11 @@ pub unsafe extern "C" fn ork_get_rows(
     flags: ork_flags,
 ) -> ork_result {
     guard(|| {
-        let weight = required(weight, "weight")?;
-        let columns = weight.weight.spec().k;
-        let y = Output { element: ElementType::F32, start: y.cast(), rows: count, columns };
+        let ork_weight(weight) = required(weight, "weight")?;
         // SAFETY: the header's rules for pointers.
         unsafe {
-            let ids = Input::new("ids", ElementType::I32, ids.cast(), count, 1)?;
-            run(weight, [ids], y, flags, |weight, [ids], y| Op::get_rows(weight, ids, y))
+            let ids = matrix("ids", ElementType::I32, ids.cast(), count, 1)?;
+            run(weight, Inputs::GetRows { ids }, y.cast(), [count, weight.spec().k], flags)
         }
     })
 }
@@ -120,72 +113,37 @@ pub extern "C" fn ork_last_tactic() -> *const c_char {
     recall(&LAST_TACTIC)
 }
 
-#[derive(Clone, Copy)]
-struct Input<'a> {
+/// # Safety
+/// `start` is null, or points at that many elements.
+unsafe fn matrix<'a>(
+    name: &str,
     element: ElementType,
-    bytes: &'a [u8],
+    start: *const c_void,
     rows: usize,
     columns: usize,
+) -> Result<Matrix<'a>> {
+    // SAFETY: the caller's promise.
+    let bytes = unsafe { input(name, start.cast(), &[rows, columns, element.bytes()]) }?;
+    Ok(Matrix { element, rows, columns, bytes })
 }
 
-impl Input<'_> {
-    /// # Safety
-    /// `start` is null, or points at that many elements.
-    unsafe fn new(
-        name: &str,
-        element: ElementType,
-        start: *const c_void,
-        rows: usize,
-        columns: usize,
-    ) -> Result<Self> {
-        // SAFETY: the caller's promise.
-        let bytes = unsafe { input(name, start.cast(), &[rows, columns, element.bytes()]) }?;
-        Ok(Self { element, bytes, rows, columns })
-    }
-}
-
-/// Not a slice, since it may be uninitialised or the same memory as an input.
-struct Output {
-    element: ElementType,
-    start: *mut c_void,
-    rows: usize,
-    columns: usize,
-}
-
-/// Copies the inputs to shared memory, runs one operation, and copies its result back.
+/// Runs one operation. `y` is no slice, since it may be uninitialised or an input's memory.
 ///
 /// # Safety
-/// `y.start` is null, or has room for `y`'s shape.
-unsafe fn run<const N: usize>(
-    ork_weight { weight, session }: &ork_weight,
-    inputs: [Input; N],
-    y: Output,
+/// `y` is null, or has room for a result of this shape, which is the operation's.
+unsafe fn run(
+    weight: &Weight,
+    inputs: Inputs,
+    y: *mut c_void,
+    [rows, columns]: [usize; 2],
     flags: ork_flags,
-    op: impl for<'a> FnOnce(&'a Weight, [Operand<'a>; N], Operand<'a>) -> Op<'a>,
 ) -> Result<()> {
     let options = options(flags)?;
-    let y_bytes = buffer_bytes("y", y.start.is_null(), &[y.rows, y.columns, RESULT_BYTES])?;
-    let mut end = y_bytes;
-    let inputs = inputs.map(|input| {
-        let offset = end.next_multiple_of(ALIGNMENT);
-        end = offset + input.bytes.len();
-        (offset, input)
-    });
-
-    let mut staging = session.staging.lock().unwrap_or_else(PoisonError::into_inner);
-    staging.take_if(|region| region.size() < end);
-    let region = match &mut *staging {
-        Some(region) => region,
-        None => staging.insert(session.client.region(end.max(1).next_multiple_of(1 << 20))?),
-    };
-    for (offset, Input { bytes, .. }) in inputs {
-        region.as_mut_slice()[offset..][..bytes.len()].copy_from_slice(bytes);
-    }
-    let operands = inputs.map(|(at, it)| region.operand(it.element, at, it.rows, it.columns));
-    let op = op(weight, operands, region.operand(y.element, 0, y.rows, y.columns));
-    let report = session.client.run(&[op.with(options)])?.remove(0);
-    // SAFETY: the region starts with `y_bytes` of results, and the caller has room for them.
-    unsafe { region.as_ptr().copy_to_nonoverlapping(y.start.cast(), y_bytes) };
+    let y_bytes = buffer_bytes("y", y.is_null(), &[rows, columns, RESULT_BYTES])?;
+    let ((), report) = weight.run_copied(inputs, options, |result| {
+        // SAFETY: the caller has room for `y_bytes`, which are not libork's own.
+        unsafe { result[..y_bytes].as_ptr().copy_to_nonoverlapping(y.cast(), y_bytes) }
+    })?;
     remember(&LAST_BACKEND, report.backend.to_string());
     remember(&LAST_TACTIC, report.tactic.into());
     Ok(())

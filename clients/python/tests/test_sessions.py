@@ -4,6 +4,7 @@ import re
 import signal
 import threading
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -64,8 +65,7 @@ def test_other_threads_run_and_may_close_the_weight_during_a_call(own_daemon, mo
     process, socket = own_daemon
     w, calling, matmul = ork.connect(socket).load([[2.0]]), threading.Event(), _native.matmul
     monkeypatch.setattr(_native, "matmul", lambda *args: (calling.set(), matmul(*args)))
-    process.send_signal(signal.SIGSTOP)
-    os.waitpid(process.pid, os.WUNTRACED)
+    stop(process)
     with ThreadPoolExecutor(1) as pool:
         y = pool.submit(w.matmul, [3.0])
         calling.wait()
@@ -75,6 +75,92 @@ def test_other_threads_run_and_may_close_the_weight_during_a_call(own_daemon, mo
         assert not y.done()
         process.send_signal(signal.SIGCONT)
     assert y.result().tolist() == [6]
+
+
+def fork(work):
+    """Runs `work` in a child, and returns a function that checks how it ended."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        pid = os.fork()
+    if pid == 0:
+        signal.alarm(30)
+        try:
+            work()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    return lambda: os.waitpid(pid, 0)[1] == 0
+
+
+def stop(process):
+    process.send_signal(signal.SIGSTOP)
+    os.waitpid(process.pid, os.WUNTRACED)
+
+
+def test_a_forked_child_cannot_spoil_its_parents_products(client, socket):
+    w = client.load(np.ones((256, 256), np.int8))
+    x = np.ones((64, 256), np.int8)
+    w.matmul(x)
+
+    def child():
+        for _ in range(20_000):
+            with pytest.raises(ork.DisconnectedError, match="parent process"):
+                w.matmul(2 * x)
+        assert ork.connect(socket).load([[2]]).matmul([3]).tolist() == [6]
+
+    child_passed = fork(child)
+    assert all((w.matmul(x) == 256).all() for _ in range(2000))
+    assert child_passed()
+
+
+def test_a_child_forked_during_a_call_can_drop_its_weights(own_daemon):
+    process, socket = own_daemon
+    client = ork.connect(socket)
+    w, other = client.load([[2]]), client.load([[3]])
+    stop(process)
+    with ThreadPoolExecutor(1) as pool:
+        y = pool.submit(w.matmul, [5])
+        time.sleep(0.2)
+        child_passed = fork(other.close)()
+        process.send_signal(signal.SIGCONT)
+    assert child_passed
+    assert (y.result().item(), other.matmul([5]).item()) == (10, 15)
+
+
+@pytest.mark.parametrize("call", ["matmul", "connect"])
+def test_ctrl_c_ends_the_wait_for_a_stopped_daemon(own_daemon, call):
+    process, socket = own_daemon
+    w = ork.connect(socket).load([[2]])
+    wait = (lambda: w.matmul([1])) if call == "matmul" else (lambda: ork.connect(socket))
+    stop(process)
+    # A call that ignored the signal would otherwise wait for ever.
+    rescue = threading.Timer(8, process.send_signal, [signal.SIGCONT])
+    rescue.start()
+    for _ in range(2):
+        threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
+        with pytest.raises(KeyboardInterrupt):
+            wait()
+    assert rescue.is_alive()
+    rescue.cancel()
+    process.send_signal(signal.SIGCONT)
+    assert w.matmul([4]).tolist() == [8]
+
+
+def test_a_handler_that_raises_nothing_runs_during_a_call_and_may_close_a_weight(own_daemon):
+    process, socket = own_daemon
+    client = ork.connect(socket)
+    w, other = client.load([[2]]), client.load([[3]])
+
+    def handler(*_):
+        other.close()
+        process.send_signal(signal.SIGCONT)
+
+    previous = signal.signal(signal.SIGUSR1, handler)
+    stop(process)
+    threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGUSR1]).start()
+    assert w.matmul([4]).tolist() == [8]
+    signal.signal(signal.SIGUSR1, previous)
+    assert client.status()["clients"][0]["weight_bytes"] == 1
 
 
 def test_the_constants_match_the_header():

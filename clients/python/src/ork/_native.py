@@ -7,6 +7,7 @@ from collections.abc import Callable
 from ctypes import c_char_p, c_size_t, c_uint32, c_void_p
 
 from ._errors import DeclinedError, DisconnectedError, Error, FaultError, InvalidError, LimitError
+from ._signals import Check, SignalCheck
 
 BACKEND_FLAGS = {"auto": 0, "npu": 0x1, "vulkan": 0x2, "cpu": 0x4}
 PRECISION_FLAGS = {"auto": 0, "high": 0x100}
@@ -31,10 +32,24 @@ def _text(name: str) -> Callable[[], str]:
     return lambda: str(function(), "utf-8")
 
 
-def _free(name: str) -> Callable[[int], None]:
+def _void(name: str, argtype: type) -> Callable[[object], None]:
     function = _library[name]
-    function.argtypes, function.restype = [c_void_p], None
+    function.argtypes, function.restype = [argtype], None
     return function
+
+
+_signals = SignalCheck(_void("ork_set_interrupt_check", Check))
+
+
+def _free(name: str) -> Callable[[int], None]:
+    function = _void(name, c_void_p)
+
+    def call(handle: int) -> None:
+        _signals.before_call()
+        function(handle)
+        _signals.after_call()
+
+    return call
 
 
 def _fallible(name: str, *argtypes: type) -> Callable[..., None]:
@@ -42,8 +57,13 @@ def _fallible(name: str, *argtypes: type) -> Callable[..., None]:
     function.argtypes = argtypes
 
     def call(*arguments: object) -> None:
-        if code := function(*arguments):
-            raise _ERRORS.get(code, Error)(last_error())
+        _signals.before_call()
+        code = function(*arguments)
+        # Read first, since a signal handler or a finaliser may make another call.
+        error = _ERRORS.get(code, Error)(last_error()) if code else None
+        _signals.after_call()
+        if error:
+            raise error
 
     return call
 

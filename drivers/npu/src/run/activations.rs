@@ -4,9 +4,7 @@
 
 use std::ops::Range;
 
-use half::f16;
 use ork_driver_api::{Input, Workers};
-use ork_tensor::ElementType;
 
 use super::in_parallel;
 use crate::plan::{Arithmetic, Depth};
@@ -80,7 +78,7 @@ impl<'a> Activations<'a> {
         }
         let layout = self.x.layout();
         assert!(row < layout.rows);
-        // SAFETY: TEMPORARY
+        // SAFETY: the row was just checked, and the view is borrowed.
         unsafe {
             std::slice::from_raw_parts(
                 self.x.as_ptr().add(row * layout.stride),

@@ -33,5 +33,8 @@ purge_state() {
 say_how_to_start() {
   echo "Ork is installed. To use it, run 'sudo usermod -aG ork \$USER', log in again,"
   echo "and run 'ork-client doctor'."
-  echo "The NPU stays off until its first self-test has passed: run 'ork-client selftest'."
+}
+
+say_how_to_switch_the_npu_on() {
+  echo "A board's NPU stays off until it has passed one self-test: run 'ork-client selftest'."
 }

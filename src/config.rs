@@ -176,6 +176,7 @@ impl Config {
         let amounts = [
             ("limits.memory", memory.map_or(1, to_usize)),
             ("limits.region_memory", region_memory.map_or(1, to_usize)),
+            ("limits.id_memory", to_usize(id_memory)),
             ("limits.sessions", sessions),
             ("limits.per_user.sessions", per_user.sessions),
             ("limits.per_user.regions", per_user.regions),

@@ -53,12 +53,12 @@ impl From<Decline> for NotOpened {
     }
 }
 
-type Step<T> = Box<dyn Fn(Occasion) -> Result<T, NotOpened> + Send>;
+type OpenFn<T> = Box<dyn Fn(Occasion) -> Result<T, NotOpened> + Send>;
 
 pub(crate) struct Opener {
     /// Finds out whether to open the device, with nothing of it in this process.
-    pub probe: Step<()>,
-    pub open: Step<Arc<dyn Driver>>,
+    pub probe: OpenFn<()>,
+    pub open: OpenFn<Arc<dyn Driver>>,
     /// How long to keep trying if it does not open at once.
     pub patience: Duration,
 }
@@ -88,8 +88,9 @@ impl Opener {
             let npu = Npu::open(kernel.clone(), &config, state_dir)?;
             // Early in a boot, the NPU may have appeared only after the first check.
             check()?;
-            if is_untested() {
-                // If the board freezes, everyone's files should be on the disks.
+            if !kernel.is_simulated() {
+                // A self-test follows, perhaps the first on this kernel. If the board freezes,
+                // everyone's files should be on the disks.
                 nix::unistd::sync();
             }
             Ok(Arc::new(npu))

@@ -5,9 +5,13 @@ use std::path::{Path, PathBuf};
 
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 
-/// Address space that is kept for threads' stacks and drivers' working memory. When there is none
-/// left, the next small allocation aborts the process.
+use crate::quota::Meter;
+
+/// Address space that weights and regions leave for drivers' working memory and for new sessions.
+/// When there is none left, the next small allocation aborts the process.
 const SPARE_ADDRESS_SPACE: usize = 96 << 20;
+/// What an open session may still allocate: its longest message, decoded and answered.
+const SESSION_ADDRESS_SPACE: usize = 2 << 20;
 
 /// The machine's memory, as seen below one root directory.
 #[derive(Clone, Debug)]
@@ -15,6 +19,8 @@ pub struct SystemMemory {
     root: PathBuf,
     /// The lesser of the RAM and the limits of this process's cgroup and its ancestors.
     pub capacity: usize,
+    /// The open sessions, for each of which some address space is kept.
+    pub sessions: Meter,
     /// The folders of those cgroups that have a limit, and their limits.
     cgroups: Vec<(PathBuf, usize)>,
 }
@@ -34,7 +40,7 @@ impl SystemMemory {
             folders.filter_map(|folder| limit(&folder).map(|limit| (folder, limit))).collect();
         let limits = cgroups.iter().map(|(_, max)| *max);
         let capacity = limits.chain(meminfo(root, "MemTotal:")).min().unwrap_or(usize::MAX);
-        Self { root: root.into(), capacity, cgroups }
+        Self { root: root.into(), capacity, sessions: Meter::default(), cgroups }
     }
 
     /// What can still be taken before the machine or a cgroup runs out. File caches count as free.
@@ -52,13 +58,22 @@ impl SystemMemory {
         self.available().saturating_sub(self.capacity / 20).min(self.address_space())
     }
 
-    /// What can still be mapped under `LimitAS=` or `ulimit -v`.
+    /// What weights and regions can still map under `LimitAS=` or `ulimit -v`.
     pub fn address_space(&self) -> usize {
+        self.unclaimed_address_space().saturating_sub(SPARE_ADDRESS_SPACE)
+    }
+
+    /// New sessions may use half of the spare, so that a full daemon can still be asked for status.
+    pub fn has_room_for_a_session(&self) -> bool {
+        self.unclaimed_address_space() > SPARE_ADDRESS_SPACE / 2
+    }
+
+    fn unclaimed_address_space(&self) -> usize {
         let limit = getrlimit(Resource::RLIMIT_AS).map_or(RLIM_INFINITY, |(soft, _)| soft);
         match usize::try_from(limit) {
             Ok(bytes) if limit != RLIM_INFINITY => {
                 let mapped = number(&self.root.join("proc/self/status"), "VmSize:").unwrap_or(0);
-                bytes.saturating_sub((mapped << 10) + SPARE_ADDRESS_SPACE)
+                bytes.saturating_sub((mapped << 10) + self.sessions.used() * SESSION_ADDRESS_SPACE)
             }
             _ => usize::MAX,
         }

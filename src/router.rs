@@ -48,6 +48,7 @@ pub struct Route<'a> {
 /// One session's router. It keeps its own cache, so that a warm call contends with nobody.
 pub struct Router<'a> {
     service: &'a Service,
+    session: u64,
     rankings: HashMap<Shape, Ranking<'a>>,
     ranked_at: Instant,
     health_changes: u64,
@@ -97,8 +98,14 @@ impl<'a> Candidate<'a> {
 }
 
 impl<'a> Router<'a> {
-    pub fn new(service: &'a Service) -> Self {
-        Self { service, rankings: HashMap::new(), ranked_at: Instant::now(), health_changes: 0 }
+    pub fn new(service: &'a Service, session: u64) -> Self {
+        Self {
+            service,
+            session,
+            rankings: HashMap::new(),
+            ranked_at: Instant::now(),
+            health_changes: 0,
+        }
     }
 
     /// Finds a route, and adds to `declines` why each other backend is not it.
@@ -117,6 +124,7 @@ impl<'a> Router<'a> {
             service.lane(backend).settle_for_named_request(now + SETTLE);
         }
         weight.note_use(now);
+        let waiting_session = named.map(|_| self.session);
         let ranking = self.ranking(shape, now);
         let failed = declines.len();
         let is_eligible = |lane: &Lane, declines: &Declines| {
@@ -141,7 +149,7 @@ impl<'a> Router<'a> {
                     continue;
                 }
                 (_, Some(_)) => Arc::clone(&candidate.slower),
-                (_, None) => match find_copy(service, candidate, weight, named.is_some()) {
+                (_, None) => match find_copy(service, candidate, weight, waiting_session) {
                     Err(why) => why,
                     Ok(copy) => {
                         route = Some(Route { candidate: Rc::clone(candidate), copy });
@@ -174,22 +182,23 @@ fn has(declines: &[(&Lane, Arc<Decline>)], lane: &Lane) -> bool {
     declines.iter().any(|(other, _)| other.backend == lane.backend)
 }
 
-/// The copy that a plan needs, if any. A missing one is built now, or else in the background.
+/// The copy that a plan needs, if any. A missing one is built now if a session waits for it, and
+/// otherwise in the background.
 fn find_copy(
     service: &Service,
     candidate: &Candidate,
     weight: &Arc<Weight>,
-    wait: bool,
+    waiting_session: Option<u64>,
 ) -> Result<Option<Arc<Copy>>, Arc<Decline>> {
     let Candidate { lane, opening, plan, .. } = candidate;
     let Some(need) = plan.copy else { return Ok(None) };
     match weight.want_copy(lane.copy_key(*opening, need)) {
         Wanted::Ready(copy) => return Ok(Some(copy)),
         Wanted::Refused(why) => return Err(why),
-        _ if wait => {
+        _ if waiting_session.is_some() => {
             let host = Host::uninterrupted(service.cpu.workers());
             return lane
-                .build_copy(&*lane.device()?, weight, need, &service.store, &host)
+                .build_copy(&*lane.device()?, weight, need, &service.store, &host, waiting_session)
                 .map(Some);
         }
         Wanted::Missing => lane.ask(Job::Build(Arc::downgrade(weight), need)),

@@ -29,6 +29,7 @@ pub struct Service {
     pub store: Arc<Store>,
     /// The NPU's, Vulkan's and the CPU's.
     pub lanes: [Lane; 3],
+    pub memory: SystemMemory,
     pub sessions: Meter,
     pub region_bytes: Meter,
     pub id_bytes: Meter,
@@ -39,7 +40,6 @@ pub struct Service {
     pub peers: Mutex<BTreeMap<u64, Arc<Peer>>>,
     users: Mutex<HashMap<u32, Weak<User>>>,
     limits: RwLock<Limits>,
-    memory_capacity: usize,
     next_id: AtomicU64,
     stopping: AtomicBool,
 }
@@ -57,11 +57,11 @@ impl Service {
             board,
             stand_in,
             started: Instant::now(),
-            memory_capacity: memory.capacity,
-            store: Store::new(Arc::clone(&cpu), memory),
+            store: Store::new(Arc::clone(&cpu), memory.clone()),
             cpu,
             lanes,
-            sessions: Meter::default(),
+            sessions: memory.sessions.clone(),
+            memory,
             region_bytes: Meter::default(),
             id_bytes: Meter::default(),
             retired_memory: RetiredMemory::default(),
@@ -86,14 +86,14 @@ impl Service {
         let (limits, warnings) = (config.limits, config.warnings());
         warnings.iter().for_each(|warning| warn!("{warning}"));
         *self.warnings.lock() = warnings;
-        self.store.set_budget(limits.memory.map_or(self.memory_capacity / 10 * 7, to_usize));
+        self.store.set_budget(limits.memory.map_or(self.memory.capacity / 10 * 7, to_usize));
         *self.limits.write() = limits;
     }
 
     pub fn region_limit(&self) -> Limit {
         Limit::Bytes(
             "limits.region_memory",
-            self.limits().region_memory.map_or(self.memory_capacity / 4, to_usize),
+            self.limits().region_memory.map_or(self.memory.capacity / 4, to_usize),
         )
     }
 

@@ -56,11 +56,11 @@ pub fn explain(service: &Service, shape: &Shape) -> Explanation {
     Explanation { candidates: candidates.collect(), declined: declined(&ranking.declines) }
 }
 
-pub fn self_test(service: &Service, only: Option<Backend>) -> Vec<SelfTestReport> {
+pub fn self_test(service: &Service, only: Option<Backend>, switch_on: bool) -> Vec<SelfTestReport> {
     // One after another, so that no device's timings disturb another's.
     let test = |lane: &Lane| {
         let (done, wait) = mpsc::channel();
-        lane.ask(Job::SelfTest(done));
+        lane.ask(Job::SelfTest { switch_on, done });
         let is_running =
             || wait.recv_timeout(Duration::from_secs(1)) == Err(RecvTimeoutError::Timeout);
         while is_running() && !lane.is_stuck() {}

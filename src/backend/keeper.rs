@@ -27,8 +27,12 @@ pub enum Job {
     Recover,
     /// Opens a device that was left closed until a request named it.
     OpenByName,
-    /// Runs the thorough self-test, and then drops the sender.
-    SelfTest(Sender<()>),
+    /// Runs the thorough self-test, and then drops `done`. Without `switch_on`, a device that awaits
+    /// its first one goes on waiting.
+    SelfTest {
+        switch_on: bool,
+        done: Sender<()>,
+    },
     Stop,
 }
 
@@ -73,7 +77,7 @@ impl<'a> Keeper<'a> {
                 Ok(Job::Build(weight, need)) => self.build(&weight, need),
                 Ok(Job::Recover) => self.quarantine(),
                 Ok(Job::OpenByName) => self.bring_up(Occasion::NamedRequest),
-                Ok(Job::SelfTest(_done)) => self.test_thoroughly(),
+                Ok(Job::SelfTest { switch_on, done: _done }) => self.test_thoroughly(switch_on),
                 Err(RecvTimeoutError::Timeout) => self.bring_up(Occasion::Routine),
                 Ok(Job::Stop) | Err(RecvTimeoutError::Disconnected) => break,
             }
@@ -89,18 +93,20 @@ impl<'a> Keeper<'a> {
                 need,
                 &self.service.store,
                 &Host::uninterrupted(&Inline),
+                None,
             );
         }
     }
 
-    fn test_thoroughly(&mut self) {
+    fn test_thoroughly(&mut self, switch_on: bool) {
         let start = Instant::now();
-        let may_be_tested = matches!(
-            self.lane.health().state,
-            State::Ready | State::AwaitsSelfTest(_) | State::Unopened { .. }
-        );
+        let may_be_tested = match self.lane.health().state {
+            State::Ready | State::Unopened { .. } => start >= self.next_thorough_test,
+            State::AwaitsSelfTest(_) => switch_on,
+            _ => false,
+        };
         // The CPU is tested once: nothing could serve while it was tested again.
-        if may_be_tested && start >= self.next_thorough_test && self.lane.backend != Backend::Cpu {
+        if may_be_tested && self.lane.backend != Backend::Cpu {
             self.lane.change(|health| health.state = State::Testing);
             self.bring_up(Occasion::SelfTest);
             self.next_thorough_test = Instant::now() + 4 * start.elapsed();
@@ -122,7 +128,7 @@ impl<'a> Keeper<'a> {
         let host = Host::new(self.service.cpu.workers(), &checkpoint);
         let test = || Ok(device.driver.self_test(occasion == Occasion::SelfTest, &host));
         self.lane.change(|health| health.device = Some(Arc::clone(&device)));
-        let report = self.lane.upkeep(test).unwrap_or_else(|panic| SelfTest {
+        let report = self.lane.outside_turn(None, test).unwrap_or_else(|panic| SelfTest {
             failure: Some(panic.to_string()),
             ..SelfTest::default()
         });

@@ -14,7 +14,7 @@ pub use counters::Counters;
 pub use keeper::{Job, Keeper};
 use ork_driver_api::{CopyNeed, Decline, Driver, Fault, Host, SelfTest};
 use ork_tensor::Backend;
-use parking_lot::{Condvar, Mutex, RwLock};
+use parking_lot::{Condvar, Mutex, RwLock, RwLockReadGuard};
 pub use stalls::StallWatch;
 use tracing::warn;
 
@@ -71,13 +71,13 @@ pub struct Lane {
     pub counters: Mutex<Counters>,
     pub copy_bytes: Meter,
     /// Read-locked around all work on the device, so that a self-test can have it alone.
-    pub in_use: RwLock<()>,
+    in_use: RwLock<()>,
     /// The keeper is waiting for a child process, and has nothing open in this one.
     pub is_probing: AtomicBool,
     /// A call to the driver seems never to return.
     is_stuck: AtomicBool,
-    /// When the running self-test, or the building of a copy, began.
-    upkeep_began: Mutex<Option<Instant>>,
+    /// When the running self-test, or the building of a copy, began, and for which session.
+    call_outside_turn: Mutex<Option<(Instant, Option<u64>)>>,
     health: Mutex<Health>,
     health_changed: Condvar,
     /// Counts changes of health, which make cached routes stale.
@@ -100,7 +100,7 @@ impl Lane {
             in_use,
             is_probing: AtomicBool::new(false),
             is_stuck: AtomicBool::new(false),
-            upkeep_began: Mutex::new(None),
+            call_outside_turn: Mutex::new(None),
             health,
             health_changed,
             changes,
@@ -124,6 +124,22 @@ impl Lane {
             Health { state, .. } => Err(state.reason().cloned().unwrap_or_else(|| {
                 Decline::new("self-test", "the device is being opened or tested").into()
             })),
+        }
+    }
+
+    /// Keeps self-tests off the device until the result is dropped.
+    pub fn start_using(&self) -> Result<RwLockReadGuard<'_, ()>, Arc<Decline>> {
+        let free = self.in_use.try_read();
+        free.map_or_else(|| self.while_in_service(|wait| self.in_use.try_read_for(wait)), Ok)
+    }
+
+    /// Waits for a lock whose holder may be stuck in the driver, for as long as the device serves.
+    fn while_in_service<T>(&self, lock: impl Fn(Duration) -> Option<T>) -> Result<T, Arc<Decline>> {
+        loop {
+            if let Some(guard) = lock(Duration::from_millis(20)) {
+                return Ok(guard);
+            }
+            self.device()?;
         }
     }
 
@@ -191,15 +207,23 @@ impl Lane {
 
     /// Calls the driver outside any turn, where the [`StallWatch`] would not otherwise see it.
     /// `in_use` and `building` keep two such calls from overlapping.
-    fn upkeep<T>(&self, work: impl FnOnce() -> Result<T, Fault>) -> Result<T, Fault> {
-        *self.upkeep_began.lock() = Some(Instant::now());
+    fn outside_turn<T>(
+        &self,
+        session: Option<u64>,
+        work: impl FnOnce() -> Result<T, Fault>,
+    ) -> Result<T, Fault> {
+        *self.call_outside_turn.lock() = Some((Instant::now(), session));
         let result = contain(work);
-        *self.upkeep_began.lock() = None;
+        *self.call_outside_turn.lock() = None;
         result
     }
 
-    fn upkeep_time(&self) -> Duration {
-        self.upkeep_began.lock().map_or(Duration::ZERO, |began| began.elapsed())
+    fn time_outside_turn(&self) -> Duration {
+        self.call_outside_turn.lock().map_or(Duration::ZERO, |(began, _)| began.elapsed())
+    }
+
+    fn session_outside_turn(&self) -> Option<u64> {
+        self.call_outside_turn.lock().and_then(|(_, session)| session)
     }
 
     pub fn copy_key(&self, opening: u64, need: CopyNeed) -> CopyKey {
@@ -207,6 +231,7 @@ impl Lane {
     }
 
     /// The device's copy of a weight, built now unless it exists or was lately refused.
+    /// `session` is the one that waits for it, if any.
     pub fn build_copy(
         &self,
         device: &Device,
@@ -214,8 +239,10 @@ impl Lane {
         need: CopyNeed,
         store: &Store,
         host: &Host,
+        session: Option<u64>,
     ) -> Result<Arc<Copy>, Arc<Decline>> {
-        let (key, _one_at_a_time) = (self.copy_key(device.opening, need), self.building.lock());
+        let key = self.copy_key(device.opening, need);
+        let _one_at_a_time = self.while_in_service(|wait| self.building.try_lock_for(wait))?;
         match weight.want_copy(key) {
             Wanted::Ready(copy) => return Ok(copy),
             Wanted::Refused(why) => return Err(why),
@@ -227,8 +254,10 @@ impl Lane {
         let built = store
             .charge_copy(self.backend, need.bytes, &self.copy_bytes, capacity)
             .and_then(|charges| {
-                let _in_use = self.in_use.read();
-                let data = self.upkeep(|| device.driver.prepare(&weight.master, need.layout, host));
+                let _in_use = self.start_using().map_err(|why| Decline::clone(&why))?;
+                let data = self.outside_turn(session, || {
+                    device.driver.prepare(&weight.master, need.layout, host)
+                });
                 let data = data.inspect_err(|fault| self.report(fault));
                 Ok(Arc::new(Copy {
                     data: data.map_err(|fault| Decline::new("copy-failed", fault.to_string()))?,

@@ -11,7 +11,7 @@ use ork_tensor::Backend;
 use crate::service::Service;
 
 /// How many times longer a self-test or the building of a copy may take, having no checkpoints.
-const UPKEEP_FACTOR: u32 = 5;
+const OUTSIDE_TURN_FACTOR: u32 = 5;
 
 pub struct StallWatch {
     limit: Duration,
@@ -33,15 +33,18 @@ impl StallWatch {
     pub fn check(&mut self, service: &Service) {
         let interval = self.interval();
         for (lane, stalled) in service.lanes.iter().zip(&mut self.stalled) {
-            let (in_turn, in_upkeep) = (lane.turnstile.stalled_for(), lane.upkeep_time());
+            let (in_turn, outside_turn) = (lane.turnstile.stalled_for(), lane.time_outside_turn());
             // Time in which the whole daemon was stopped counts as one interval.
-            *stalled = in_turn.max(in_upkeep / UPKEEP_FACTOR).min(*stalled + interval);
+            *stalled = in_turn.max(outside_turn / OUTSIDE_TURN_FACTOR).min(*stalled + interval);
             if *stalled < self.limit || lane.backend == Backend::Cpu {
                 continue;
             }
             lane.declare_stuck(&format!("its driver has not returned for {:?}", self.limit));
-            if in_turn >= self.limit
-                && let Some(session) = lane.turnstile.revoke()
+            let session = match in_turn >= self.limit {
+                true => lane.turnstile.revoke(),
+                false => lane.session_outside_turn(),
+            };
+            if let Some(session) = session
                 && let Some(peer) = service.peers.lock().get(&session)
             {
                 peer.retire_outputs_and_hang_up(service);

@@ -70,7 +70,7 @@ impl<'a> Executor<'a> {
             service,
             peer,
             share: Share::new(peer.id, Arc::clone(&peer.user.share), priority),
-            router: Router::new(service),
+            router: Router::new(service, peer.id),
             unwatched: Duration::ZERO,
         }
     }
@@ -159,7 +159,7 @@ impl<'a> Executor<'a> {
     /// Runs independent operations that share a device, in one turn.
     fn run_group(&mut self, group: &mut [Pending]) -> Result<(), Setback> {
         let Candidate { lane, opening, .. } = *group[0].route.candidate;
-        let _in_use = lane.in_use.read();
+        let _in_use = lane.start_using().map_err(|_| Setback::DeviceLeft)?;
         let (turn, waited) = lane.turnstile.enter(&self.share);
         if waited || self.unwatched > UNWATCHED {
             self.unwatched = Duration::ZERO;

@@ -162,8 +162,8 @@ impl Session<'_> {
                 Reply::Explanation(status::explain(self.service, &validate::question(question)?))
             }
             Request::Status {} => Reply::Status(Box::new(status::status(self.service, self.peer))),
-            Request::SelfTest { backend } => {
-                Reply::SelfTest { backends: status::self_test(self.service, backend) }
+            Request::SelfTest { backend, switch_on } => {
+                Reply::SelfTest { backends: status::self_test(self.service, backend, switch_on) }
             }
             Request::Hello(_) => {
                 return Err(ErrorKind::Protocol

@@ -57,6 +57,10 @@ impl Admission {
                 .charge(1, Limit::Count("limits.per_user.sessions", limits.per_user.sessions))?,
             service.sessions.charge(1, Limit::Count("limits.sessions", limits.sessions))?,
         ];
+        if !service.memory.has_room_for_a_session() {
+            let cause = "no room for another session: the daemon's address space is limited";
+            return Err(ErrorKind::Limit.because(cause));
+        }
         let peer = Arc::new(Peer {
             id: service.new_id(),
             socket: Arc::clone(socket),

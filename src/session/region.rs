@@ -14,8 +14,8 @@ use super::Peer;
 use crate::quota::{Charge, Limit};
 use crate::service::Service;
 
-/// A session's view of shared memory. Its contents are reached only through [`SharedSlice`] and
-/// the drivers' views, never as a slice.
+/// A session's view of shared memory. Safe code reaches its contents only through [`SharedSlice`]
+/// and the drivers' views.
 pub struct Region<'a> {
     mapping: Arc<Mapping>,
     /// A memfd's descriptor is closed at once, so only dma-bufs cost one.
@@ -52,9 +52,13 @@ impl RetiredMemory {
     }
 
     /// Refuses memory that has been retired.
-    pub fn check(&self, id: MemoryId) -> Result<(), Refusal> {
+    pub fn check(&self, mut ids: impl Iterator<Item = MemoryId>) -> Result<(), Refusal> {
         let cause = "a device that failed may still write to this memory: use new memory";
-        if self.0.lock().contains_key(&id) { Err(ErrorKind::Fault.because(cause)) } else { Ok(()) }
+        let retired = self.0.lock();
+        match !retired.is_empty() && ids.any(|id| retired.contains_key(&id)) {
+            true => Err(ErrorKind::Fault.because(cause)),
+            false => Ok(()),
+        }
     }
 }
 
@@ -64,7 +68,7 @@ impl<'a> Region<'a> {
         let (user, limits) = (&peer.user, service.limits().per_user);
         let invalid = |error| ErrorKind::Invalid.because(error);
         let shareable = Shareable::inspect(fd.as_fd()).map_err(invalid)?;
-        service.retired_memory.check(shareable.id)?;
+        service.retired_memory.check(std::iter::once(shareable.id))?;
         let size = shareable.size();
         let _charges = [
             user.regions.charge(1, Limit::Count("limits.per_user.regions", limits.regions))?,

@@ -87,6 +87,8 @@ pub fn batch<'a>(
         .then(|| service.id_bytes.charge(id_bytes, id_limit()))
         .transpose()?;
     let operands = ops.iter().flat_map(|op| op.x.iter().chain(&op.ids).chain([&op.y]));
+    // Another session may have registered the same memory, and lost it to a failed device.
+    service.retired_memory.check(operands.clone().map(|matrix| matrix.region.memory_id()))?;
     distinct_dma_bufs(operands).for_each(Region::acquire);
     for (index, op) in ops.iter_mut().enumerate() {
         if let Some(ids) = &op.ids {

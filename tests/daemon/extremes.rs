@@ -2,6 +2,9 @@
 //!
 //! Each is answered or refused, and another session carries on. `ORK_EXTREMES` sets how many.
 
+use std::thread;
+use std::time::{Duration, Instant};
+
 use fastrand::Rng;
 use ork_client::{
     Backend, Client, ElementType, ErrorKind, Op, Precision, WeightSpec, WeightType, f16,
@@ -145,8 +148,15 @@ pub fn are_answered_or_refused(home: &Home, daemon: &Process, backend: Backend, 
     let (mut rng, mut answered, mut refused) = (Rng::with_seed(1), 0, 0);
     while answered + refused < count {
         let Some(case) = Case::draw(&mut rng).filter(|case| case.is_quick(pace)) else { continue };
-        let start = std::time::Instant::now();
-        let result = case.run(&client, backend);
+        let start = Instant::now();
+        let result = thread::scope(|scope| {
+            let running = scope.spawn(|| case.run(&client, backend));
+            while !running.is_finished() {
+                bystander.check(2, on(Backend::Cpu));
+                thread::sleep(Duration::from_millis(10));
+            }
+            running.join().unwrap()
+        });
         println!("{backend}: {case:?}: {result:?} in {:?}", start.elapsed());
         match result.map_err(|error| error.kind()) {
             Ok(()) => answered += 1,

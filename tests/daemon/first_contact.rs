@@ -55,6 +55,7 @@ fn the_cpu_serves_until_selftest_has_passed_once() {
             assert_eq!(text.matches(HOW).count(), 1, "{text}");
         }
         ork_client(folder, &daemon, &["selftest", "--backend", "cpu", "--no-timings"]);
+        assert_eq!(connect(&daemon).self_test().unwrap()[0].outcome, "unavailable");
         assert_eq!(board.counters().opens, 0);
 
         let (output, text) = ork_client(folder, &daemon, &["selftest", "--no-timings"]);
@@ -85,7 +86,7 @@ fn a_first_test_that_fails_is_not_repeated_unasked() {
         let (board, daemon) = boot(simulated.profile(), "", state.path());
         let client = connect(&daemon);
         board.inject(Injection::Dead);
-        assert_eq!(client.self_test().unwrap()[0].outcome, "failed");
+        assert_eq!(client.request_self_test(None, true).unwrap()[0].outcome, "failed");
         let submits = board.counters().submits;
         board.heal();
         eventually("it waits for its owner again", || backend_status(&client, Npu).awaits_selftest);
@@ -98,7 +99,10 @@ fn the_configuration_can_switch_the_npu_on_without_a_test_or_keep_it_off() {
     on_both_kernels(|simulated| {
         let state = tempfile::tempdir().unwrap();
         let (board, daemon) = boot(simulated.profile(), "npu.enabled = false", state.path());
-        assert_eq!(connect(&daemon).self_test().unwrap()[0].outcome, "unavailable");
+        assert_eq!(
+            connect(&daemon).request_self_test(None, true).unwrap()[0].outcome,
+            "unavailable"
+        );
         assert_eq!(board.counters().opens, 0);
         let (_, daemon) = boot(simulated.profile(), "npu.enabled = true", state.path());
         small(&connect(&daemon), 1).check(1, on(Npu));

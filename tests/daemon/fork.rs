@@ -1,14 +1,16 @@
 //! Clients that fork, and other ways to a second view of a client's memory.
 
+use std::cell::Cell;
 use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::thread;
 
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, Pid, alarm, fork};
-use ork_client::{ErrorKind, Op, Options};
+use ork_client::{ErrorKind, Op, Options, set_interrupt_check};
 
 use crate::fake::Fake;
 use crate::process::Home;
@@ -75,6 +77,49 @@ fn a_child_that_calls_an_inherited_weight_leaves_the_parents_operands_alone() {
         join(child);
         npu.running.open();
     });
+}
+
+#[test]
+fn a_child_that_is_forked_inside_a_wait_does_not_take_the_reply() {
+    let (npu, daemon) = Fake::npu(None, "");
+    let known = small(&connect(&daemon), 1);
+    let (parent, has_forked) = (Pid::this(), Cell::new(false));
+    npu.running.shut();
+    // As a Python signal handler may, the check forks and returns in both processes.
+    set_interrupt_check(Some(Box::new(move || {
+        // SAFETY: as in `spawn`. The child ends below.
+        let forked = (!has_forked.replace(true)).then(|| unsafe { fork() }.unwrap());
+        if let Some(ForkResult::Parent { child }) = forked {
+            join(child);
+            npu.running.open();
+        }
+        false
+    })));
+    let result = known.weight.matmul(&[0i8; 32]);
+    if Pid::this() != parent {
+        let is_refused = result.is_err_and(|error| error.to_string().contains("parent process"));
+        // SAFETY: it only ends the child.
+        unsafe { libc::_exit((!is_refused).into()) };
+    }
+    set_interrupt_check(None);
+    assert_eq!(result.unwrap(), [0; 32]);
+}
+
+#[test]
+fn a_childs_slice_does_not_follow_its_parents_writes() {
+    let home = Home::new("");
+    let _daemon = home.start();
+    let mut region = home.connect().region(1 << 16).unwrap();
+    let (mut ours, mut theirs) = UnixStream::pair().unwrap();
+    let child = spawn(|| {
+        let slice = region.as_mut_slice::<u8>();
+        theirs.write_all(&[0]).and_then(|()| theirs.read_exact(&mut [0])).unwrap();
+        assert!(std::hint::black_box(slice).iter().all(|&byte| byte == 0));
+    });
+    ours.read_exact(&mut [0]).unwrap();
+    region.as_mut_slice::<u8>().fill(1);
+    ours.write_all(&[0]).unwrap();
+    join(child);
 }
 
 #[test]

@@ -9,7 +9,7 @@ use ork_client::{Op, Options, WeightSpec, WeightType, set_interrupt_check};
 
 use crate::fake::Fake;
 use crate::process::Home;
-use crate::support::{assert_fails, connect, small};
+use crate::support::{assert_fails, connect, cpu_daemon, small};
 
 /// Runs `call` with every wait given up at its first check.
 fn interrupted<T>(call: impl FnOnce() -> T) -> T {
@@ -82,4 +82,15 @@ fn a_wait_for_another_threads_call_ends_and_a_check_may_drop_handles() {
         npu.running.open();
     });
     assert_eq!(client.status().unwrap().clients[0].weight_bytes, known.bytes.len());
+}
+
+#[test]
+fn a_long_load_can_be_interrupted() {
+    let daemon = cpu_daemon("");
+    let (client, spec) =
+        (connect(&daemon), WeightSpec::new(WeightType::I8, 1 << 18, 4096).unwrap());
+    // Zeros that are never written take no memory, and the load ends long before it has sent them.
+    let zeros = vec![0u8; spec.bytes()];
+    assert_fails(interrupted(|| client.load(spec, &zeros)), Interrupted, "interrupted");
+    assert_eq!(client.status().unwrap().clients[0].weight_bytes, 0);
 }

@@ -63,6 +63,33 @@ fn a_thousand_products_of_thousands_of_experts_run_in_bounded_memory() {
 }
 
 #[test]
+fn many_sessions_with_long_messages_do_not_exhaust_the_address_space() {
+    let home = Home::new("vulkan.enabled = false");
+    let daemon = home.start();
+    let known = small(&home.connect_when_settled(), 1);
+    daemon.cap_address_space(200 * MIB);
+    let mut sessions = Vec::new();
+    let refusal = loop {
+        let mut raw = Raw::connect(&home.socket());
+        // A session that is turned away may be closed before this is sent.
+        let _ = raw.0.send(&json!({"hello": {"version": 1}}), None);
+        match raw.reply() {
+            Reply::Welcome(_) => sessions.push(raw),
+            reply => break reply,
+        }
+    };
+    assert_refused(refusal, Limit, "address space");
+    assert!(sessions.len() > 30);
+    let long = frame(json!({"status": {"padding": "x".repeat(1_000_000)}}));
+    sessions.iter().for_each(|raw| raw.write(&long[..long.len() - 1]));
+    known.check(3, Options::default());
+    for raw in &mut sessions {
+        raw.write(&long[long.len() - 1..]);
+        assert!(matches!(raw.reply(), Reply::Status(_)));
+    }
+}
+
+#[test]
 fn one_operation_with_more_ids_than_a_driver_takes_is_cut_and_right() {
     let daemon = cpu_daemon("");
     let client = connect(&daemon);
@@ -163,6 +190,7 @@ fn a_large_calls_staging_is_given_back() {
 
     // A series of calls keeps it between them, until the series has ended.
     let held = || other.status().unwrap().memory.region_bytes;
-    eventually("it is kept", || (multiply(512), held()).1 > 8 * MIB);
+    eventually("it is kept", || (multiply(2048), held()).1 > 32 * MIB);
+    eventually("it shrinks, though smaller calls go on", || (multiply(320), held()).1 < 8 * MIB);
     eventually("it is given back, though small calls go on", || (multiply(1), held()).1 <= MIB);
 }

@@ -11,7 +11,7 @@ use ork_driver_api::Fault;
 
 use crate::fake::Fake;
 use crate::raw::{Raw, assert_refused, memfd};
-use crate::support::{assert_fails, backend_status, connect, daemon_on, eventually, small};
+use crate::support::{assert_fails, backend_status, connect, daemon_on, eventually, on, small};
 
 /// Multiplies the first byte of `x` by 6, into `y`.
 fn multiply(client: &Client, x: &Region, y: &Region) -> ork_client::Result<Vec<OpReport>> {
@@ -93,4 +93,20 @@ fn a_self_test_that_never_returns_is_a_quarantine_too() {
     assert_eq!(small(&client, 1).check(1, Options::default()).backend, Cpu);
     npu.testing.open();
     eventually("the NPU is back", || backend_status(&client, Npu).state == "ready");
+}
+
+#[test]
+fn a_copy_that_is_never_finished_holds_no_client_for_ever() {
+    let npu = Fake::new(Npu, Some(1024));
+    let daemon = impatient_daemon(&npu);
+    let [stuck, queued] = [1, 2].map(|seed| small(&connect(&daemon), seed));
+    npu.preparing.shut();
+    thread::scope(|scope| {
+        let call = scope.spawn(|| stuck.weight.matmul_with(&[0i8; 32], on(Npu)));
+        npu.preparing.await_arrival();
+        let result = queued.weight.matmul_with(&[0i8; 32], on(Npu));
+        assert_fails(result, ErrorKind::Declined, "has not returned");
+        assert_fails(call.join().unwrap(), ErrorKind::Disconnected, "closed the connection");
+    });
+    npu.preparing.open();
 }

@@ -83,7 +83,7 @@ void ork_client_free(ork_client *client);
 
 // Makes this thread's calls interruptible, or with NULL no longer so.
 //
-// While a call waits, `check` runs after each signal and at least every 0.1 s. If it returns
+// While a call waits, `check` runs about ten times a second, and sooner after most signals. If it returns
 // anything but 0, the call fails with ORK_ERROR_INTERRUPTED.
 void ork_set_interrupt_check(int (*check)(void));
 

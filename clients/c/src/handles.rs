@@ -47,7 +47,7 @@ pub extern "C" fn ork_client_free(client: Option<Box<ork_client>>) {
 
 /// Makes this thread's calls interruptible, or with NULL no longer so.
 ///
-/// While a call waits, `check` runs after each signal and at least every 0.1 s. If it returns
+/// While a call waits, `check` runs about ten times a second, and sooner after most signals. If it returns
 /// anything but 0, the call fails with ORK_ERROR_INTERRUPTED.
 #[unsafe(no_mangle)]
 pub extern "C" fn ork_set_interrupt_check(check: Option<extern "C" fn() -> c_int>) {

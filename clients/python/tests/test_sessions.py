@@ -146,6 +146,15 @@ def test_ctrl_c_ends_the_wait_for_a_stopped_daemon(own_daemon, call):
     assert w.matmul([4]).tolist() == [8]
 
 
+def test_ctrl_c_ends_the_wait_of_close(own_daemon):
+    process, socket = own_daemon
+    w = ork.connect(socket).load([[2]])
+    stop(process)
+    threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        w.close()
+
+
 def test_a_handler_that_raises_nothing_runs_during_a_call_and_may_close_a_weight(own_daemon):
     process, socket = own_daemon
     client = ork.connect(socket)

@@ -76,7 +76,7 @@ impl Client {
         }
         let declines = ops.iter().any(Op::wants_declines);
         let ops = ops.iter().map(|op| op.encode(self)).collect::<Result<_>>()?;
-        self.0.turn()?.link().connection.run(Batch { ops, declines })
+        self.0.lock_link()?.link().connection.run(Batch { ops, declines })
     }
 
     /// How a product with `m` rows of `input` would run. A stack of experts means `matmul_id`.
@@ -104,14 +104,19 @@ impl Client {
 
     /// Runs every device's full self-test, which takes some seconds.
     ///
-    /// On a board whose NPU has not been used yet, this is the test that switches it on.
+    /// A board's NPU that has never passed one is left alone: `ork-client selftest` starts that.
     pub fn self_test(&self) -> Result<Vec<SelfTestReport>> {
-        self.self_test_of(None)
+        self.request_self_test(None, false)
     }
 
-    /// [`Client::self_test`] for one backend, or with `None` for each.
-    pub fn self_test_of(&self, backend: impl Into<Option<Backend>>) -> Result<Vec<SelfTestReport>> {
-        match self.call(&Request::SelfTest { backend: backend.into() })? {
+    /// What `ork-client selftest` sends. With `switch_on` it may freeze a board.
+    #[doc(hidden)]
+    pub fn request_self_test(
+        &self,
+        backend: Option<Backend>,
+        switch_on: bool,
+    ) -> Result<Vec<SelfTestReport>> {
+        match self.call(&Request::SelfTest { backend, switch_on })? {
             Reply::SelfTest { backends } => Ok(backends),
             reply => Err(Error::unexpected(&reply)),
         }
@@ -126,6 +131,6 @@ impl Client {
     }
 
     fn call(&self, request: &Request) -> Result<Reply> {
-        self.0.turn()?.link().connection.call(request, None)
+        self.0.lock_link()?.link().connection.call(request, None)
     }
 }

@@ -2,18 +2,18 @@
 
 use std::io;
 use std::net::Shutdown;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::time::Instant;
 
 use ork_protocol::mailbox::{self, End, Mailbox};
 use ork_protocol::{
-    Batch, Channel, ChannelError, ErrorKind, OpReport, RegionId, Reply, Request, SharedMemory,
-    WaitPolicy,
+    Batch, Channel, ChannelError, ErrorKind, MemoryId, OpReport, RegionId, Reply, Request,
+    SharedMemory, WaitPolicy,
 };
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use crate::fork::Process;
+use crate::fork::{self, Process};
 use crate::{Error, Result, interrupt};
 
 /// A session's channel, which stays unusable once it has failed.
@@ -21,6 +21,7 @@ use crate::{Error, Result, interrupt};
 pub(crate) struct Connection {
     channel: Channel,
     process: Process,
+    mailbox: Option<MemoryId>,
     /// A request has been sent, and its caller was interrupted before the reply came.
     expects_reply: bool,
     lost: Option<Error>,
@@ -30,8 +31,9 @@ impl Connection {
     pub fn new(socket: UnixStream) -> io::Result<Self> {
         socket.set_read_timeout(Some(interrupt::CHECK_EVERY))?;
         socket.set_write_timeout(Some(interrupt::CHECK_EVERY))?;
+        fork::inheritable().sockets.insert(socket.as_raw_fd(), Process::current());
         let (channel, process) = (Channel::new(socket), Process::current());
-        Ok(Self { channel, process, expects_reply: false, lost: None })
+        Ok(Self { channel, process, mailbox: None, expects_reply: false, lost: None })
     }
 
     /// When later waits fail, if ever.
@@ -73,6 +75,8 @@ impl Connection {
         let fd = SharedMemory::new_memfd(mailbox::BYTES).map_err(Error::memory)?;
         let mailbox = Mailbox::map(fd.as_fd(), End::Client).map_err(Error::memory)?;
         self.call(&Request::OpenMailbox {}, Some(fd.as_fd()))?;
+        fork::inheritable().add_mapping(mailbox.memory(), None);
+        self.mailbox = Some(mailbox.memory().id());
         self.channel.attach(mailbox);
         Ok(())
     }
@@ -83,7 +87,7 @@ impl Connection {
     }
 
     /// Whether a call would first have to wait for an interrupted one.
-    pub fn is_held_up(&self) -> bool {
+    pub fn would_wait_for_reply(&self) -> bool {
         let mut socket = [PollFd::new(self.channel.socket(), PollFlags::IN)];
         self.expects_reply && poll(&mut socket, Some(&Timespec::default())) != Ok(1)
     }
@@ -117,6 +121,7 @@ impl Connection {
     fn fail(&mut self, error: &ChannelError) -> Error {
         let disconnected = |cause| Error::new(ErrorKind::Disconnected, cause);
         let (lost, is_interrupted) = match error {
+            _ if !self.process.is_current() => (fork::inherited(), false),
             ChannelError::Interrupted => return interrupt::error(),
             ChannelError::Io(error) => {
                 let cause = match error.kind() {
@@ -137,7 +142,7 @@ impl Connection {
         if is_interrupted { interrupt::error() } else { lost }
     }
 
-    /// Closing the descriptor would not end the session while a forked child has one too.
+    /// Closing the descriptor would not end the session while another process has one too.
     fn hang_up(&self) {
         if self.process.is_current() {
             let _ = self.channel.socket().shutdown(Shutdown::Both);
@@ -148,5 +153,8 @@ impl Connection {
 impl Drop for Connection {
     fn drop(&mut self) {
         self.hang_up();
+        let mut listed = fork::inheritable();
+        listed.sockets.remove(&self.channel.socket().as_raw_fd());
+        self.mailbox.and_then(|mailbox| listed.mappings.remove(&mailbox));
     }
 }

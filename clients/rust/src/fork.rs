@@ -1,41 +1,58 @@
 //! Keeping a forked child away from its parent's sessions and memory.
 //!
 //! A child inherits sockets and shared mappings, and locks that threads it does not have may hold.
-//! So each session remembers its process and checks that before anything else, and at a fork the
-//! child's shared mappings become private ones.
+//! So each session remembers its process and checks that before anything else. That cannot stop
+//! pointers that are already out, or a call during which a signal handler forks. So at a fork the
+//! child's shared mappings also become private ones, and its sockets are disconnected.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ffi::c_void;
-use std::os::fd::{BorrowedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::ptr::{self, null_mut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Mutex, MutexGuard};
 
-use ork_protocol::{ErrorKind, MemoryId};
+use ork_protocol::{ErrorKind, MemoryId, SharedMemory};
+use rustix::io::Errno;
 use rustix::mm::{self, MapFlags, MremapFlags, ProtFlags};
+use rustix::net;
 
 use crate::{Error, Result, lock};
 
 /// How many forks lie between the first process that used the library and this one.
 static FORKS: AtomicU64 = AtomicU64::new(0);
-static MAPPINGS: Mutex<Mappings> = Mutex::new(BTreeMap::new());
+static INHERITABLE: Mutex<Inheritable> =
+    Mutex::new(Inheritable { mappings: BTreeMap::new(), sockets: BTreeMap::new() });
 
 thread_local! {
     /// Held by the forking thread during a fork, so that the child's list is whole and unlocked.
-    static HELD: Cell<Option<MutexGuard<'static, Mappings>>> = const { Cell::new(None) };
+    static HELD: Cell<Option<MutexGuard<'static, Inheritable>>> = const { Cell::new(None) };
 }
 
-/// All the memory that this process has mapped through the library.
-pub(crate) type Mappings = BTreeMap<MemoryId, Mapping>;
+/// All that the library has open and a child would share with its parent.
+pub(crate) struct Inheritable {
+    pub mappings: BTreeMap<MemoryId, ListedMapping>,
+    /// Each with the process in which it is connected.
+    pub sockets: BTreeMap<RawFd, Process>,
+}
 
-pub(crate) struct Mapping {
-    pub address: usize,
-    pub size: usize,
-    pub fd: RawFd,
+pub(crate) struct ListedMapping {
+    address: usize,
+    size: usize,
+    fd: Option<RawFd>,
     /// The process in which it is shared. In any other it is private already.
-    pub shared_in: Process,
+    shared_in: Process,
+}
+
+impl Inheritable {
+    /// Lists a mapping. The owner removes it before it closes `fd` or unmaps the memory.
+    pub fn add_mapping(&mut self, memory: &SharedMemory, fd: Option<BorrowedFd>) {
+        let (address, size) = (memory.start().as_ptr().expose_provenance(), memory.size());
+        let (fd, shared_in) = (fd.map(|fd| fd.as_raw_fd()), Process::current());
+        self.mappings.insert(memory.id(), ListedMapping { address, size, fd, shared_in });
+    }
 }
 
 /// Tells a process from its forked descendants. A pid would not: pids are reused, and start again
@@ -68,13 +85,18 @@ pub(crate) fn watch() -> Result<()> {
     Ok(())
 }
 
-/// Hold this while a listed mapping is made, changed or removed. No fork happens meanwhile.
-pub(crate) fn mappings() -> MutexGuard<'static, Mappings> {
-    lock(&MAPPINGS)
+/// What a child gets for a call on its parent's session.
+pub(crate) fn inherited() -> Error {
+    Error::new(ErrorKind::Disconnected, "this client belongs to the parent process: connect again")
+}
+
+/// Hold this while anything listed is made, changed or removed. No fork happens meanwhile.
+pub(crate) fn inheritable() -> MutexGuard<'static, Inheritable> {
+    lock(&INHERITABLE)
 }
 
 extern "C" fn before() {
-    let _ = HELD.try_with(|held| held.set(held.take().or_else(|| Some(mappings()))));
+    let _ = HELD.try_with(|held| held.set(held.take().or_else(|| Some(inheritable()))));
 }
 
 extern "C" fn in_parent() {
@@ -83,14 +105,22 @@ extern "C" fn in_parent() {
 
 extern "C" fn in_child() {
     let parent = Process(FORKS.fetch_add(1, Relaxed));
-    let Ok(Some(mappings)) = HELD.try_with(Cell::take) else { return };
-    for mapping in mappings.values().filter(|mapping| mapping.shared_in == parent) {
+    let Ok(Some(inherited)) = HELD.try_with(Cell::take) else { return };
+    for mapping in inherited.mappings.values().filter(|mapping| mapping.shared_in == parent) {
         // SAFETY: listed mappings and their descriptors are live, and the child has one thread.
         unsafe { mapping.make_private() };
     }
+    let Ok(unconnected) = net::socket(net::AddressFamily::UNIX, net::SocketType::STREAM, None)
+    else {
+        return;
+    };
+    for (&socket, _) in inherited.sockets.iter().filter(|(_, process)| **process == parent) {
+        // SAFETY: the descriptor stays open, so its owner can still close it.
+        unsafe { libc::dup3(unconnected.as_raw_fd(), socket, libc::O_CLOEXEC) };
+    }
 }
 
-impl Mapping {
+impl ListedMapping {
     /// Keeps the address and the contents, and stops writes from reaching anyone else.
     ///
     /// # Safety
@@ -102,9 +132,12 @@ impl Mapping {
         // place of exactly this one.
         unsafe {
             // A memfd is copied page by page as the child writes, so that a fork stays quick.
-            // A dma-buf can only be mapped shared, so it is copied now.
-            let fd = BorrowedFd::borrow_raw(self.fd);
-            let private = mm::mmap(null_mut(), size, access, flags | MapFlags::NORESERVE, fd, 0)
+            // A dma-buf can only be mapped shared, so it is copied now, as is the small mailbox.
+            let fd = self.fd.map(|fd| BorrowedFd::borrow_raw(fd)).ok_or(Errno::BADF);
+            let private = fd
+                .and_then(|fd| {
+                    mm::mmap(null_mut(), size, access, flags | MapFlags::NORESERVE, fd, 0)
+                })
                 .or_else(|_| {
                     let copy = mm::mmap_anonymous(null_mut(), size, access, flags)?;
                     copy.cast::<u8>().copy_from(start.cast(), size);

@@ -19,7 +19,7 @@ thread_local! {
 
 /// Makes this thread's calls interruptible, or with `None` no longer so.
 ///
-/// While a call waits, `check` runs after each signal and at least every 0.1 s. If it returns true,
+/// While a call waits, `check` runs about ten times a second, and sooner after most signals. If it returns true,
 /// the call fails with [`ErrorKind::Interrupted`]. The session stays usable: the daemon finishes the
 /// request, and the next call first waits for that.
 ///

@@ -3,11 +3,11 @@
 use std::fs::File;
 use std::io::Write;
 use std::mem::ManuallyDrop;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use ork_protocol::{ErrorKind, Shareable, SharedMemory};
 
-use crate::fork::{self, Mapping, Process};
+use crate::fork::{self, Process};
 use crate::{Error, Result};
 
 /// No two of these in a process map the same memory, so `&mut self` is exclusive access to it.
@@ -17,6 +17,8 @@ pub(crate) struct Memory {
     /// Dropped by hand, under the lock of the list of mappings.
     mapping: ManuallyDrop<SharedMemory>,
     shared_in: Process,
+    /// The last process in which no other's writes showed through.
+    isolated_in: Process,
 }
 
 impl Memory {
@@ -27,16 +29,15 @@ impl Memory {
 
     pub fn map(fd: OwnedFd) -> Result<Self> {
         let shareable = Shareable::inspect(fd.as_fd()).map_err(Error::memory)?;
-        let mut mappings = fork::mappings();
-        if mappings.contains_key(&shareable.id) {
+        let mut listed = fork::inheritable();
+        if listed.mappings.contains_key(&shareable.id) {
             let cause = "this memory already is a region of this process: use that one, or hand it \
                          to another session with `Region::move_to`";
             return Err(Error::new(ErrorKind::Invalid, cause));
         }
         let mapping = ManuallyDrop::new(shareable.map().map_err(Error::memory)?);
-        let memory = Self { fd, mapping, shared_in: Process::current() };
-        mappings.insert(memory.mapping.id(), memory.listing());
-        Ok(memory)
+        listed.add_mapping(&mapping, Some(fd.as_fd()));
+        Ok(Self { fd, mapping, shared_in: Process::current(), isolated_in: Process::current() })
     }
 
     /// Whether this process is a forked child, whose copy the descriptor does not describe.
@@ -48,11 +49,11 @@ impl Memory {
     pub fn renew(&mut self) -> Result<()> {
         let mut file = File::from(SharedMemory::new_memfd(self.size()).map_err(Error::memory)?);
         file.write_all(self.bytes()).map_err(Error::memory)?;
-        let (mut mappings, old) = (fork::mappings(), self.mapping.id());
+        let (mut listed, old) = (fork::inheritable(), self.mapping.id());
         self.mapping.replace_with(file.as_fd()).map_err(Error::memory)?;
         (self.fd, self.shared_in) = (file.into(), Process::current());
-        mappings.remove(&old);
-        mappings.insert(self.mapping.id(), self.listing());
+        listed.mappings.remove(&old);
+        listed.add_mapping(&self.mapping, Some(self.fd.as_fd()));
         Ok(())
     }
 
@@ -70,17 +71,24 @@ impl Memory {
 
     /// The contents. The owner sees to it that no request which names them is under way.
     pub fn bytes(&mut self) -> &mut [u8] {
+        if !self.isolated_in.is_current() {
+            self.copy_every_page();
+        }
         // SAFETY: the mapping lives as long as `self`, and is the only one in this process.
         unsafe { std::slice::from_raw_parts_mut(self.as_ptr(), self.size()) }
     }
 
-    fn listing(&self) -> Mapping {
-        Mapping {
-            address: self.as_ptr().expose_provenance(),
-            size: self.size(),
-            fd: self.fd.as_raw_fd(),
-            shared_in: self.shared_in,
+    /// A forked child sees its parent's later writes in each page that it has not written itself.
+    fn copy_every_page(&mut self) {
+        const SMALLEST_PAGE: usize = 4096;
+        for offset in (0..self.size()).step_by(SMALLEST_PAGE) {
+            // SAFETY: the byte lies in the mapping, which is private since the fork.
+            unsafe {
+                let byte = self.as_ptr().add(offset);
+                byte.write_volatile(byte.read_volatile());
+            }
         }
+        self.isolated_in = Process::current();
     }
 }
 
@@ -92,8 +100,8 @@ impl AsFd for Memory {
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        let mut mappings = fork::mappings();
-        mappings.remove(&self.mapping.id());
+        let mut listed = fork::inheritable();
+        listed.mappings.remove(&self.mapping.id());
         // SAFETY: the field is not used again.
         unsafe { ManuallyDrop::drop(&mut self.mapping) };
     }

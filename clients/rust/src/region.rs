@@ -143,5 +143,5 @@ impl Operand<'_> {
 }
 
 fn register(client: &Client, memory: &Memory) -> Result<RegionId> {
-    client.0.turn()?.link().connection.register(memory.as_fd())
+    client.0.lock_link()?.link().connection.register(memory.as_fd())
 }

@@ -12,7 +12,7 @@ use std::sync::{Condvar, Mutex, PoisonError, TryLockError};
 use ork_protocol::{ErrorKind, Request};
 
 use crate::connection::Connection;
-use crate::fork::Process;
+use crate::fork::{self, Process};
 use crate::staging::Staging;
 use crate::{Error, Result, interrupt, lock};
 
@@ -21,17 +21,17 @@ pub(crate) struct Session {
     process: Process,
     /// Locked only for moments, never across a call.
     state: Mutex<State>,
-    turn_ended: Condvar,
-    /// What [`Connection::expects_reply`] said when the last turn ended.
+    link_returned: Condvar,
+    /// What [`Connection::expects_reply`] said when the link was last returned.
     expects_reply: AtomicBool,
 }
 
 #[derive(Debug, Default)]
 struct State {
-    /// Absent during a turn.
+    /// Absent while a thread uses it.
     link: Option<Box<Link>>,
     waiting_threads: usize,
-    /// Requests that free dropped handles. Whoever has the turn sends them.
+    /// Requests that free dropped handles. Whoever has the link sends them.
     releases: VecDeque<Request>,
 }
 
@@ -43,7 +43,7 @@ pub(crate) struct Link {
 }
 
 /// One thread's use of the link, until dropped.
-pub(crate) struct Turn<'a> {
+pub(crate) struct LinkGuard<'a> {
     session: &'a Session,
     link: Option<Box<Link>>,
 }
@@ -54,19 +54,15 @@ impl Session {
         Self {
             process: Process::current(),
             state: Mutex::new(State { link, ..State::default() }),
-            turn_ended: Condvar::new(),
+            link_returned: Condvar::new(),
             expects_reply: AtomicBool::new(false),
         }
     }
 
     /// Waits until the link is free and the daemon has answered every earlier request.
-    pub fn turn(&self) -> Result<Turn<'_>> {
-        if !self.process.is_current() {
-            let cause = "this client belongs to the parent process: connect again";
-            return Err(Error::new(ErrorKind::Disconnected, cause));
-        }
-        let mut turn = Turn { session: self, link: Some(self.take_link()?) };
-        let connection = &mut turn.link().connection;
+    pub fn lock_link(&self) -> Result<LinkGuard<'_>> {
+        let mut guard = LinkGuard { session: self, link: Some(self.take_link()?) };
+        let connection = &mut guard.link().connection;
         if connection.expects_reply() {
             connection.finish_interrupted_call()?;
             // The call that follows may need the room that these free.
@@ -74,7 +70,7 @@ impl Session {
                 connection.call(&release, None)?;
             }
         }
-        Ok(turn)
+        Ok(guard)
     }
 
     /// Frees a handle in the daemon: now if the link is free, and otherwise when it is.
@@ -82,9 +78,9 @@ impl Session {
         if self.process.is_current() {
             let mut state = lock(&self.state);
             state.releases.push_back(request);
-            let turn = Turn { session: self, link: state.link.take() };
+            let guard = LinkGuard { session: self, link: state.link.take() };
             drop(state);
-            drop(turn);
+            drop(guard);
         }
     }
 
@@ -93,7 +89,7 @@ impl Session {
         if !(self.process.is_current() && self.expects_reply.load(Acquire)) {
             return Ok(());
         }
-        match self.turn() {
+        match self.lock_link() {
             Err(error) if self.expects_reply.load(Acquire) => Err(error),
             _ => Ok(()),
         }
@@ -105,6 +101,10 @@ impl Session {
 
     fn take_link(&self) -> Result<Box<Link>> {
         loop {
+            // The interrupt check may fork, so this is asked each time.
+            if !self.process.is_current() {
+                return Err(fork::inherited());
+            }
             let mut state = lock(&self.state);
             if let Some(link) = state.link.take() {
                 return Ok(link);
@@ -115,7 +115,7 @@ impl Session {
                 return Err(Error::new(ErrorKind::Invalid, cause));
             }
             state.waiting_threads += 1;
-            let waited = self.turn_ended.wait_timeout(state, interrupt::CHECK_EVERY);
+            let waited = self.link_returned.wait_timeout(state, interrupt::CHECK_EVERY);
             let (mut state, _) = waited.unwrap_or_else(PoisonError::into_inner);
             state.waiting_threads -= 1;
             if let Some(link) = state.link.take() {
@@ -138,18 +138,21 @@ impl Drop for Session {
     }
 }
 
-impl Turn<'_> {
+impl LinkGuard<'_> {
     pub fn link(&mut self) -> &mut Link {
-        self.link.as_mut().expect("only `release` makes a turn without the link")
+        self.link.as_mut().expect("only `release` makes a guard without the link")
     }
 }
 
-impl Drop for Turn<'_> {
+impl Drop for LinkGuard<'_> {
     fn drop(&mut self) {
         let (session, Some(mut link)) = (self.session, self.link.take()) else { return };
+        if !session.process.is_current() {
+            return;
+        }
         let mut state = lock(&session.state);
-        // After an interruption the program wants to move on, so releases wait for a later turn.
-        while !link.connection.is_held_up()
+        // After an interruption the program wants to move on, so releases wait for a later call.
+        while !link.connection.would_wait_for_reply()
             && let Some(release) = state.releases.pop_front()
         {
             drop(state);
@@ -160,7 +163,7 @@ impl Drop for Turn<'_> {
         session.expects_reply.store(link.connection.expects_reply(), Release);
         state.link = Some(link);
         if state.waiting_threads > 0 {
-            session.turn_ended.notify_one();
+            session.link_returned.notify_one();
         }
     }
 }

@@ -35,14 +35,14 @@ pub(crate) struct Buffer {
     pub memory: Memory,
 }
 
-/// Takes a turn, and lends `work` a buffer of at least `bytes`.
+/// Takes the link, and lends `work` a buffer of at least `bytes`.
 pub(crate) fn lend<R>(
     session: &Arc<Session>,
     bytes: usize,
     work: impl FnOnce(&mut Connection, &mut Buffer) -> Result<R>,
 ) -> Result<R> {
-    let mut turn = session.turn()?;
-    let Link { connection, staging } = turn.link();
+    let mut guard = session.lock_link()?;
+    let Link { connection, staging } = guard.link();
     let is_series = bytes > SMALL && staging.had_large_call_lately();
     if let Some(Buffer { id, .. }) = staging.buffer.take_if(|buffer| buffer.memory.size() < bytes) {
         connection.call(&Request::Unregister { region: id }, None)?;
@@ -54,8 +54,10 @@ pub(crate) fn lend<R>(
             staging.buffer.insert(Buffer { id: connection.register(memory.as_fd())?, memory })
         }
     };
+    // Calls that use little of a large buffer are no reason to keep it.
+    let needs_large_buffer = bytes > SMALL && 2 * bytes >= buffer.memory.size();
     let result = work(connection, buffer);
-    if bytes > SMALL {
+    if needs_large_buffer {
         staging.last_large_call = Some(Instant::now());
         // After an interruption, only the timer can wait for the daemon to take the buffer back.
         if !staging.has_timer && (is_series || connection.expects_reply()) {
@@ -74,8 +76,8 @@ fn give_back_when_quiet(session: &Weak<Session>) {
     loop {
         thread::sleep(QUIET / 4);
         let Some(session) = session.upgrade() else { return };
-        let Ok(mut turn) = session.turn() else { return };
-        let staging = &mut turn.link().staging;
+        let Ok(mut guard) = session.lock_link() else { return };
+        let staging = &mut guard.link().staging;
         if !staging.had_large_call_lately() {
             staging.has_timer = false;
             return staging.give_back_if_large(&session);

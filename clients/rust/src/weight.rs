@@ -1,10 +1,12 @@
 //! Weights in the daemon, and the calls on them that take and return slices.
 
+use std::time::Instant;
+
 use ork_protocol::{ErrorKind, OpReport, Request, WeightId};
 use ork_tensor::{Element, WeightSpec};
 
 use crate::staging::{self, Buffer};
-use crate::{Client, Error, Inputs, Matrix, Options, Result};
+use crate::{Client, Error, Inputs, Matrix, Options, Result, interrupt};
 
 /// Small enough to stay in cache between the two processes.
 const CHUNK_BYTES: usize = 1 << 20;
@@ -109,7 +111,15 @@ impl Upload {
         if !rows.len().is_multiple_of(row_bytes) || self.written + rows.len() > spec.bytes() {
             return Err(self.wrong_size(self.written + rows.len()));
         }
+        let mut last_check = Instant::now();
         for chunk in rows.chunks((CHUNK_BYTES / row_bytes).max(1) * row_bytes) {
+            // Each chunk is answered too quickly for its own wait to run the check.
+            if last_check.elapsed() > interrupt::CHECK_EVERY / 2 {
+                (self.was_interrupted, last_check) = (interrupt::is_requested(), Instant::now());
+                if self.was_interrupted {
+                    return Err(interrupt::error());
+                }
+            }
             let bytes = chunk.len();
             let sent =
                 staging::lend(&client.0, bytes, |connection, Buffer { id: region, memory }| {

@@ -67,6 +67,11 @@ impl Mailbox {
         Ok(Self { memory: memory.ok_or(MemoryError::NotAMailbox(memfd.size()))?, end })
     }
 
+    /// The memory that it lies in.
+    pub fn memory(&self) -> &SharedMemory {
+        &self.memory
+    }
+
     /// Tells the peer that its next message may come here.
     pub fn listen(&self) {
         let slot = self.incoming();

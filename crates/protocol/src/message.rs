@@ -44,6 +44,9 @@ pub enum Request {
     SelfTest {
         #[serde(default, skip_serializing_if = "is_default")]
         backend: Option<Backend>,
+        /// The board's owner asks for this, so an NPU that has never been tested may be.
+        #[serde(default, skip_serializing_if = "is_default")]
+        switch_on: bool,
     },
 }
 

@@ -56,6 +56,10 @@ impl Engine {
         &self.lanes.gpu.caps
     }
 
+    pub fn check_compiler(&self) -> Result<(), Fault> {
+        self.lanes.pipelines.check_compiler()
+    }
+
     /// Whether it is for the self-test to find out if importing pays.
     pub fn may_import(&self) -> bool {
         self.transfer == Transfer::Auto && self.lanes.staged && self.caps().imports

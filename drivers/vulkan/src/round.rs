@@ -19,7 +19,7 @@ const COPY_BYTES: usize = 128 << 10;
 
 /// A call that is overtaken keeps its last round in flight, and with it a lane's buffers. Every
 /// session may have such a call, so beyond this many they collect that round first.
-const PAUSED_WITH_A_LANE: usize = 4;
+const MOST_PAUSED_CALLS_IN_FLIGHT: usize = 4;
 
 /// How a batch's operands travel.
 pub struct Transport<'a> {
@@ -115,7 +115,7 @@ impl Transport<'_> {
         let Lanes { paused_calls, pipelines, gpu, .. } = self.lanes;
         let (is_first, others) = (flying.is_none(), paused_calls.fetch_add(1, Relaxed));
         let mut prepare = || {
-            if let Some(flight) = flying.take_if(|_| others >= PAUSED_WITH_A_LANE) {
+            if let Some(flight) = flying.take_if(|_| others >= MOST_PAUSED_CALLS_IN_FLIGHT) {
                 self.land(flight, tasks, host)?;
             }
             if !is_first {

@@ -35,6 +35,8 @@ pub fn run(engine: &Engine, thorough: bool, host: &Host) -> SelfTest {
 
 /// One row and many, which use different shaders.
 pub fn check_products(engine: &Engine, ty: WeightType, host: &Host) -> Result<(), Fault> {
+    // The shaders may have been compiled before the compiler hung.
+    engine.check_compiler()?;
     let trial = Trial::new(engine, host, ty, 33, 256)?;
     trial.run(1, 1).and_then(|_| trial.run(33, 1)).map(drop)
 }

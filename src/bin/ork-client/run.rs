@@ -22,7 +22,7 @@ use tempfile::NamedTempFile;
 
 use crate::args::{Global, Run};
 use crate::output::complain;
-use crate::service::private_daemon;
+use crate::service::{private_daemon, status_once_the_npu_is_found};
 
 const PLUGIN: &str = "libggml-ork.so";
 /// Cargo allows no hyphen in a library's name.
@@ -50,7 +50,7 @@ pub fn run(global: &Global, args: &Run) -> Result<ExitCode> {
     let socket = socket.map(std::path::absolute).transpose()?;
     // Without a daemon the plug-in says so and the program runs alone, unless a backend was named.
     let options = socket.iter().fold(Client::options(), ConnectOptions::socket);
-    let daemon = options.connect().and_then(|client| client.status());
+    let daemon = options.connect().and_then(|client| status_once_the_npu_is_found(&client));
     let daemon_is_up = daemon.is_ok();
     if let Some(backend) = args.route.backend {
         check_available(backend, &daemon?)?;

@@ -13,13 +13,13 @@ use crate::args::{Global, Route, Selftest};
 use crate::bench::{self, Case, Results, Timing, USUAL_M, USUAL_WIDTH};
 use crate::machine::{Clock, Machine, Memory, Temperature};
 use crate::output;
-use crate::service::Service;
+use crate::service::{Service, status_once_the_npu_is_found};
 
 const TIME_PER_PRODUCT: Duration = Duration::from_millis(250);
 /// Where the report of an NPU's first test goes, unless `--report` says.
 const REPORT_FILE: &str = "ork-selftest.json";
 const FIRST_CONTACT: &str = "\
-this NPU has not passed a self-test yet, so the disks are synced, and it starts with one core and K cut
+this NPU has not passed a self-test yet, so the disks are synced, and it starts with small jobs on one core
 if the board freezes, cycle its power and run this again: the step that froze it will be left out";
 
 #[derive(Serialize)]
@@ -50,7 +50,7 @@ struct Report {
 
 pub fn run(global: &Global, args: &Selftest) -> Result<()> {
     let service = Service::connect(global)?;
-    let before = service.client.status()?;
+    let before = status_once_the_npu_is_found(&service.client)?;
     let is_first_contact = (before.backends.iter())
         .any(|it| it.awaits_selftest && args.backend.is_none_or(|named| named == it.name));
     if is_first_contact {
@@ -110,26 +110,27 @@ pub fn run(global: &Global, args: &Selftest) -> Result<()> {
     Ok(())
 }
 
-/// Shows the running step on a terminal. With `keep_lines` each step also gets a line that stays,
+/// Shows the running step on a terminal. In a first contact each step also gets a line that stays,
 /// since a screen or a log is all that is left of a board that freezes.
 fn test_with_progress(
     service: &Service,
     backend: Option<Backend>,
-    keep_lines: bool,
+    is_first_contact: bool,
 ) -> Result<Vec<SelfTestReport>> {
     // The test runs without progress if the daemon has no room for a second session.
     let watcher = service.connect_again().ok();
     let watch = || watcher.as_ref()?.status().ok();
     let progress = output::progress(None, "checking each backend against known answers");
     thread::scope(|scope| {
-        let (test, mut shown) = (scope.spawn(|| service.client.self_test_of(backend)), None);
+        let (test, mut shown) =
+            (scope.spawn(|| service.client.request_self_test(backend, is_first_contact)), None);
         while let Some(status) = watch().filter(|_| !test.is_finished()) {
             let step = status.backends.iter().find_map(|backend| {
                 Some(format!("{}: {}", backend.name, backend.facts.get("self_test_step")?))
             });
             if let Some(step) = step.filter(|step| shown.as_ref() != Some(step)) {
                 progress.set_message(plain_text(&step));
-                if keep_lines {
+                if is_first_contact {
                     progress.suspend(|| output::complain(&step));
                 }
                 shown = Some(step);

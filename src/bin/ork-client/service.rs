@@ -5,7 +5,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
-use ork_client::{Client, ErrorKind, Options, Status};
+use ork_client::{Backend, BackendStatus, Client, ErrorKind, Options, Status};
 use ork_daemon::{Config, Daemon};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::{Handle, Signals};
@@ -46,16 +46,30 @@ impl Service {
 
     /// The status once no device is starting, or after `patience`.
     pub fn settled_status(&self, patience: Duration) -> Result<Status> {
-        let start = Instant::now();
-        loop {
-            let status = self.client.status()?;
-            if start.elapsed() >= patience
-                || status.backends.iter().all(|it| it.state != "starting")
-            {
-                return Ok(status);
-            }
-            thread::sleep(Duration::from_millis(10));
+        Ok(status_when(&self.client, patience, |backend| backend.state != "starting")?)
+    }
+}
+
+/// A daemon that this very connection has started may not have looked for its NPU yet.
+pub fn status_once_the_npu_is_found(client: &Client) -> ork_client::Result<Status> {
+    status_when(client, BRIEFLY, |backend| {
+        backend.name != Backend::Npu || backend.state != "starting" || !backend.device.is_empty()
+    })
+}
+
+/// The status once something holds of every backend, or after `patience`.
+fn status_when(
+    client: &Client,
+    patience: Duration,
+    holds: impl Fn(&BackendStatus) -> bool,
+) -> ork_client::Result<Status> {
+    let start = Instant::now();
+    loop {
+        let status = client.status()?;
+        if start.elapsed() >= patience || status.backends.iter().all(&holds) {
+            return Ok(status);
         }
+        thread::sleep(Duration::from_millis(10));
     }
 }
 

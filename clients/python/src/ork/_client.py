@@ -34,7 +34,8 @@ class _Closeable:
 
     def close(self) -> None:
         """Lets go now, without waiting for the garbage collector."""
-        self._open_handle = None
+        with _native.closing():
+            self._open_handle = None
 
     def __enter__(self: _Self) -> _Self:
         return self

@@ -39,6 +39,7 @@ def _void(name: str, argtype: type) -> Callable[[object], None]:
 
 
 _signals = SignalCheck(_void("ork_set_interrupt_check", Check))
+closing = _signals.closing
 
 
 def _free(name: str) -> Callable[[int], None]:
@@ -47,7 +48,7 @@ def _free(name: str) -> Callable[[int], None]:
     def call(handle: int) -> None:
         _signals.before_call()
         function(handle)
-        _signals.after_call()
+        _signals.after_finaliser()
 
     return call
 

@@ -9,6 +9,7 @@ generator that is suspended inside its `try` has no such gap.
 import ctypes
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 Check = ctypes.CFUNCTYPE(ctypes.c_int)
 
@@ -21,6 +22,7 @@ class SignalCheck:
         self._thread: int | None = None
         self._raised: BaseException | None = None
         self._callback: object = None
+        self._is_closing = False
 
     def before_call(self) -> None:
         # In a forked child, another thread may have become the main one.
@@ -37,6 +39,20 @@ class SignalCheck:
         if self._raised is not None and threading.get_ident() == self._thread:
             raised, self._raised, self._thread = self._raised, None, None
             raise raised
+
+    def after_finaliser(self) -> None:
+        if not self._is_closing:
+            self.after_call()
+
+    @contextmanager
+    def closing(self) -> Iterator[None]:
+        """Python discards what a finaliser raises, so this raises it after the block instead."""
+        self._is_closing = True
+        try:
+            yield
+        finally:
+            self._is_closing = False
+        self.after_call()
 
     def _answers(self) -> Iterator[int]:
         try:

@@ -6,13 +6,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ash::vk;
 use ork_driver_api::{Fault, Host};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use super::{Gpu, fault, short_waits, word};
+use super::{Gpu, fault, word};
 
 /// The buffers that every shader binds: the weight, X and Y.
 pub const BINDINGS: u32 = 3;
@@ -48,7 +48,8 @@ pub struct Pipelines {
 struct Made {
     /// A failure stays until a caller has been told of it.
     pipelines: HashMap<Key, Result<vk::Pipeline, Fault>>,
-    is_compiling: bool,
+    /// When the shader that is being compiled was begun.
+    compiling_since: Option<Instant>,
 }
 
 impl Pipelines {
@@ -96,33 +97,46 @@ impl Pipelines {
     /// thread of its own, one shader at a time, and the caller waits only if the host allows it.
     pub fn get(self: &Arc<Self>, program: &Program, host: &Host) -> Result<vk::Pipeline, Fault> {
         let key = (program.spirv.as_ptr().addr(), program.constants.clone());
-        let (mut made, mut waits) = (self.made.lock(), short_waits(self.gpu.compile_timeout));
+        let mut made = self.made.lock();
         loop {
             match made.pipelines.get(&key) {
                 Some(Ok(pipeline)) => return Ok(*pipeline),
                 Some(Err(_)) => return made.pipelines.remove(&key).expect("it was just found"),
-                None if made.is_compiling => {}
+                None if made.compiling_since.is_some() => self.check_deadline(&made)?,
                 None => {
                     self.start_compiling(key.clone(), program.clone())?;
-                    made.is_compiling = true;
+                    made.compiling_since = Some(Instant::now());
                 }
             }
             if !host.may_wait {
                 return Err(Fault::NotReady("its shader is still being compiled".into()));
             }
-            let Some(wait) = waits.next() else {
-                let timeout = self.gpu.compile_timeout;
-                return Err(Fault::Device(format!("a shader was not compiled within {timeout:?}")));
-            };
-            if self.compiled.wait_for(&mut made, wait).timed_out() {
+            if self.compiled.wait_for(&mut made, Duration::from_millis(50)).timed_out() {
                 MutexGuard::unlocked(&mut made, || host.checkpoint())?;
             }
         }
     }
 
+    /// Fails if the compiler has hung.
+    pub fn check_compiler(&self) -> Result<(), Fault> {
+        self.check_deadline(&self.made.lock())
+    }
+
+    fn check_deadline(&self, made: &Made) -> Result<(), Fault> {
+        let timeout = self.gpu.compile_timeout;
+        match made.compiling_since.is_some_and(|since| since.elapsed() > timeout) {
+            true => Err(Fault::Device(format!("a shader was not compiled within {timeout:?}"))),
+            false => Ok(()),
+        }
+    }
+
     /// Gives a shader that is being compiled this long to finish.
     pub fn wait_until_idle(&self, timeout: Duration) {
-        self.compiled.wait_while_for(&mut self.made.lock(), |made| made.is_compiling, timeout);
+        self.compiled.wait_while_for(
+            &mut self.made.lock(),
+            |made| made.compiling_since.is_some(),
+            timeout,
+        );
     }
 
     fn start_compiling(self: &Arc<Self>, key: Key, program: Program) -> Result<(), Fault> {
@@ -132,7 +146,7 @@ impl Pipelines {
             this.unsaved.store(true, Ordering::Relaxed);
             let mut made = this.made.lock();
             made.pipelines.insert(key, pipeline);
-            made.is_compiling = false;
+            made.compiling_since = None;
             this.compiled.notify_all();
         };
         let thread = thread::Builder::new().name("ork-shader".into()).spawn(compile);

@@ -122,8 +122,9 @@ fn clients_of_different_types_take_turns() {
 
 #[test]
 fn one_region_serves_inputs_a_b_a_whatever_its_kind() {
-    const Y: usize = 1 << 16;
-    let (m, k, n) = (20, 512, 64);
+    // The operands fill most of the region, or it would not be imported.
+    const Y: usize = 1 << 14;
+    let (m, k, n) = (32, 512, 64);
     on_both_kernels(|board| {
         let rig = Rig::plain(board);
         let known = Known::load(&rig.client, WeightType::I8, n, k, 1);

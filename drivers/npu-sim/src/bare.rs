@@ -38,7 +38,7 @@ impl BareNpu {
 
     /// Copies memory out.
     pub fn read(&self, address: usize, len: usize) -> Result<Vec<u8>, Violation> {
-        let buffer = self.window.resolve(&(address..address + len), "the result")?;
+        let buffer = self.window.resolve(&(address..address.saturating_add(len)), "the result")?;
         let offset = address - buffer.span.start;
         Ok(buffer.cpu_read(offset..offset + len))
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::io;
-use std::os::fd::RawFd;
+use std::os::fd::{BorrowedFd, RawFd};
 use std::path::{Path, PathBuf};
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -23,6 +23,8 @@ pub struct Counters {
     pub opens: usize,
     /// Submit requests.
     pub submits: usize,
+    /// Those of `rknpu`, by their core mask.
+    pub core_masks: [usize; 8],
     /// Programs in the jobs that were accepted.
     pub tasks: usize,
     /// Jobs that each core was given.
@@ -41,10 +43,21 @@ pub struct Counters {
     pub imports: usize,
     /// Resets, requested or after a timeout.
     pub resets: usize,
+    /// Jobs that would have frozen the board. See [`Symptom::Freeze`](crate::Symptom::Freeze).
+    pub freezes: usize,
     /// Bytes that are mapped for the NPU now.
     pub live_bytes: usize,
     /// Jobs that are queued or running now.
     pub jobs_in_flight: usize,
+}
+
+/// The sync requests for one dma-buf. On a board each covers the whole buffer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct DmaBufSyncs {
+    /// Requests to write the CPU's cache back.
+    pub flushes: usize,
+    /// Requests to drop it.
+    pub invalidations: usize,
 }
 
 /// A Rockchip board's kernel and NPU.
@@ -115,6 +128,14 @@ impl Board {
     /// The totals so far.
     pub fn counters(&self) -> Counters {
         self.state.lock().counters()
+    }
+
+    /// The syncs so far of a dma-buf, through any of its descriptors, and whether or not it was
+    /// imported. Only the newest thousand dma-bufs are remembered.
+    pub fn dma_buf_syncs(&self, dma_buf: BorrowedFd) -> DmaBufSyncs {
+        let inode = nix::sys::stat::fstat(dma_buf).map(|status| status.st_ino);
+        let state = self.state.lock();
+        inode.ok().and_then(|inode| state.dma_buf_syncs.get(&inode).copied()).unwrap_or_default()
     }
 
     /// The banks given to A and to B by the tasks since the last call.

@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
+use crate::{Symptom, Trigger};
+
 /// Something that goes wrong through no fault of the driver's.
 ///
-/// The first six strike one job, the next three one request, and the rest last until
+/// The first seven strike one job, the next three one request, and the rest last until
 /// [`Board::heal`](crate::Board::heal).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -23,6 +25,13 @@ pub enum Injection {
     NothingWritten,
     /// The job reports success, but one element of each task's output is wrong.
     WrongAnswer,
+    /// The job reports success, but one element in all of its output is wrong: an integer by one,
+    /// and a float by half the largest magnitude in its row. The element is never a zero, which
+    /// could be padding, unless the whole task gave zeros.
+    WrongElement {
+        /// Chooses the task and the element.
+        seed: u64,
+    },
     /// A signal interrupts the next request that can be interrupted.
     Interrupted,
     /// A create fails with `ENOMEM`.
@@ -37,8 +46,17 @@ pub enum Injection {
     },
     /// Every job times out with nothing written.
     Dead,
-    /// This core gives wrong answers. On `rocket`, open files take the cores in turn.
+    /// This core gives wrong answers. On `rocket`, a job gets the core that has least to do.
     BadCore(usize),
+    /// Jobs of one kind go wrong.
+    Defect {
+        /// The kind.
+        trigger: Trigger,
+        /// How they go wrong.
+        symptom: Symptom,
+        /// 1 to strike every such job, 30 for every thirtieth.
+        every: u64,
+    },
     /// Other processes fill `rknpu`'s address window. On `rocket`, pages run out instead.
     WindowTaken {
         /// The bytes that this process can hold in all.
@@ -64,11 +82,22 @@ pub enum Injection {
 }
 
 impl Injection {
+    /// A defect that strikes every job of its kind.
+    pub const fn defect(trigger: Trigger, symptom: Symptom) -> Self {
+        Self::Defect { trigger, symptom, every: 1 }
+    }
+
     fn strikes_one_job(self) -> bool {
         use Injection::*;
         matches!(
             self,
-            Timeout | BystanderReset | Stall | LateWrite(_) | NothingWritten | WrongAnswer
+            Timeout
+                | BystanderReset
+                | Stall
+                | LateWrite(_)
+                | NothingWritten
+                | WrongAnswer
+                | WrongElement { .. }
         )
     }
 }
@@ -79,6 +108,8 @@ pub(crate) struct Faults {
     active: Vec<Injection>,
     /// Each with the number of jobs still to pass before it becomes active.
     delayed: Vec<(u64, Injection)>,
+    /// How many jobs have met a defect's trigger.
+    triggered: u64,
 }
 
 impl Faults {
@@ -111,6 +142,18 @@ impl Faults {
             self.add(jobs - 1, delayed);
         }
         fault
+    }
+
+    /// Counts a job that meets a defect's trigger, and returns the symptom if its turn has come.
+    pub fn next_symptom(&mut self, meets: impl Fn(Trigger) -> bool) -> Option<Symptom> {
+        let (symptom, every) = self.active.iter().find_map(|&fault| match fault {
+            Injection::Defect { trigger, symptom, every } if meets(trigger) => {
+                Some((symptom, every))
+            }
+            _ => None,
+        })?;
+        self.triggered += 1;
+        self.triggered.is_multiple_of(every).then_some(symptom)
     }
 
     /// Counts a create, and returns the fault that strikes it.

@@ -23,6 +23,7 @@
 
 mod bare;
 mod board;
+mod defect;
 mod injection;
 mod kernel;
 mod memory;
@@ -32,7 +33,8 @@ mod sysfs;
 mod violation;
 
 pub use bare::BareNpu;
-pub use board::{Board, Counters};
+pub use board::{Board, Counters, DmaBufSyncs};
+pub use defect::{Symptom, Trigger};
 pub use injection::Injection;
 pub use kernel::dma_buf;
 pub use profile::{Profile, UnknownProfile};

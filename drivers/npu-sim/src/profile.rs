@@ -26,6 +26,9 @@ pub enum Profile {
     /// An RK3588 on `rocket` in Linux 7.3.
     #[strum(serialize = "rk3588-rocket-7.3")]
     Rk3588Rocket73,
+    /// An RK3588 on `rknpu` 0.9.8 in Linux 6.12, where a reset leaves the NPU's MMU off.
+    #[strum(serialize = "rk3588-rknpu-linux-6.12")]
+    Rk3588RknpuLinux612,
     /// An RK3588 on `rknpu` 0.9.6, at `renderD130`.
     #[strum(serialize = "rk3588-rknpu-0.9.6")]
     Rk3588Rknpu096,

@@ -46,6 +46,7 @@ impl Tree {
         let kernel = match profile {
             Profile::Rk3588Rocket => "6.18.15",
             Profile::Rk3588Rocket73 => "7.3.8",
+            Profile::Rk3588RknpuLinux612 => "6.12.40",
             Profile::Rk3588Rknpu08 => "5.10.110",
             _ => "6.1.115",
         };

@@ -17,6 +17,8 @@ pub enum Check {
     EmptySync,
     /// The NPU touched an address outside every live buffer.
     Unmapped,
+    /// A job ran between a reset and the next power-off, on a kernel that leaves the MMU off then.
+    MmuOff,
     /// The kernel was handed a pointer to an unknown or destroyed buffer.
     StaleObject,
     /// The task array was of the wrong kind, too short, or changed during the submit.

@@ -1,8 +1,7 @@
 //! The NPU as the daemon sees it.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -13,10 +12,11 @@ use ork_driver_api::{
 use ork_tensor::{Backend, OpKind};
 use parking_lot::Mutex;
 
-use crate::kernel::{self, Failure, Identity};
-use crate::ladder::{self, Ambition, Ladder, Progress, Record};
-use crate::plan::{Arithmetic, Estimate, FormatModes, Modes, Recipe};
-use crate::run::{Engine, Settings, Stop};
+use crate::kernel::{self, Identity, Start};
+use crate::ladder::{self, Ambition, Progress, Record};
+use crate::plan::{Arithmetic, Estimate, FormatModes, MOST_HEAP_BYTES, Modes, Recipe};
+use crate::program::Format;
+use crate::run::{Engine, Settings};
 use crate::weight::Resident;
 use crate::{KernelDriver, NpuConfig};
 
@@ -43,12 +43,10 @@ pub fn awaits_selftest(kernel: &dyn Kernel, config: &NpuConfig, state_dir: Optio
 pub struct Npu {
     engine: Engine,
     config: NpuConfig,
-    state_dir: Option<PathBuf>,
     kernel_release: String,
     modes: Mutex<Modes>,
     progress: Progress,
-    /// Repeating an fp16 job that failed on several cores has hung boards.
-    fp16_has_failed: AtomicBool,
+    record: Mutex<Record>,
 }
 
 impl Npu {
@@ -72,14 +70,18 @@ impl Npu {
         let engine = Engine::new(kernel, device, budget, job).map_err(|error| {
             Decline::new("open-failed", format!("cannot start the NPU's thread: {error}"))
         })?;
+        let (identity, kernel_release) =
+            (engine.device.identity(), kernel::release(&*engine.kernel));
+        let system =
+            format!("{}, Linux {kernel_release}, {}", identity.location.soc, driver_name(identity));
+        let record = Record::new(state_dir, system, kernel::boot_id(&*engine.kernel));
         Ok(Self {
-            kernel_release: kernel::release(&*engine.kernel),
+            kernel_release,
             engine,
             config: config.clone(),
-            state_dir: state_dir.map(Into::into),
             modes: Mutex::new(modes),
             progress: Progress::default(),
-            fp16_has_failed: AtomicBool::new(false),
+            record: Mutex::new(record),
         })
     }
 
@@ -87,20 +89,14 @@ impl Npu {
         let (modes, model) = (*self.modes.lock(), self.engine.calibration.model());
         Estimate::new(shape, residency, &modes, &model, self.engine.limits())
     }
+}
 
-    fn driver_name(&self) -> String {
-        match self.engine.device.identity() {
-            Identity { location, .. } if location.driver == KernelDriver::Rocket => "rocket".into(),
-            Identity { version: [major, minor, patch], .. } => {
-                format!("rknpu {major}.{minor}.{patch}")
-            }
-        }
-    }
-
-    /// The SoC, its kernel and the NPU's driver.
-    fn system(&self) -> String {
-        let soc = self.engine.device.identity().location.soc;
-        format!("{soc}, Linux {}, {}", self.kernel_release, self.driver_name())
+fn driver_name(
+    &Identity { ref location, version: [major, minor, patch], .. }: &Identity,
+) -> String {
+    match location.driver {
+        KernelDriver::Rknpu => format!("rknpu {major}.{minor}.{patch}"),
+        KernelDriver::Rocket => "rocket".into(),
     }
 }
 
@@ -124,8 +120,8 @@ impl Driver for Npu {
 
     fn describe(&self) -> Description {
         let (engine, modes) = (&self.engine, *self.modes.lock());
-        let Identity { location, clock_hz, .. } = engine.device.identity();
-        let summary = |FormatModes { cores, chains, in_place }| {
+        let identity @ Identity { location, clock_hz, .. } = engine.device.identity();
+        let summary = |FormatModes { cores, chains, in_place, .. }| {
             let word = |is_on| if is_on { "on" } else { "off" };
             format!("cores {cores}, chains {}, dma-buf {}", word(chains), word(in_place))
         };
@@ -133,16 +129,26 @@ impl Driver for Npu {
             KernelDriver::Rknpu => "npu_clock_mhz",
             KernelDriver::Rocket => "assumed_npu_clock_mhz",
         };
+        let submit_mode = match (location.driver, modes.start) {
+            (KernelDriver::Rknpu, Start::Together) => "one for all cores",
+            _ => "one for each core",
+        };
+        let narrow =
+            [Format::Int8, Format::Fp16].into_iter().filter(|&format| !modes.of(format).wide);
+        let narrow = narrow.map(|format| format.to_string()).reduce(|a, b| format!("{a}, {b}"));
         let in_place = *engine.in_place.lock();
         let facts = [
             ("soc", location.soc.into()),
             ("kernel", self.kernel_release.clone()),
-            ("driver", self.driver_name()),
+            ("driver", driver_name(identity)),
             ("node", location.node.display().to_string()),
             ("cores", location.cores.to_string()),
             (clock, format!("{:.0}", clock_hz / 1e6)),
             ("int8", summary(modes.int8)),
             ("fp16", summary(modes.fp16)),
+            ("programs", if modes.is_cube { "cubes" } else { "rows" }.into()),
+            ("submit_mode", submit_mode.into()),
+            ("doubtful_fp16_rows", engine.doubtful_rows.load(Relaxed).to_string()),
             ("budget_bytes", engine.weights.budget().to_string()),
             ("weight_buffer_bytes", engine.weights.held().to_string()),
             ("inputs_in_place", in_place.inputs.to_string()),
@@ -157,7 +163,7 @@ impl Driver for Npu {
                 "{kind}{} NPU, {} cores, {}",
                 location.soc,
                 location.cores,
-                self.driver_name()
+                driver_name(identity)
             ),
             simulated,
             only_by_name: None,
@@ -166,6 +172,7 @@ impl Driver for Npu {
             facts: facts
                 .into_iter()
                 .chain(refusal)
+                .chain(narrow.map(|formats| ("narrow_tasks", formats)))
                 .chain(self.progress.step().map(|step| ("self_test_step", step)))
                 .map(|(name, value)| (name.into(), value))
                 .collect(),
@@ -190,6 +197,13 @@ impl Driver for Npu {
             return Err(Decline::new("weight-too-large", detail));
         }
         let estimate = self.estimate(shape, residency);
+        if residency == Residency::Resident && estimate.heap_bytes > MOST_HEAP_BYTES {
+            let (needed, most) = (estimate.heap_bytes >> 20, MOST_HEAP_BYTES >> 20);
+            let detail = format!(
+                "a copy's scales and checksums would take {needed} MiB, over the limit of {most}"
+            );
+            return Err(Decline::new("copy-too-fragmented", detail));
+        }
         let copy = CopyNeed { layout: estimate.recipe.number(), bytes: estimate.copy_bytes };
         Ok(Plan {
             tactic: estimate.tactic(),
@@ -215,7 +229,7 @@ impl Driver for Npu {
 
     fn run(&self, tasks: &mut [Task], host: &Host) -> Result<(), Fault> {
         let modes = *self.modes.lock();
-        let stop = match self.engine.run(tasks, Settings { modes, prefill: false }, host) {
+        let stop = match self.engine.run(tasks, Settings { modes, is_probe: false }, host) {
             Ok(timing) => {
                 self.engine.calibration.observe(&timing);
                 return Ok(());
@@ -223,10 +237,7 @@ impl Driver for Npu {
             Err(stop) => stop,
         };
         let has_fp16 = tasks.iter().any(|task| Arithmetic::of(&task.shape) == Arithmetic::Half);
-        let is_ours = matches!(stop, Stop::Wrong(_) | Stop::Job(Failure::TimedOut));
-        if has_fp16 && is_ours && modes.driver == KernelDriver::Rknpu {
-            self.fp16_has_failed.store(true, Relaxed);
-        }
+        ladder::learn(&mut self.record.lock(), &modes, &stop, has_fp16);
         Err(stop.into())
     }
 
@@ -234,17 +245,9 @@ impl Driver for Npu {
         let engine = &self.engine;
         let allowed = self.config.cores.map_or(usize::MAX, |cores| cores.get().into());
         let cores = engine.device.identity().location.cores.min(allowed);
-        self.fp16_has_failed.fetch_and(!thorough, Relaxed);
-        let ambition = Ambition {
-            full_k: self.config.full_k,
-            int8_cores: cores,
-            fp16_cores: if self.fp16_has_failed.load(Relaxed) { 1 } else { cores },
-            is_thorough: thorough,
-        };
-        let can_hang = !engine.kernel.is_simulated() || self.state_dir.is_some();
-        let (folder, boot) = (self.state_dir.as_deref(), kernel::boot_id(&*engine.kernel));
-        let record = can_hang.then(|| Record::load(folder, self.system(), boot));
-        let (mut report, modes) = Ladder::climb(engine, host, record, &ambition, &self.progress);
+        let ambition = Ambition { full_k: self.config.full_k, cores, is_thorough: thorough };
+        let (mut report, modes) =
+            ladder::climb(engine, host, &mut self.record.lock(), &ambition, &self.progress);
         *self.modes.lock() = modes;
 
         report.facts.extend(kernel::clocks(&*engine.kernel));

@@ -5,6 +5,7 @@
 //! calls. `run` drives the three, with the [`host`] kernels before and after each job. `ladder` is
 //! the self-test that decides which modes a board may use.
 
+mod checksum;
 mod config;
 mod driver;
 pub mod host;

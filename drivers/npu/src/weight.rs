@@ -6,22 +6,30 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use half::f16;
+use half::slice::HalfFloatSliceExt;
 use ork_driver_api::{Fault, Host, WeightSource};
-use ork_tensor::WeightType;
+use ork_tensor::{WeightSpec, WeightType};
 use parking_lot::Mutex;
 
+use crate::checksum::{Checksum, ColumnSum};
 use crate::host::{self, Rotation, RowScratch};
 use crate::memory::{Lease, Pool};
-use crate::plan::{Arithmetic, Depth, Recipe};
+use crate::plan::{Arithmetic, Depth, MOST_HEAP_BYTES, Recipe, heap_bytes};
 use crate::program::{Format, K_STEP};
 
 /// About a millisecond of one thread's conversion.
 const WEIGHTS_PER_STEP: usize = 1 << 19;
 /// Panels shrink to this when the address space has only small holes.
 const SMALLEST_PANEL_BYTES: usize = 1 << 20;
+/// A worker converts a kernel group at once, or as much of it as fits in this.
+const BATCH_BYTES: usize = 256 << 10;
 
 /// A whole weight on the NPU.
 pub struct Resident {
+    pub spec: WeightSpec,
+    /// Where its panels are. Their addresses mean nothing to another NPU.
+    pub pool: Arc<Pool>,
     pub recipe: Recipe,
     pub depth: Depth,
     pub experts: Vec<Vec<Arc<Panel>>>,
@@ -35,8 +43,31 @@ pub struct Panel {
     pub columns: Range<usize>,
     /// The scale of each column below N.
     pub scales: Vec<f32>,
-    /// For int8, the sum of its columns, against which every result is checked.
-    pub sum: Vec<i32>,
+    pub checksum: Checksum,
+}
+
+impl Panel {
+    /// Reads one column of an fp16 panel back.
+    pub fn read_column(&self, depth: &Depth, column: usize, out: &mut [f32]) {
+        const GROUP: usize = Format::Fp16.group();
+        for slice in &depth.slices {
+            let range = self.locate_group(depth, slice, column);
+            // SAFETY: a panel is written only by the packer that has yet to share it.
+            let group: &[f16] =
+                bytemuck::cast_slice(unsafe { self.memory.buffer().memory().bytes(range) });
+            let runs = group.chunks_exact(K_STEP).skip(column % GROUP).step_by(GROUP);
+            for (run, out) in runs.zip(out[slice.clone()].chunks_exact_mut(K_STEP)) {
+                run.convert_to_f32_slice(out);
+            }
+        }
+    }
+
+    /// Where a slice has the kernel group with `column`, in the panel's buffer.
+    fn locate_group(&self, depth: &Depth, slice: &Range<usize>, column: usize) -> Range<usize> {
+        let (group, bytes) = (depth.format().group(), depth.format().bytes());
+        let offset = self.columns.len() * slice.start + column / group * group * slice.len();
+        self.memory.locate(offset * bytes, group * slice.len() * bytes)
+    }
 }
 
 /// Makes panels of one weight.
@@ -79,6 +110,9 @@ impl Resident {
         let mut bytes = recipe.panel_bytes();
         loop {
             let panels = recipe.panels(&depth, spec.n, bytes);
+            if heap_bytes(spec, &depth, panels.len()) > MOST_HEAP_BYTES {
+                return Err(Fault::Memory("the weight would be in too many pieces".into()));
+            }
             // All the memory comes first, so that a weight which cannot fit wastes no conversion.
             let leased = (0..spec.experts).map(|expert| packer.lease(expert, &panels));
             match leased.collect::<Result<Vec<_>, _>>() {
@@ -88,7 +122,7 @@ impl Resident {
                         .enumerate()
                         .map(|(expert, empty)| packer.fill(expert, empty));
                     let experts = filled.collect::<Result<_, _>>()?;
-                    return Ok(Self { recipe, depth, experts });
+                    return Ok(Self { spec, pool: pool.clone(), recipe, depth, experts });
                 }
                 Err(fault)
                     if bytes.min(panels[0].len() * depth.row_bytes()) <= SMALLEST_PANEL_BYTES =>
@@ -112,7 +146,7 @@ impl Packer<'_> {
                 window,
                 columns: columns.clone(),
                 scales: Vec::new(),
-                sum: Vec::new(),
+                checksum: Checksum::default(),
             })
         };
         panels.iter().enumerate().map(panel).collect()
@@ -128,22 +162,33 @@ impl Packer<'_> {
         let threads = host.workers.threads();
         let share = (WEIGHTS_PER_STEP / depth.padded()).min(width.div_ceil(threads));
         let share = share.max(1).next_multiple_of(depth.format().group());
-        let checked = if depth.format() == Format::Int8 { depth.padded() } else { 0 };
-        let totals = Mutex::new((vec![0.0; width], vec![0; checked]));
+        let new_sum = || ColumnSum::new(depth.format(), depth.padded());
+        let (mut scales, total) = (vec![1.0; width], Mutex::new(new_sum()));
 
-        for first in (0..width).step_by(threads * share) {
+        for (first, scales) in
+            (0..).step_by(threads * share).zip(scales.chunks_mut(threads * share))
+        {
             host.checkpoint()?;
-            host.workers.run(threads.min((width - first).div_ceil(share)), &|job| {
-                let start = first + job * share;
-                let columns = start..width.min(start + share);
-                let mut sum = vec![0; checked];
-                let scales = pack(source, depth, expert * n, &panel, columns.clone(), &mut sum);
-                let mut totals = totals.lock();
-                totals.0[columns].copy_from_slice(&scales);
-                host::add_integers(&mut totals.1, &sum);
+            let shares: Vec<_> = scales.chunks_mut(share).map(Mutex::new).collect();
+            host.workers.run(shares.len(), &|job| {
+                let (mut scales, mut sum) = (shares[job].lock(), new_sum());
+                // SAFETY: no job has the panel yet. A share is whole kernel groups, and its lock
+                // keeps other workers out of them.
+                unsafe {
+                    pack(
+                        source,
+                        depth,
+                        expert * n,
+                        &panel,
+                        first + job * share,
+                        &mut scales,
+                        &mut sum,
+                    )
+                };
+                total.lock().merge(&sum);
             });
         }
-        (panel.scales, panel.sum) = totals.into_inner();
+        (panel.scales, panel.checksum) = (scales, total.into_inner().finish(width));
         panel.scales.truncate(n - panel.columns.start);
         let whole = panel.memory.locate(0, width * depth.row_bytes());
         let flushed = panel.memory.buffer().flush(whole);
@@ -153,64 +198,85 @@ impl Packer<'_> {
     }
 }
 
-/// Converts some of a panel's columns, adds them to `sum`, and returns their scales.
-fn pack(
+/// Converts a panel's columns from `start` on, one for each of `scales`, and adds them to `sum`.
+///
+/// # Safety
+/// Nothing else uses the kernel groups of those columns.
+unsafe fn pack(
     source: &dyn WeightSource,
     depth: &Depth,
     first_row: usize,
     panel: &Panel,
-    columns: Range<usize>,
-    sum: &mut [i32],
-) -> Vec<f32> {
-    let (spec, format) = (source.spec(), depth.format());
-    let (mut blocks, mut decoded) = (vec![0; format.group() * spec.row_bytes()], vec![0.0; spec.k]);
-    let mut converted = vec![0u16; format.group() * depth.row_bytes() / 2];
+    start: usize,
+    scales: &mut [f32],
+    sum: &mut ColumnSum,
+) {
+    let (spec, format, row_bytes) = (source.spec(), depth.format(), depth.row_bytes());
+    let batch =
+        1 << (BATCH_BYTES / row_bytes.max(spec.row_bytes())).clamp(1, format.group()).ilog2();
+    let (mut blocks, mut floats) = (vec![0; batch * spec.row_bytes()], vec![0.0; depth.padded()]);
+    let mut converted = vec![0u16; batch * row_bytes / 2];
     let converted: &mut [u8] = bytemuck::cast_slice_mut(&mut converted);
-    let (mut converter, mut scales) = (RowConverter::default(), vec![1.0; columns.len()]);
+    let mut converter = RowConverter::default();
     let is_rotated = depth.arithmetic == Arithmetic::Rotated;
     let shortfall = if is_rotated { Rotation::new(depth.k).shortfall() } else { 1.0 };
 
-    for (column, scales) in columns.step_by(format.group()).zip(scales.chunks_mut(format.group())) {
+    for (column, scales) in (start..).step_by(batch).zip(scales.chunks_mut(batch)) {
         let first = panel.columns.start + column;
-        let real = format.group().min(spec.n - first);
+        let real = batch.min(spec.n.saturating_sub(first));
         let blocks = &mut blocks[..real * spec.row_bytes()];
-        source.read_rows(first_row + first, blocks);
-        converted[real * depth.row_bytes()..].fill(0);
-        let rows = blocks
-            .chunks_exact(spec.row_bytes())
-            .zip(converted.chunks_exact_mut(depth.row_bytes()));
+        if real > 0 {
+            source.read_rows(first_row + first, blocks);
+        }
+        converted[real * row_bytes..].fill(0);
+        let rows = blocks.chunks_exact(spec.row_bytes()).zip(converted.chunks_exact_mut(row_bytes));
         for ((blocks, row), scale) in rows.zip(scales) {
             if depth.arithmetic == Arithmetic::Exact {
                 row[..spec.k].copy_from_slice(blocks);
             } else {
-                spec.ty.decode(blocks, &mut decoded);
+                let decoded = &mut floats[..spec.k];
+                spec.ty.decode(blocks, decoded);
                 *scale =
-                    shortfall * converter.convert(depth, &decoded, spec.ty == WeightType::F16, row);
+                    shortfall * converter.convert(depth, decoded, spec.ty == WeightType::F16, row);
             }
-            host::add_bytes(sum, bytemuck::cast_slice(row));
+            if format == Format::Int8 {
+                sum.add_integers(bytemuck::cast_slice(row));
+            } else {
+                bytemuck::cast_slice::<u8, f16>(row).convert_to_f32_slice(&mut floats);
+                sum.add_floats(&floats);
+            }
         }
-        match format {
-            Format::Int8 => interleave::<K_STEP>(depth, converted, panel, column),
-            Format::Fp16 => interleave::<{ 2 * K_STEP }>(depth, converted, panel, column),
+        for slice in &depth.slices {
+            let range = panel.locate_group(depth, slice, column);
+            // SAFETY: the caller vouches for the group.
+            let group = unsafe { panel.memory.buffer().memory().bytes_mut(range) };
+            match format {
+                Format::Int8 => interleave::<K_STEP>(depth, converted, slice, column, group),
+                Format::Fp16 => {
+                    interleave::<{ 2 * K_STEP }>(depth, converted, slice, column, group)
+                }
+            }
         }
     }
-    scales
 }
 
-/// Stores one kernel group's rows in runs of 32 values, which take `RUN` bytes.
-fn interleave<const RUN: usize>(depth: &Depth, rows: &[u8], panel: &Panel, column: usize) {
-    let (format, runs) = (depth.format(), rows.as_chunks::<RUN>().0);
+/// Stores a slice of some rows as the columns of a kernel group, from `column` on. They go in runs
+/// of 32 values, which take `RUN` bytes.
+fn interleave<const RUN: usize>(
+    depth: &Depth,
+    rows: &[u8],
+    slice: &Range<usize>,
+    column: usize,
+    group: &mut [u8],
+) {
+    let (width, runs) = (depth.format().group(), rows.as_chunks::<RUN>().0);
     let runs_per_row = depth.padded() / K_STEP;
-    for slice in &depth.slices {
-        let offset = (panel.columns.len() * slice.start + column * slice.len()) * format.bytes();
-        let range = panel.memory.locate(offset, format.group() * slice.len() * format.bytes());
-        // SAFETY: no job has the panel yet, and each worker has kernel groups of its own.
-        let group = unsafe { panel.memory.buffer().memory().bytes_mut(range) };
-        let tiles = group.as_chunks_mut::<RUN>().0.chunks_exact_mut(format.group());
-        for (tile, first) in tiles.zip(slice.start / K_STEP..) {
-            for (out, run) in tile.iter_mut().zip(runs[first..].iter().step_by(runs_per_row)) {
-                *out = *run;
-            }
+    let tiles = group.as_chunks_mut::<RUN>().0.chunks_exact_mut(width);
+    for (tile, first) in tiles.zip(slice.start / K_STEP..) {
+        for (out, run) in
+            tile[column % width..].iter_mut().zip(runs[first..].iter().step_by(runs_per_row))
+        {
+            *out = *run;
         }
     }
 }

@@ -9,12 +9,14 @@ use std::sync::Arc;
 use nix::errno::Errno;
 
 use super::{Call, Descriptor, Request};
-use crate::Check;
 use crate::memory::{Buffer, PAGE, Window, memfd};
+use crate::{Check, DmaBufSyncs};
 
 const READ: usize = 1;
 const WRITE: usize = 2;
 const END: usize = 4;
+/// How many dma-bufs have their syncs counted. Nothing tells the stand-in when one is gone.
+const REMEMBERED: usize = 1000;
 
 /// Allocates what every [`Board`](crate::Board), in any process, takes for a dma-buf from the system
 /// heap: a sealed memfd named `dma-buf`, in whole pages.
@@ -58,7 +60,8 @@ impl Call<'_> {
     }
 
     pub(super) fn dma_buf_ioctl(&mut self, fd: RawFd, request: &mut Request) -> io::Result<()> {
-        let buffer = self.buffer_behind(&reopen(fd).map_err(|_| Errno::ENOTTY)?);
+        let file = reopen(fd).map_err(|_| Errno::ENOTTY)?;
+        let buffer = self.buffer_behind(&file);
         let pending = buffer.as_ref().and_then(|buffer| self.last_writer(buffer));
         match request.command() {
             (b'b', 0) => {
@@ -71,11 +74,16 @@ impl Call<'_> {
                 if let Some(job) = pending {
                     self.wait_for(job, None);
                 }
+                let is_flush = flags & (END | WRITE) == END | WRITE;
+                let is_invalidation = flags & (END | READ) == READ;
+                let counts = self.syncs_of(file.metadata()?.ino());
+                counts.flushes += usize::from(is_flush);
+                counts.invalidations += usize::from(is_invalidation);
                 // A heap syncs for the devices that have the buffer mapped, and an export for none.
                 if let Some(buffer) = buffer.filter(|buffer| self.is_imported(buffer)) {
-                    if flags & (END | WRITE) == END | WRITE {
+                    if is_flush {
                         self.sync_to_device(&buffer, &buffer.span);
-                    } else if flags & (END | READ) == READ {
+                    } else if is_invalidation {
                         self.sync_from_device(&buffer, &buffer.span);
                     }
                 }
@@ -89,6 +97,14 @@ impl Call<'_> {
             _ => Err(Errno::ENOTTY)?,
         }
         Ok(())
+    }
+
+    fn syncs_of(&mut self, inode: u64) -> &mut DmaBufSyncs {
+        let all = &mut self.state.dma_buf_syncs;
+        if all.len() >= REMEMBERED && !all.contains_key(&inode) {
+            all.pop_first();
+        }
+        all.entry(inode).or_default()
     }
 
     fn is_imported(&self, buffer: &Arc<Buffer>) -> bool {

@@ -28,9 +28,8 @@ pub(super) struct Object {
 /// An open NPU node.
 pub(super) struct NpuFile {
     pub objects: BTreeMap<usize, Object>,
-    /// `rocket` gives each file its own window, and runs its jobs on one core.
+    /// `rocket` gives each file its own window.
     pub window: Option<Window>,
-    pub core: usize,
 }
 
 impl State {
@@ -80,10 +79,8 @@ pub(super) fn version(request: &mut Request, name: &str, numbers: [usize; 3]) {
 
 impl Call<'_> {
     pub(super) fn open_npu(&mut self, fd: RawFd) {
-        let users = |core| self.state.files.values().filter(|file| file.core == core).count();
-        let core = (0..self.profile.cores()).min_by_key(|&core| users(core)).unwrap_or(0);
         let window = self.profile.is_rocket().then(|| Window::new(WINDOW));
-        self.state.files.insert(fd, NpuFile { objects: BTreeMap::new(), window, core });
+        self.state.files.insert(fd, NpuFile { objects: BTreeMap::new(), window });
     }
 
     pub(super) fn close_npu(&mut self, fd: RawFd) {
@@ -155,7 +152,7 @@ impl Call<'_> {
             return Err(full.into());
         };
         let buffer = match foreign {
-            Some(file) => Buffer::over(file, span, caching)?,
+            Some(file) => Buffer::foreign(file, span, caching)?,
             None => Buffer::new(span, caching)?,
         };
         Ok(self.state.window(fd).insert(buffer, placement))

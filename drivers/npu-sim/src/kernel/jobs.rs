@@ -8,10 +8,12 @@ use super::Call;
 use crate::memory::{Buffer, Span};
 use crate::npu::{Chain, Outcome};
 use crate::violation::Record;
-use crate::{Injection, Profile};
+use crate::{Injection, Profile, Symptom};
 
 /// The modelled cost of a submit and its interrupt.
 pub(super) const SUBMIT_TIME: Duration = Duration::from_micros(56);
+/// `rocket` starts each task from the interrupt of the one before. Reports give 12 to 44 µs.
+const ROCKET_TASK_TIME: Duration = Duration::from_micros(28);
 /// How much faster than real time a kernel timeout passes.
 pub(super) const TIME_SCALE: u32 = 100;
 
@@ -40,6 +42,10 @@ impl Job {
             .flat_map(|access| &access.runs)
     }
 
+    pub fn cores(&self) -> impl Iterator<Item = usize> {
+        self.chains.iter().map(|(chain, _)| chain.core)
+    }
+
     pub fn uses(&self, buffer: &Arc<Buffer>) -> bool {
         self.runs_in(buffer).next().is_some()
     }
@@ -52,10 +58,17 @@ impl Job {
 impl Call<'_> {
     /// Accepts a job that the kernel would give up on after `timeout`, and decides its fate.
     pub(super) fn accept(&mut self, fd: RawFd, chains: Vec<Chain>, timeout: Duration) -> Job {
-        let slowest = chains.iter().map(|chain| chain.modelled_time(self.profile.clock_hz())).max();
+        let slowest = chains.iter().map(|chain| self.modelled_time(chain)).max();
         let modelled_time = SUBMIT_TIME + slowest.unwrap_or_default();
         let overrun = (modelled_time > timeout).then_some(Injection::Timeout);
-        let fault = self.state.faults.next_job().or(overrun);
+        let injected = self.state.faults.next_job().or(overrun);
+        let symptom = injected.is_none().then(|| self.symptom(&chains)).flatten();
+        let fault = match symptom {
+            Some(Symptom::Freeze | Symptom::StuckNpu) => Some(Injection::Dead),
+            Some(Symptom::Timeout) => Some(Injection::Timeout),
+            Some(Symptom::WrongAnswer) => Some(Injection::WrongAnswer),
+            Some(Symptom::OnlyFirstCore) | None => injected,
+        };
         let delay = match fault {
             Some(Injection::Stall) => Some(3 * timeout / TIME_SCALE),
             Some(Injection::LateWrite(delay)) => Some(delay.min(Duration::from_secs(86_400))),
@@ -79,24 +92,60 @@ impl Call<'_> {
             counters.weight_bytes += chain.weight_bytes();
             counters.core_jobs[chain.core] += 1;
         }
-        let with_outcome = |chain: Chain| {
-            let outcome = self.outcome(fault, chain.core);
+        let count = chains.len() as u64;
+        let with_outcome = |(index, chain): (u64, Chain)| {
+            let outcome = match (self.outcome(fault, &chain), fault) {
+                _ if symptom == Some(Symptom::OnlyFirstCore) && chain.core > 0 => {
+                    Outcome::Unwritten
+                }
+                (Outcome::Right, Some(Injection::WrongElement { seed }))
+                    if seed % count == index =>
+                {
+                    Outcome::WrongElement(seed / count)
+                }
+                (outcome, _) => outcome,
+            };
             (Arc::new(chain), outcome)
         };
-        let chains = chains.into_iter().map(with_outcome).collect();
+        let chains = (0..).zip(chains).map(with_outcome).collect();
         let due = delay.map(|delay| Instant::now() + delay);
         Job { fd, chains, outputs: Vec::new(), fault, due, modelled_time }
     }
 
-    fn outcome(&self, fault: Option<Injection>, core: usize) -> Outcome {
+    fn modelled_time(&self, chain: &Chain) -> Duration {
+        let interrupts = if self.profile.is_rocket() { chain.tasks().saturating_sub(1) } else { 0 };
+        chain.modelled_time(self.profile.clock_hz()) + ROCKET_TASK_TIME.mul_f64(interrupts as f64)
+    }
+
+    /// What a defect does to this job, with any lasting effect brought about.
+    fn symptom(&mut self, chains: &[Chain]) -> Option<Symptom> {
+        let mut accesses = chains.iter().flat_map(Chain::accesses);
+        let uses_import = accesses.any(|access| access.buffer.is_foreign);
+        let symptom =
+            self.state.faults.next_symptom(|trigger| trigger.strikes(chains, uses_import))?;
+        if matches!(symptom, Symptom::Freeze | Symptom::StuckNpu) {
+            self.state.faults.add(0, Injection::Dead);
+            self.state.counters.freezes += usize::from(symptom == Symptom::Freeze);
+        }
+        Some(symptom)
+    }
+
+    /// How many jobs a core has, queued or running.
+    pub(super) fn load_of(&self, core: usize) -> usize {
+        self.state.jobs.values().flat_map(Job::cores).filter(|&used| used == core).count()
+    }
+
+    fn outcome(&mut self, fault: Option<Injection>, chain: &Chain) -> Outcome {
         use Injection::*;
+        let is_upset = &mut self.state.is_upset[chain.core];
+        let goes_wrong = chain.steps().filter(|task| task.meets(is_upset)).count() > 0;
         match fault {
             _ if self.profile == Profile::Rk3576 => Outcome::Unwritten,
             Some(Timeout) => Outcome::HalfWritten,
             Some(BystanderReset | NothingWritten | Dead) => Outcome::Unwritten,
             Some(Stall) if !self.profile.is_rocket() => Outcome::Unwritten,
             Some(WrongAnswer) => Outcome::Wrong,
-            _ if self.state.faults.has(BadCore(core)) => Outcome::Wrong,
+            _ if goes_wrong || self.state.faults.has(BadCore(chain.core)) => Outcome::Wrong,
             _ => Outcome::Right,
         }
     }

@@ -17,6 +17,7 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::path::Path;
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::time::Instant;
 
 use memmap2::{MmapOptions, MmapRaw};
 use nix::errno::Errno;
@@ -31,7 +32,7 @@ use crate::injection::Faults;
 use crate::memory::{Buffer, Span, WINDOW, Window};
 use crate::sysfs::{Node, Tree};
 use crate::violation::Record;
-use crate::{Check, Counters, Injection, Profile};
+use crate::{Check, Counters, DmaBufSyncs, Injection, Profile};
 
 /// The 256 MiB of contiguous memory that buffers come from when there is no IOMMU.
 const CMA: Span = 0x1000_0000..0x2000_0000;
@@ -63,7 +64,14 @@ pub(crate) struct State {
     pub faults: Faults,
     pub reset_allowed: bool,
     pub bank_splits: BTreeSet<(usize, usize)>,
+    /// By inode.
+    pub dma_buf_syncs: BTreeMap<u64, DmaBufSyncs>,
     counters: Counters,
+    /// Whether each core will get its next int8 job wrong.
+    is_upset: [bool; 3],
+    is_mmu_off: bool,
+    /// When the last request to `rknpu` ended.
+    last_request: Instant,
     /// The tree before and after the NPU's driver has probed.
     trees: [Tree; 2],
     /// Each holds a real descriptor, so that its number is unique in the process.
@@ -87,7 +95,11 @@ impl State {
             faults: Faults::default(),
             reset_allowed: false,
             bank_splits: BTreeSet::new(),
+            dma_buf_syncs: BTreeMap::new(),
             counters: Counters::default(),
+            is_upset: [false; 3],
+            is_mmu_off: false,
+            last_request: Instant::now(),
             trees: [false, true].map(|probed| Tree::new(profile, probed, boot_id)),
             descriptors: HashMap::new(),
             files: HashMap::new(),

@@ -2,13 +2,15 @@
 
 use std::io;
 use std::os::fd::RawFd;
+use std::time::Instant;
 
 use nix::errno::Errno;
 
 use super::drm::Object;
 use super::{Call, Request};
 use crate::memory::{Caching, Placement};
-use crate::{Check, Injection};
+use crate::sysfs::POWER_OFF_DELAY;
+use crate::{Check, Injection, Profile};
 
 const NON_CONTIGUOUS: usize = 0x001;
 const CACHEABLE: usize = 0x002;
@@ -21,7 +23,11 @@ const FROM_DEVICE: usize = 2;
 
 impl Call<'_> {
     pub(super) fn rknpu_ioctl(&mut self, fd: RawFd, request: &mut Request) -> io::Result<()> {
-        match request.command().1 {
+        // Powering up again programs the MMU.
+        if self.state.jobs.is_empty() && self.state.last_request.elapsed() >= POWER_OFF_DELAY {
+            self.state.is_mmu_off = false;
+        }
+        let result = match request.command().1 {
             0x40 => self.action(request),
             0x41 => self.rknpu_submit(fd, request),
             0x42 => self.mem_create(fd, request),
@@ -29,7 +35,16 @@ impl Call<'_> {
             0x44 => self.close_handle(fd, request.u32(0)),
             0x45 => self.mem_sync(request),
             _ => Err(Errno::EINVAL.into()),
-        }
+        };
+        self.state.last_request = Instant::now();
+        result
+    }
+
+    /// A reset clears the MMU's registers. The driver then attaches the same IOMMU domain again,
+    /// which newer kernels skip as no change.
+    pub(super) fn reset(&mut self) {
+        self.state.counters.resets += 1;
+        self.state.is_mmu_off = self.profile == Profile::Rk3588RknpuLinux612;
     }
 
     pub(super) fn action(&mut self, request: &mut Request) -> io::Result<()> {
@@ -43,7 +58,7 @@ impl Call<'_> {
                 if !self.state.reset_allowed {
                     self.violate(Check::Forbidden, "a reset fails every other user's job");
                 }
-                self.state.counters.resets += 1;
+                self.reset();
                 request.u32(4)
             }
             13..=17 => request.u32(4),

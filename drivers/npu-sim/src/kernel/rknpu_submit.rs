@@ -48,8 +48,11 @@ impl Call<'_> {
         self.check_domain(request.u32(32))?;
         let array = self.dereference(request.u64(24))?;
         let shares = shares(request, &array).map_err(|v| self.refuse(v.check, v.detail))?;
-        if request.u32(56) == 0 {
-            request.set_u32(56, 1);
+        let mask = request.u32(56);
+        self.state.counters.core_masks[mask] += 1;
+        request.set_u32(56, mask.max(1));
+        if self.state.is_mmu_off {
+            return Err(self.refuse(Check::MmuOff, "the job's addresses were taken as physical"));
         }
         if !self.profile.since_0_9_6() && self.state.faults.interrupts() {
             Err(Errno::EINTR)?;
@@ -59,7 +62,12 @@ impl Call<'_> {
             self.reset_after_timeout()
         })?;
 
+        let is_queued = chains.iter().any(|chain| self.load_of(chain.core) > 0);
         let job = self.accept(fd, chains, Duration::from_millis(timeout_ms as u64));
+        // If such a job fails while it waits for its core, the kernel frees it and leaves it queued.
+        if matches!(mask, 0 | 2 | 4) && (is_queued || job.fault == Some(Injection::Stall)) {
+            self.violate(Check::Forbidden, format!("a job with mask {mask} waited for its core"));
+        }
         let number = self.enqueue(job.clone());
         self.sleep_until_due(number, None);
         let record = self.record;
@@ -73,7 +81,11 @@ impl Call<'_> {
             array.buffer.cpu_write(offsets.end - ENTRY + INT_STATUS, &0x300u32.to_le_bytes());
         }
         match job.fault {
-            Some(Injection::BystanderReset | Injection::Stall) => Err(Errno::EINVAL)?,
+            Some(Injection::BystanderReset) => {
+                self.reset();
+                Err(Errno::EINVAL)?;
+            }
+            Some(Injection::Stall) => Err(Errno::EINVAL)?,
             Some(Injection::Timeout | Injection::Dead | Injection::LateWrite(_)) => {
                 Err(self.reset_after_timeout())?;
             }
@@ -88,7 +100,7 @@ impl Call<'_> {
     }
 
     fn reset_after_timeout(&mut self) -> Errno {
-        self.state.counters.resets += 1;
+        self.reset();
         Errno::ETIMEDOUT
     }
 

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use nix::errno::Errno;
 use nix::time::ClockId;
 
-use super::jobs::TIME_SCALE;
+use super::jobs::{Job, TIME_SCALE};
 use super::request::{u32_at, u64_at};
 use super::{Call, Request};
 use crate::memory::{Buffer, Caching, Placement};
@@ -112,7 +112,7 @@ impl Call<'_> {
         }
         let outputs = listed[inputs.len() / 4..].to_vec();
 
-        let mut chain = Chain::new(self.state.files[&fd].core);
+        let mut chain = Chain::new(self.core_for(fd));
         for task in tasks.chunks_exact(task_size) {
             let (address, words) = (u32_at(task, 0), u32_at(task, 4));
             require!(words != 0, RocketJob, "a task has no words");
@@ -126,6 +126,13 @@ impl Call<'_> {
         job.outputs = outputs;
         self.enqueue(job);
         Ok(())
+    }
+
+    /// A file keeps its core while it has jobs. An idle one gets the core with least to do.
+    fn core_for(&self, fd: RawFd) -> usize {
+        let kept = self.state.jobs.values().filter(|job| job.fd == fd).flat_map(Job::cores).next();
+        kept.or_else(|| (0..self.profile.cores()).min_by_key(|&core| self.load_of(core)))
+            .unwrap_or(0)
     }
 
     /// The last queued job that has `buffer` in its out-list.
@@ -175,6 +182,9 @@ fn check_lists(
     listed: &[Arc<Buffer>],
     outputs: &[Arc<Buffer>],
 ) -> Result<(), Violation> {
+    // No report says that address 0 fails, but none has used it: the peers set its page aside.
+    let uses_zero = chain.accesses().any(|access| access.buffer.span.start == 0);
+    require!(!uses_zero, RocketJob, "a job uses the buffer at address 0");
     for buffer in chain.writes().map(|access| &access.buffer) {
         let address = buffer.span.start;
         require!(holds(outputs, buffer), RocketJob, "{address:#x} is written but no output");

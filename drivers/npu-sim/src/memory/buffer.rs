@@ -9,8 +9,10 @@ use std::io;
 use std::ops::Range;
 
 use memmap2::{MmapMut, MmapOptions, MmapRaw};
+use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use parking_lot::Mutex;
 
 use super::Span;
@@ -64,6 +66,8 @@ pub(crate) struct Buffer {
     /// The NPU's addresses for it, in whole pages.
     pub span: Span,
     pub caching: Caching,
+    /// Whether it is an imported dma-buf.
+    pub is_foreign: bool,
     /// Holds the CPU's copy.
     pub file: File,
     cpu: MmapRaw,
@@ -78,21 +82,43 @@ pub(crate) fn memfd(name: &str, len: usize) -> io::Result<File> {
     Ok(file)
 }
 
+/// Refuses to map `more` bytes if that would leave little of a limited address space. A buffer is
+/// mapped twice here, and the next allocation on the heap would abort the process.
+fn leave_room_for_the_heap(more: usize) -> io::Result<()> {
+    const ROOM: u64 = 96 << 20;
+    let (limit, _) = getrlimit(Resource::RLIMIT_AS)?;
+    if limit == RLIM_INFINITY {
+        return Ok(());
+    }
+    let status = std::fs::read_to_string("/proc/self/status")?;
+    let size =
+        status.lines().find_map(|line| line.strip_prefix("VmSize:")?.split_whitespace().next());
+    let used = size.and_then(|kib| kib.parse::<u64>().ok()).unwrap_or(0) << 10;
+    if used + more as u64 + ROOM > limit { Err(Errno::ENOMEM.into()) } else { Ok(()) }
+}
+
 impl Buffer {
     pub fn new(span: Span, caching: Caching) -> io::Result<Self> {
         Self::over(memfd("npu-buffer", span.len())?, span, caching)
     }
 
     /// A buffer whose CPU side is an existing file.
-    pub fn over(file: File, span: Span, caching: Caching) -> io::Result<Self> {
+    pub fn foreign(file: File, span: Span, caching: Caching) -> io::Result<Self> {
+        Ok(Self { is_foreign: true, ..Self::over(file, span, caching)? })
+    }
+
+    fn over(file: File, span: Span, caching: Caching) -> io::Result<Self> {
         let state = if caching == Caching::Dirty { Line::Dirty } else { Line::Fresh };
-        let lines = vec![state; span.len() / LINE];
+        leave_room_for_the_heap(2 * span.len())?;
+        let mut lines = Vec::new();
+        lines.try_reserve_exact(span.len() / LINE).map_err(|_| Errno::ENOMEM)?;
+        lines.resize(span.len() / LINE, state);
         // A file keeps the NPU's copy out of the process's private memory, where leaks are sought.
         // SAFETY: Nothing else ever has the file.
         let bytes = unsafe { MmapMut::map_mut(&memfd("npu-side", span.len())?)? };
         let npu = Mutex::new(NpuSide { bytes, lines });
         let cpu = MmapOptions::new().len(span.len()).map_raw(&file)?;
-        Ok(Self { span, caching, file, cpu, npu })
+        Ok(Self { span, caching, is_foreign: false, file, cpu, npu })
     }
 
     pub fn cpu_pointer(&self) -> *mut u8 {
@@ -101,7 +127,7 @@ impl Buffer {
 
     /// Copies bytes out of the CPU's side, as the kernel does.
     pub fn cpu_read(&self, offsets: Range<usize>) -> Vec<u8> {
-        assert!(offsets.end <= self.span.len());
+        assert!(offsets.start <= offsets.end && offsets.end <= self.span.len());
         let mut bytes = vec![0; offsets.len()];
         // SAFETY: The range is inside the mapping, and the vector is as long.
         unsafe { self.cpu_pointer().add(offsets.start).copy_to(bytes.as_mut_ptr(), bytes.len()) };
@@ -109,7 +135,7 @@ impl Buffer {
     }
 
     pub fn cpu_write(&self, offset: usize, bytes: &[u8]) {
-        assert!(offset + bytes.len() <= self.span.len());
+        assert!(offset.checked_add(bytes.len()).is_some_and(|end| end <= self.span.len()));
         // SAFETY: The range is inside the mapping, to which this type holds no reference.
         unsafe { self.cpu_pointer().add(offset).copy_from(bytes.as_ptr(), bytes.len()) };
     }

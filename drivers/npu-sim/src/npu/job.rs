@@ -14,6 +14,8 @@ use crate::violation::{Check, Record, Violation, require};
 pub(crate) enum Outcome {
     Right,
     Wrong,
+    /// One element is wrong, which this number chooses.
+    WrongElement(u64),
     HalfWritten,
     Unwritten,
 }
@@ -54,7 +56,7 @@ struct Step {
 }
 
 impl Step {
-    fn run(&self, rows: usize, wrong: bool, record: &Record) {
+    fn run(&self, rows: usize, outcome: Outcome, record: &Record) {
         let task = &self.task;
         let a = self.a.read(record, |memory| task.a.gather(memory));
         let mut c = self.b.read(record, |b| multiply(task, &a, b));
@@ -62,13 +64,33 @@ impl Step {
         // Flipping the exponent's top bit makes a float as plainly wrong as an integer.
         let spoil = |word: &mut u32| *word ^= 0x4000_4000;
         c[task.sound_rows() * words_per_row..].iter_mut().for_each(spoil);
-        if wrong {
-            spoil(&mut c[0]);
+        match outcome {
+            Outcome::Wrong => spoil(&mut c[0]),
+            Outcome::WrongElement(seed) => spoil_one(&mut c, words_per_row, task, seed),
+            _ => {}
         }
         self.c.buffer.npu_write(&self.c.extent, &task.c.runs(rows), record, |memory| {
             task.c.scatter(bytemuck::cast_slice(&c), rows, memory);
         });
     }
+}
+
+/// One of `count` things. Neighbouring seeds choose far apart.
+fn choose(seed: u64, count: usize) -> usize {
+    let mixed = seed.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
+    usize::try_from(mixed).unwrap_or(0) % count
+}
+
+fn spoil_one(c: &mut [u32], words_per_row: usize, task: &Task, seed: u64) {
+    let start = choose(seed, c.len());
+    let at = (start..c.len()).chain(0..start).find(|&at| c[at] << 1 != 0).unwrap_or(start);
+    c[at] = if task.precision.is_float() {
+        let row = &c[at - at % words_per_row..][..words_per_row];
+        let largest = row.iter().map(|&word| f32::from_bits(word).abs()).fold(0.0, f32::max);
+        (f32::from_bits(c[at]) + if largest > 0.0 { largest / 2.0 } else { 1.0 }).to_bits()
+    } else {
+        c[at].wrapping_add(1)
+    };
 }
 
 /// One core's tasks, fetched, decoded and checked against the address window.
@@ -115,17 +137,27 @@ impl Chain {
     pub fn run(&self, outcome: Outcome, record: &Record) {
         let rows: usize = self.steps.iter().map(|step| step.task.c.rows()).sum();
         let mut rows_left = match outcome {
-            Outcome::Right | Outcome::Wrong => rows,
+            Outcome::Right | Outcome::Wrong | Outcome::WrongElement(_) => rows,
             Outcome::HalfWritten => rows / 2,
             Outcome::Unwritten => 0,
         };
-        for step in &self.steps {
+        for (index, step) in self.steps.iter().enumerate() {
+            let outcome = match outcome {
+                Outcome::WrongElement(seed) if choose(!seed, self.tasks()) != index => {
+                    Outcome::Right
+                }
+                outcome => outcome,
+            };
             let rows = step.task.c.rows().min(rows_left);
             if rows > 0 {
-                step.run(rows, outcome == Outcome::Wrong, record);
+                step.run(rows, outcome, record);
             }
             rows_left -= rows;
         }
+    }
+
+    pub fn steps(&self) -> impl Iterator<Item = &Task> {
+        self.steps.iter().map(|step| &step.task)
     }
 
     pub fn tasks(&self) -> usize {

@@ -13,7 +13,7 @@ const ENTRY_BYTES: usize = 64;
 
 /// The types of the operands and of the result.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Precision {
+pub(crate) enum Precision {
     Int4ToInt16,
     Int8ToInt32,
     Fp16ToFp16,
@@ -62,13 +62,14 @@ impl Precision {
 }
 
 /// C = A * B, where A has `k` columns and C has `n`.
-pub(super) struct Task {
+pub(crate) struct Task {
     pub precision: Precision,
     pub k: usize,
     pub n: usize,
-    pub a: Cube,
+    pub has_plain_rows: bool,
+    pub(super) a: Cube,
     pub b: Span,
-    pub c: Cube,
+    pub(super) c: Cube,
     pub data_banks: usize,
     pub weight_banks: usize,
     /// The bank entries that one line of A takes.
@@ -76,7 +77,7 @@ pub(super) struct Task {
 }
 
 impl Task {
-    pub fn decode(program: &Program) -> Result<Self, Violation> {
+    pub(super) fn decode(program: &Program) -> Result<Self, Violation> {
         let precision = Precision::decode(program)?;
         let (width, height) = (program.bits(DATA_SIZE0, 26, 16), program.bits(DATA_SIZE0, 10, 0));
         let (k, n) = (program.bits(DATA_SIZE1, 15, 0), program.get(WEIGHT_SIZE2) & 0xffff);
@@ -91,6 +92,7 @@ impl Task {
             precision,
             k,
             n,
+            has_plain_rows: program.bits(CONV_CON1, 29, 29) == 1,
             a: input_cube(program, width, height, row_bytes),
             b: weights..weights + n * row_bytes,
             c: output_cube(program, width, height, n, precision)?,
@@ -151,6 +153,9 @@ impl Task {
         let roomy = (weight >= 2 || group <= half)
             && (group % BANK_BYTES == 0 || group + half <= weight * BANK_BYTES);
         require!(roomy, WeightMargin, "{} leave too little spare", split());
+        // Seen at K = 1120 and 1376. At 1024 and 2048 a group is a whole number of banks, and works.
+        let straddles = weight == 2 && group > BANK_BYTES && group % BANK_BYTES != 0;
+        require!(!straddles || self.precision.is_float(), WeightMargin, "{} hang", split());
         Ok(())
     }
 
@@ -167,11 +172,29 @@ impl Task {
         self.data_banks * BANK_BYTES / ENTRY_BYTES / self.entries * self.a.width
     }
 
-    /// The weights stream at 11 GB/s, and a core takes in 1024 bytes of products each cycle.
+    pub fn streams_weights(&self) -> bool {
+        self.b.len() > self.weight_banks * BANK_BYTES
+    }
+
+    /// Whether it goes wrong on a core that `is_upset`. An fp16 or int4 task of over 8128 columns is
+    /// itself right, but upsets its core for the next int8 task.
+    pub fn meets(&self, is_upset: &mut bool) -> bool {
+        if self.precision == Precision::Int8ToInt32 {
+            return std::mem::take(is_upset);
+        }
+        *is_upset |= self.n > 8128;
+        false
+    }
+
+    /// The weights stream at 11 GB/s, and a core takes in 1024 bytes of products each cycle. Plain
+    /// rows of results slow it once they pass 4 KiB, to half its speed at 32 KiB.
     pub fn modelled_time(&self, clock_hz: usize) -> Duration {
         let bytes = self.b.len() as f64;
         let cycles = bytes * self.a.rows() as f64 / 1024.0;
-        Duration::from_secs_f64(bytes / 11e9 + cycles / clock_hz as f64)
+        let excess =
+            if self.has_plain_rows { self.c.row_bytes().saturating_sub(4 << 10) } else { 0 };
+        let slowdown = 1.0 + excess as f64 / f64::from(28 << 10);
+        Duration::from_secs_f64(slowdown * (bytes / 11e9 + cycles / clock_hz as f64))
     }
 }
 

@@ -222,6 +222,10 @@ impl Product {
     }
 
     pub fn on(device: Device, shape @ [m, k, n]: [usize; 3]) -> Self {
+        if device.is_rocket() {
+            // No job may use address 0.
+            device.ioctl(CREATE_BO, &[(0, 1)]).unwrap();
+        }
         let mut random = fastrand::Rng::with_seed(7);
         let mut values = |len| (0..len).map(|_| random.i8(..)).collect::<Vec<_>>();
         // Every row of A is the same, so that the expected result is cheap at any size.

@@ -89,7 +89,9 @@ fn a_late_write_lands_after_the_wait_has_failed() {
 #[test]
 fn wrong_answers_come_with_success() {
     for profile in BOTH_KERNELS {
-        for fault in [Injection::WrongAnswer, Injection::BadCore(0)] {
+        for fault in
+            [Injection::WrongAnswer, Injection::WrongElement { seed: 5 }, Injection::BadCore(0)]
+        {
             let product = Product::new(profile);
             product.device.board.inject(fault);
             let result = product.run().unwrap();
@@ -99,6 +101,17 @@ fn wrong_answers_come_with_success() {
             product.assert_works();
         }
     }
+}
+
+#[test]
+fn an_idle_rocket_file_takes_whichever_core_has_least_to_do() {
+    let board = Board::new(Profile::Rk3588Rocket);
+    let [first, second] = [0; 2].map(|_| Product::on(Device::open(&board).unwrap(), SHAPE));
+    second.assert_works();
+    assert_eq!(board.counters().core_jobs, [1, 0, 0]);
+    first.submit(&[]).unwrap();
+    second.assert_works();
+    assert_eq!(board.counters().core_jobs, [2, 1, 0]);
 }
 
 #[test]

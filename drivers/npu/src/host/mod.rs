@@ -2,11 +2,13 @@
 
 mod rotation;
 mod simd;
+mod sums;
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 pub use rotation::Rotation;
 use simd::{Isa, vectorised};
+pub use sums::{add_widened, dot_and_magnitude, dot_and_square, squares, total_and_magnitude};
 
 /// fp16 rows are scaled to just under 2^8: far from both overflow and the subnormals, whose
 /// treatment by the NPU is undocumented.

@@ -7,8 +7,10 @@ use std::path::Path;
 use std::ptr::NonNull;
 use std::slice;
 use std::sync::Arc;
+use std::time::Instant;
 
 use ork_driver_api::Kernel;
+use parking_lot::Mutex;
 
 use super::abi::{Plain, Request};
 
@@ -41,17 +43,20 @@ pub fn call<R: Plain>(kernel: &dyn Kernel, fd: RawFd, argument: R) -> io::Result
 pub struct Descriptor {
     kernel: Arc<dyn Kernel>,
     fd: RawFd,
+    last_request: Mutex<Instant>,
 }
 
 impl Descriptor {
     pub fn open(kernel: &Arc<dyn Kernel>, path: &Path) -> io::Result<Self> {
-        Ok(Self { kernel: kernel.clone(), fd: kernel.open(path)? })
+        let fd = kernel.open(path)?;
+        // SAFETY: it has just been opened.
+        Ok(unsafe { Self::own(kernel, fd) })
     }
 
     /// # Safety
     /// Nothing else owns `fd`.
     pub unsafe fn own(kernel: &Arc<dyn Kernel>, fd: RawFd) -> Self {
-        Self { kernel: kernel.clone(), fd }
+        Self { kernel: kernel.clone(), fd, last_request: Mutex::new(Instant::now()) }
     }
 
     pub fn kernel(&self) -> &dyn Kernel {
@@ -62,15 +67,23 @@ impl Descriptor {
         self.fd
     }
 
+    /// When the last request ended.
+    pub fn last_request(&self) -> Instant {
+        *self.last_request.lock()
+    }
+
     pub fn call<R: Plain>(&self, argument: R) -> io::Result<R> {
-        call(self.kernel(), self.fd, argument)
+        // SAFETY: there is no pointer to vouch for.
+        unsafe { self.request(argument) }
     }
 
     /// # Safety
     /// As [`request`].
     pub unsafe fn request<R: Request>(&self, argument: R) -> io::Result<R> {
         // SAFETY: the caller vouches for the argument.
-        unsafe { request(self.kernel(), self.fd, argument) }
+        let reply = unsafe { request(self.kernel(), self.fd, argument) };
+        *self.last_request.lock() = Instant::now();
+        reply
     }
 
     pub fn map(&self, offset: u64, len: usize) -> io::Result<Mapping> {

@@ -146,7 +146,7 @@ pub fn open(kernel: &Arc<dyn Kernel>, config: &NpuConfig) -> Result<Arc<dyn Devi
         for _ in 1..location.cores {
             nodes.push(open_node()?.0);
         }
-        return Ok(Arc::new(Rocket::new(nodes, location, version)));
+        return Ok(Arc::new(Rocket::new(nodes, location, version).map_err(unusable)?));
     }
     if version < OLDEST_SAFE_RKNPU && !config.allow_old_driver {
         let [major, minor, patch] = version;

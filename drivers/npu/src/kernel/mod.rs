@@ -23,7 +23,24 @@ pub use linux::Linux;
 use crate::program::Iova;
 
 /// How long a kernel is given to finish a job. Jobs are planned for a small part of it.
-pub const JOB_TIMEOUT: Duration = Duration::from_secs(2);
+const JOB_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// How a job's chains reach their cores on the vendor kernel. On mainline each has its own file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Start {
+    /// One submit names all the cores, as Rockchip's runtime does.
+    Together,
+    /// Each core gets a submit of its own, as the open drivers do.
+    EachCore,
+}
+
+impl Start {
+    /// A submit for the second or third core alone corrupts the kernel if it fails while it waits
+    /// for that core. It waits for three timeouts, so those are long.
+    pub fn timeout(self) -> Duration {
+        if self == Self::Together { JOB_TIMEOUT } else { 3 * JOB_TIMEOUT }
+    }
+}
 
 /// What opening the NPU found out.
 #[derive(Clone, Debug)]
@@ -85,11 +102,16 @@ pub trait Device: Send + Sync {
     /// # Safety
     /// Each program has passed its checks, has been flushed, and touches only its chain's buffers.
     /// After a failure, those are kept until [`Device::is_done_with`] agrees.
-    unsafe fn execute(&self, chains: &[Chain]) -> Result<Option<Duration>, Failure>;
+    unsafe fn execute(&self, chains: &[Chain], start: Start) -> Result<Option<Duration>, Failure>;
 
     /// Whether a job that failed has left the NPU.
     fn is_done_with(&self, _chains: &[Chain]) -> bool {
         true
+    }
+
+    /// Waits until a job may safely follow whatever came before, be it a reset or another process.
+    fn settle(&self) -> Result<(), Failure> {
+        Ok(())
     }
 
     /// Maps `len` bytes of a dma-buf into the first window.

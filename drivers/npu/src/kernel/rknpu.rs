@@ -1,13 +1,17 @@
 //! Rockchip's `rknpu` driver, in its DRM build.
 //!
 //! It checks almost nothing, and several of its features wedge boards. So this uses only blocking
-//! submits, core masks 1, 3 and 7, and IOMMU domain 0, and never asks for a reset.
+//! submits and IOMMU domain 0, and never asks for a reset. It uses core masks 1, 3 and 7, and turns
+//! to 2 and 4 only on a board where those fail.
 
 use std::collections::HashMap;
 use std::io;
 use std::ops::Range;
 use std::os::fd::RawFd;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::thread;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -18,7 +22,9 @@ use super::abi::{
 };
 use super::buffer::{Buffer, Object, PAGE, Window};
 use super::descriptor::{Descriptor, Mapping};
-use super::{Chain, Device, Failure, Identity, JOB_TIMEOUT, Location};
+use super::{
+    Chain, Device, Failure, Identity, KernelDriver, Location, Start, power_off_time, release,
+};
 use crate::program::TRAILER_WORDS;
 
 const GET_CLOCK: u32 = 2;
@@ -49,6 +55,8 @@ pub struct Rknpu {
     windows: [Arc<dyn Window>; 1],
     /// Task descriptors, which the kernel reads at any time during a submit.
     task_array: Mutex<Option<Buffer>>,
+    /// Whether the NPU may have been reset since it was last seen to power off.
+    may_have_reset: AtomicBool,
 }
 
 struct File {
@@ -75,12 +83,72 @@ impl Rknpu {
             windows: [file.clone()],
             file,
             task_array: Mutex::default(),
+            // An earlier daemon's last job may have timed out a moment ago.
+            may_have_reset: AtomicBool::new(true),
         })
     }
 
     fn new_task_array(&self) -> io::Result<Buffer> {
         let len = (MAX_TASKS * size_of::<RknpuTask>()).next_power_of_two();
         Buffer::adopt(self.file.clone(), self.file.create_with(len, KERNEL_MAPPING)?, len)?.mapped()
+    }
+
+    /// # Safety
+    /// The request's task array is live, mapped in the kernel, and holds every range. Its programs
+    /// are as [`Device::execute`] requires.
+    unsafe fn submit(&self, request: RknpuSubmit) -> Result<Option<Duration>, Failure> {
+        // SAFETY: the caller vouches for the request.
+        let done = unsafe { self.file.node.request(request) }.map_err(|error| {
+            self.may_have_reset.store(true, SeqCst);
+            match error.raw_os_error() {
+                Some(libc::ETIMEDOUT) => Failure::TimedOut,
+                Some(libc::EINVAL) => Failure::Dropped,
+                _ => error.into(),
+            }
+        })?;
+        let nanoseconds = u64::try_from(done.hw_elapse_time).ok().filter(|&time| time > 0);
+        Ok(nanoseconds.map(Duration::from_nanos))
+    }
+
+    /// Makes a blocking submit for each core's range, side by side, and waits for all of them. So
+    /// none is ever queued behind another of ours.
+    ///
+    /// # Safety
+    /// As [`Rknpu::submit`].
+    unsafe fn submit_each(&self, all: RknpuSubmit, chains: &[Chain]) -> Result<(), Failure> {
+        let submit = move |(core, range): (usize, TaskRange)| {
+            let mut subcore_task = [TaskRange::default(); 5];
+            subcore_task[core] = range;
+            let (core_mask, task_number) = (1 << core, range.task_number);
+            // SAFETY: the caller vouches for the array and the programs.
+            unsafe { self.submit(RknpuSubmit { core_mask, task_number, subcore_task, ..all }) }
+        };
+        let results: Vec<_> = thread::scope(|scope| {
+            let mut shares = task_ranges(chains).enumerate();
+            let first = shares.next();
+            let spawn = |share| thread::Builder::new().spawn_scoped(scope, move || submit(share));
+            let threads: Vec<_> = shares.map(spawn).collect();
+            let others =
+                threads.into_iter().map(|thread| match thread.map(|thread| thread.join()) {
+                    Ok(result) => result.unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
+                    Err(_) => Err(Failure::NoMemory),
+                });
+            first.map(submit).into_iter().chain(others).collect()
+        });
+        // One core's timeout resets the others, so it is the cause of their failures.
+        let rank =
+            |failure: &Failure| (*failure == Failure::TimedOut, *failure != Failure::NoMemory);
+        results.into_iter().filter_map(Result::err).max_by_key(rank).map_or(Ok(()), Err)
+    }
+
+    /// A reset clears the MMU's registers, and the driver restores them by attaching its IOMMU domain
+    /// again. After Linux 6.1 the kernel skips that as no change, so a job would take its addresses
+    /// for physical ones until the NPU next powers up.
+    fn reset_leaves_mmu_off(&self) -> bool {
+        let release = release(self.file.node.kernel());
+        let mut numbers = release.split(['.', '-']).map(|number| number.parse::<u32>().ok());
+        let version = numbers.next().flatten().zip(numbers.next().flatten());
+        self.identity.has_iommu && version.is_none_or(|version| version > (6, 1))
     }
 }
 
@@ -93,7 +161,7 @@ impl Device for Rknpu {
         &self.windows
     }
 
-    unsafe fn execute(&self, chains: &[Chain]) -> Result<Option<Duration>, Failure> {
+    unsafe fn execute(&self, chains: &[Chain], start: Start) -> Result<Option<Duration>, Failure> {
         let tasks: Vec<RknpuTask> = chains.iter().flat_map(descriptors).collect();
         if !(1..=self.identity.location.cores).contains(&chains.len())
             || chains.iter().any(|chain| chain.programs.is_empty())
@@ -113,7 +181,7 @@ impl Device for Rknpu {
 
         let submit = RknpuSubmit {
             flags: JOB_PC | JOB_PING_PONG,
-            timeout: JOB_TIMEOUT.as_millis().try_into().expect("the timeout is seconds"),
+            timeout: start.timeout().as_millis().try_into().expect("the timeout is seconds"),
             task_number: small(tasks.len()),
             task_obj_addr: array.object().kernel_pointer,
             core_mask: (1 << chains.len()) - 1,
@@ -123,17 +191,33 @@ impl Device for Rknpu {
         };
         // SAFETY: the array is live, mapped in the kernel, and holds every range. The caller
         // vouches for the programs.
-        match unsafe { self.file.node.request(submit) } {
-            Ok(done) => {
-                let nanoseconds = u64::try_from(done.hw_elapse_time).ok().filter(|&time| time > 0);
-                Ok(nanoseconds.map(Duration::from_nanos))
+        unsafe {
+            match start {
+                Start::EachCore if chains.len() > 1 => {
+                    self.submit_each(submit, chains).map(|()| None)
+                }
+                _ => self.submit(submit),
             }
-            Err(error) => Err(match error.raw_os_error() {
-                Some(libc::ETIMEDOUT) => Failure::TimedOut,
-                Some(libc::EINVAL) => Failure::Dropped,
-                _ => error.into(),
-            }),
         }
+    }
+
+    /// Other threads may still free buffers meanwhile, and each request keeps the NPU powered.
+    fn settle(&self) -> Result<(), Failure> {
+        if !self.may_have_reset.load(SeqCst) {
+            return Ok(());
+        }
+        let node = &self.file.node;
+        let has_idled = |_attempt| {
+            let (last, idle) =
+                (node.last_request(), power_off_time(node.kernel(), KernelDriver::Rknpu));
+            thread::sleep(idle.saturating_sub(last.elapsed()));
+            node.last_request() == last
+        };
+        if self.reset_leaves_mmu_off() && !(0..4).any(has_idled) {
+            return Err(Failure::Refused("the NPU has not powered off since a reset".into()));
+        }
+        self.may_have_reset.store(false, SeqCst);
+        Ok(())
     }
 
     fn import(&self, dma_buf: RawFd, len: usize) -> io::Result<Buffer> {
@@ -155,16 +239,21 @@ fn descriptors(chain: &Chain) -> impl Iterator<Item = RknpuTask> {
     })
 }
 
+/// Where each chain's descriptors lie in the task array.
+fn task_ranges(chains: &[Chain]) -> impl Iterator<Item = TaskRange> {
+    chains.iter().scan(0, |end, chain| {
+        let range = TaskRange { task_start: *end, task_number: small(chain.programs.len()) };
+        *end += range.task_number;
+        Some(range)
+    })
+}
+
 /// The kernel looks for three cores' ranges in the last three slots, and for fewer in the first.
 fn core_ranges(chains: &[Chain]) -> [TaskRange; 5] {
-    let mut ranges = [TaskRange::default(); 5];
-    let first_slot = if chains.len() == 3 { 2 } else { 0 };
-    let mut task_start = 0;
-    for (range, chain) in ranges[first_slot..].iter_mut().zip(chains) {
-        *range = TaskRange { task_start, task_number: small(chain.programs.len()) };
-        task_start += range.task_number;
-    }
-    ranges
+    let mut slots = [TaskRange::default(); 5];
+    let first = if chains.len() == 3 { 2 } else { 0 };
+    slots[first..].iter_mut().zip(task_ranges(chains)).for_each(|(slot, range)| *slot = range);
+    slots
 }
 
 impl File {

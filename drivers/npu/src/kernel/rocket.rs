@@ -1,6 +1,7 @@
 //! Mainline's `rocket` driver.
 //!
-//! A file uses one core at a time, so each core gets a file with buffers of its own. The kernel
+//! A file uses one core at a time, so there are as many files as cores, each with buffers of its own.
+//! The kernel picks a file's core afresh whenever the file is idle, so no core can be avoided. It
 //! reports success for a job that it cancelled or skipped; callers find those with markers.
 
 use std::collections::HashMap;
@@ -18,7 +19,7 @@ use super::abi::{
 };
 use super::buffer::{Buffer, Object, PAGE, Window};
 use super::descriptor::{Descriptor, Mapping};
-use super::{Chain, Device, Failure, Identity, JOB_TIMEOUT, Location};
+use super::{Chain, Device, Failure, Identity, JOB_TIMEOUT, Location, Start};
 
 /// The driver has no request for the clock, and leaves it here unless it is patched.
 const STOCK_CLOCK_HZ: f64 = 200e6;
@@ -45,14 +46,17 @@ struct Live {
 }
 
 impl Rocket {
-    pub fn new(nodes: Vec<Descriptor>, location: Location, version: [i32; 3]) -> Self {
+    pub fn new(nodes: Vec<Descriptor>, location: Location, version: [i32; 3]) -> io::Result<Self> {
         let files: Vec<_> =
             nodes.into_iter().map(|node| Arc::new(File { node, live: Mutex::default() })).collect();
-        Self {
+        // A file's first buffer lands at address 0, which no job is known to have used. This page
+        // takes that place until the file is closed.
+        files.iter().try_for_each(|file| file.create(PAGE).map(drop))?;
+        Ok(Self {
             identity: Identity { location, version, clock_hz: STOCK_CLOCK_HZ, has_iommu: true },
             windows: files.iter().map(|file| file.clone() as Arc<dyn Window>).collect(),
             files,
-        }
+        })
     }
 
     /// The file that has all of a chain's buffers. An unknown handle would crash the kernel.
@@ -67,7 +71,16 @@ impl Rocket {
     }
 
     /// Waits for every chain, even after one has failed.
-    fn wait(&self, chains: &[Chain], patience: Duration) -> Result<(), Failure> {
+    ///
+    /// The kernel's deadline passes even while the process is stopped. With several short waits, a
+    /// stop of any length uses up only one.
+    fn wait(&self, chains: &[Chain]) -> Result<(), Failure> {
+        const WAITS: u32 = 4;
+        let mut waits = (0..WAITS).map(|_| self.wait_once(chains, JOB_TIMEOUT / WAITS));
+        waits.find(|waited| *waited != Err(Failure::Overdue)).unwrap_or(Err(Failure::Overdue))
+    }
+
+    fn wait_once(&self, chains: &[Chain], patience: Duration) -> Result<(), Failure> {
         let now = clock_gettime(ClockId::CLOCK_MONOTONIC).map_err(io::Error::from)?;
         let deadline = i64::try_from((Duration::from(now) + patience).as_nanos()).unwrap_or(0);
         let waits = chains.iter().map(|chain| self.file_of(chain)?.wait(&chain.writes, deadline));
@@ -84,19 +97,19 @@ impl Device for Rocket {
         &self.windows
     }
 
-    unsafe fn execute(&self, chains: &[Chain]) -> Result<Option<Duration>, Failure> {
+    unsafe fn execute(&self, chains: &[Chain], _start: Start) -> Result<Option<Duration>, Failure> {
         for (started, chain) in chains.iter().enumerate() {
             // SAFETY: the caller vouches for the programs.
             let submitted = self.file_of(chain).and_then(|file| unsafe { file.submit(chain) });
             if let Err(failure) = submitted {
-                return self.wait(&chains[..started], JOB_TIMEOUT).and(Err(failure));
+                return self.wait(&chains[..started]).and(Err(failure));
             }
         }
-        self.wait(chains, JOB_TIMEOUT).map(|()| None)
+        self.wait(chains).map(|()| None)
     }
 
     fn is_done_with(&self, chains: &[Chain]) -> bool {
-        self.wait(chains, JOB_TIMEOUT) != Err(Failure::Overdue)
+        self.wait(chains) != Err(Failure::Overdue)
     }
 }
 

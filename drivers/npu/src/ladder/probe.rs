@@ -16,6 +16,8 @@ use crate::program::Format;
 use crate::run::{Engine, Settings, Stop, Timing};
 use crate::weight::Resident;
 
+/// M, K and N of a product that any working NPU manages.
+pub const SMALL: [usize; 3] = [4, 32, 32];
 /// Beyond any id that the daemon gives out.
 const DMA_BUF_ID: u64 = u64::MAX;
 /// Small whole numbers times this are fp16 subnormals.
@@ -80,21 +82,35 @@ impl Question {
 impl Prober<'_> {
     /// Checks every result of one product.
     pub fn ask(&self, format: Format, size: [usize; 3]) -> Result<Timing, Stop> {
+        self.ask_repeatedly(format, size, 1)
+    }
+
+    /// The same, `times` times over. Markers keep one answer from passing for the next.
+    pub fn ask_repeatedly(
+        &self,
+        format: Format,
+        size: [usize; 3],
+        times: usize,
+    ) -> Result<Timing, Stop> {
         let question = Question::new(format, size, 1.0);
         let ([m, k, n], x) = (size, &question.x);
-        let mut y = vec![0i32; m * n];
-        let (x, output) = match format {
-            Format::Int8 => {
-                (Input::dense::<i8>(bytemuck::cast_slice(x), k), Output::dense(&mut y, n))
-            }
-            Format::Fp16 => (
-                Input::dense::<f16>(bytemuck::cast_slice(x), k),
-                Output::dense::<f32>(bytemuck::cast_slice_mut(&mut y), n),
-            ),
-        };
         let copy = self.copy(&question.shape, &question.weight)?;
-        let timing = self.run(question.shape, (&question.weight, Some(&copy)), x, output, true)?;
-        question.judge(&y).map(|()| timing)
+        let ask = || {
+            let mut y = vec![0i32; m * n];
+            let (x, output) = match format {
+                Format::Int8 => {
+                    (Input::dense::<i8>(bytemuck::cast_slice(x), k), Output::dense(&mut y, n))
+                }
+                Format::Fp16 => (
+                    Input::dense::<f16>(bytemuck::cast_slice(x), k),
+                    Output::dense::<f32>(bytemuck::cast_slice_mut(&mut y), n),
+                ),
+            };
+            let timing =
+                self.run(question.shape, (&question.weight, Some(&copy)), x, output, true)?;
+            question.judge(&y).map(|()| timing)
+        };
+        (1..times).try_fold(ask()?, |_, _| ask())
     }
 
     /// Checks products whose X and Y stay in a dma-buf, twice so that both syncs matter.
@@ -104,7 +120,7 @@ impl Prober<'_> {
         &self,
         format: Format,
         size: [usize; 3],
-        heap: &HeapBuffer,
+        heap: &mut HeapBuffer,
         len: usize,
     ) -> Result<(), Stop> {
         let [m, k, n] = size;
@@ -143,8 +159,7 @@ impl Prober<'_> {
         });
         // The counts are of clients' operands.
         let counts = mem::replace(&mut *self.engine.in_place.lock(), earlier);
-        let refusal = self.engine.imports.refusal();
-        self.engine.imports.forget(DMA_BUF_ID);
+        let refusal = self.engine.imports.forget(DMA_BUF_ID);
         asked?;
         match refusal {
             Some(why) => Err(Fault::Device(format!("the import failed: {why}")).into()),
@@ -192,11 +207,11 @@ impl Prober<'_> {
         (weight, copy): (&'t PlainWeight, Option<&'t DeviceCopy>),
         x: Input<'t>,
         y: Output<'t>,
-        prefill: bool,
+        is_probe: bool,
     ) -> Result<Timing, Stop> {
         let plan =
             Plan { tactic: "self-test", cost: Duration::ZERO, copy: None, passed_over: None };
         let task = Task { shape, plan, op: Op::Matmul { x }, weight, copy, y, device_time: None };
-        self.engine.run(&mut [task], Settings { modes: self.modes, prefill }, self.host)
+        self.engine.run(&mut [task], Settings { modes: self.modes, is_probe }, self.host)
     }
 }

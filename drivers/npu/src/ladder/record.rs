@@ -7,9 +7,11 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use super::step::{Hang, Step};
+
 const FILE_NAME: &str = "npu-selftest.json";
 
-/// The file: an entry for each kernel and driver, since a new one deserves a new try.
+/// The file: an entry for each kernel and driver.
 type Entries = BTreeMap<String, Entry>;
 
 #[derive(Default, Serialize, Deserialize)]
@@ -17,32 +19,44 @@ type Entries = BTreeMap<String, Entry>;
 struct Entry {
     /// Steps that began and never ended, each with the boot in which it began.
     started: BTreeMap<String, Option<String>>,
+    /// Steps that ended, but with a timeout or a stuck NPU.
+    hung: BTreeMap<String, Hang>,
     passed: BTreeSet<String>,
     /// Whether a whole self-test has ever passed. The first release did not write this.
     has_passed_once: Option<bool>,
+    /// The most cores for fp16, if it has failed on more.
+    fp16_cores: Option<usize>,
 }
 
 impl Entry {
     /// Without the flag, the steps tell: the first release ran `calibration` last, and only if
     /// nothing had gone wrong.
     fn has_passed_once(&self) -> bool {
-        const NEEDED: [&str; 5] = [
-            "first job",
-            "new data in the same buffers",
-            "each type twice, then alternating",
-            "full banks",
-            "calibration",
-        ];
+        use Step::{AfterIdling, Alternating, Calibration, FirstJob, FullBanks, NewData};
         self.has_passed_once.unwrap_or_else(|| {
-            NEEDED.iter().all(|&step| self.passed.contains(step))
-                && !self.started.contains_key("after idling")
+            let needed = [FirstJob, NewData, Alternating, FullBanks, Calibration];
+            needed.iter().all(|step| self.passed.contains(&step.to_string()))
+                && !self.started.contains_key(&AfterIdling.to_string())
         })
+    }
+
+    /// A step that began in this very `boot` did not freeze the board: the daemon was stopped.
+    fn hangs(&self, boot: &Option<String>) -> impl Iterator<Item = (Step, Hang)> {
+        let frozen =
+            self.started.iter().filter(move |(_, began)| began.is_none() || *began != boot);
+        let frozen = frozen.map(|(name, _)| (name, Hang::Froze));
+        let named = frozen.chain(self.hung.iter().map(|(name, &hang)| (name, hang)));
+        named.filter_map(|(name, hang)| Some((Step::named(name)?, hang)))
     }
 }
 
 pub struct Record {
-    /// The file, or why there is none to write.
-    path: Result<PathBuf, String>,
+    /// Absent without a state directory, when the entries last only as long as the driver.
+    path: Option<PathBuf>,
+    /// Why the file must not be written over: it cannot be read, and may name a step that hung.
+    unreadable: Option<String>,
+    /// Whether there are changes that did not reach the file.
+    is_unsaved: bool,
     entries: Entries,
     system: String,
     boot: Option<String>,
@@ -55,76 +69,109 @@ impl Record {
         entries.is_ok_and(|entries| entries.values().any(Entry::has_passed_once))
     }
 
-    pub fn load(state_dir: Option<&Path>, system: String, boot: Option<String>) -> Self {
-        // A file that cannot be read may name a step that hung, so it is not written over.
-        let (path, entries) = match state_dir.map(|folder| folder.join(FILE_NAME)) {
-            None => (Err("there is no state directory".into()), Entries::new()),
-            Some(path) => match read(&path) {
-                Ok(entries) => (Ok(path), entries),
-                Err(error) => {
-                    (Err(format!("cannot read {}: {error}", path.display())), Entries::new())
-                }
-            },
-        };
-        let mut record = Self { path, entries, system, boot };
-        // Settled now, since the steps of a run that goes on to freeze could look like a pass.
-        let entry = record.entry();
-        entry.has_passed_once = Some(entry.has_passed_once());
-        record
+    /// A record that has yet to be [loaded](Record::load).
+    pub fn new(state_dir: Option<&Path>, system: String, boot: Option<String>) -> Self {
+        let path = state_dir.map(|folder| folder.join(FILE_NAME));
+        Self { path, unreadable: None, is_unsaved: false, entries: Entries::new(), system, boot }
     }
 
-    /// Why a step must not be run, if it began and never ended. If the board has not restarted
-    /// since, it was only the daemon that was stopped.
-    pub fn hang(&mut self, step: &str) -> Option<String> {
-        let began_in = self.entry().started.get(step)?.clone();
-        let path = self.path.as_ref().ok()?.display();
-        (began_in.is_none() || began_in != self.boot).then(|| {
-            format!("it never finished last time, and may have hung the board; delete {path} to try again")
+    /// Reads the file again, which the owner may have deleted, unless that would forget something.
+    pub fn load(&mut self) {
+        if let Some(path) =
+            self.path.as_ref().filter(|_| !self.is_unsaved || self.unreadable.is_some())
+        {
+            match read(path) {
+                Ok(entries) => (self.entries, self.unreadable) = (entries, None),
+                Err(error) => {
+                    self.unreadable = Some(format!("cannot read {}: {error}", path.display()))
+                }
+            }
+        }
+        // Settled now, since the steps of a run that goes on to freeze could look like a pass.
+        let entry = self.entry();
+        entry.has_passed_once = Some(entry.has_passed_once());
+    }
+
+    /// Why a step must not be run, if a hang rules it out.
+    ///
+    /// A new kernel deserves a new try, but only its owner may risk the board for that. So a hang
+    /// under another kernel holds too, unless `is_owners` or the step has passed under this one.
+    pub fn objection(&self, step: Step, is_owners: bool) -> Option<String> {
+        let is_known = self.has_passed(step);
+        self.entries.iter().find_map(|(system, entry)| {
+            let is_here = *system == self.system;
+            let mut hangs = entry.hangs(&self.boot).filter(|_| is_here || !(is_owners || is_known));
+            let (hung, hang) = hangs.find(|&(hung, hang)| hung.rules_out(hang, step, is_known))?;
+            let what = match hang {
+                Hang::Froze => "never finished, and may have hung the board",
+                Hang::Stuck => "hung the NPU",
+                Hang::Recovered => "had a job that hung or was dropped",
+            };
+            let cure = match &self.path {
+                _ if !is_here => format!(" on {system}; run `ork-client selftest` to try again"),
+                Some(path) => format!("; delete {} to try again", path.display()),
+                None => String::new(),
+            };
+            Some(format!("the step \"{hung}\" {what}{cure}"))
         })
     }
 
-    pub fn has_passed(&mut self, step: &str) -> bool {
-        self.entry().passed.contains(step)
+    pub fn has_passed(&self, step: Step) -> bool {
+        self.entries.get(&self.system).is_some_and(|entry| entry.passed.contains(&step.to_string()))
     }
 
     /// Notes that a step is about to run, along with how the steps before it ended.
-    pub fn begin(&mut self, step: &str) -> Result<(), String> {
+    pub fn begin(&mut self, step: Step) -> Result<(), String> {
         let boot = self.boot.clone();
-        self.entry().started.insert(step.into(), boot);
+        self.entry().started.insert(step.to_string(), boot);
         let saved = self.save();
-        self.entry().started.remove(step);
+        self.entry().started.remove(&step.to_string());
         saved
     }
 
-    pub fn end(&mut self, step: &str, passed: bool) {
+    pub fn end(&mut self, step: Step, passed: bool) {
         let steps = &mut self.entry().passed;
         if passed {
-            steps.insert(step.into())
+            steps.insert(step.to_string())
         } else {
-            steps.remove(step)
+            steps.remove(&step.to_string())
         };
     }
 
-    /// Notes how the last step ended, and whether the whole self-test passed.
-    pub fn finish(mut self, is_a_pass: bool) -> Result<(), String> {
-        if is_a_pass {
-            self.entry().has_passed_once = Some(true);
-        }
-        self.save()
+    pub fn note_hang(&mut self, step: Step, hang: Hang) {
+        self.entry().hung.insert(step.to_string(), hang);
+    }
+
+    pub fn note_pass(&mut self) {
+        self.entry().has_passed_once = Some(true);
+    }
+
+    pub fn fp16_cores(&mut self) -> &mut Option<usize> {
+        &mut self.entry().fp16_cores
+    }
+
+    pub fn has_file(&self) -> bool {
+        self.path.is_some()
     }
 
     /// Returns once the record would survive a power cut.
-    fn save(&self) -> Result<(), String> {
-        let path = self.path.as_ref()?;
+    pub fn save(&mut self) -> Result<(), String> {
+        self.is_unsaved = true;
+        let path = self.path.as_ref().ok_or("there is no state directory")?;
+        self.unreadable.clone().map_or(Ok(()), Err)?;
         let write = || {
             let folder = path.parent().expect("the path was joined to a folder");
             fs::create_dir_all(folder)?;
             let mut file = tempfile::NamedTempFile::new_in(folder)?;
             file.write_all(&serde_json::to_vec_pretty(&self.entries)?)?;
-            file.persist(path)?.sync_all()?;
+            // Renamed before its contents are on the disk, it could come back empty after a freeze.
+            file.as_file().sync_all()?;
+            file.persist(path)?;
             File::open(folder)?.sync_all()
         };
-        write().map_err(|error: io::Error| format!("cannot write {}: {error}", path.display()))
+        write().map_err(|error: io::Error| format!("cannot write {}: {error}", path.display()))?;
+        self.is_unsaved = false;
+        Ok(())
     }
 
     fn entry(&mut self) -> &mut Entry {

@@ -31,7 +31,7 @@ pub fn calibrate(prober: Prober) -> Result<(), Stop> {
     let weight_byte =
         near((wide.device - empty.device) / BYTES - 4.0 * product_byte, published.weight_byte);
     let mut model = Model {
-        submit: near(empty.blocked, published.submit),
+        submit: near(empty.round_trip, published.submit),
         weight_byte,
         product_byte,
         ..published

@@ -131,7 +131,7 @@ impl Lease {
 
     /// Where some of its bytes are in the buffer.
     pub fn locate(&self, offset: usize, len: usize) -> Range<usize> {
-        assert!(offset + len <= self.range.len());
+        assert!(offset.checked_add(len).is_some_and(|end| end <= self.range.len()));
         self.range.start + offset..self.range.start + offset + len
     }
 

@@ -3,6 +3,7 @@
 //! The starting values fit timings that ork-driver published for a ROCK 5B. On a board, the
 //! self-test replaces them with its own.
 
+use crate::KernelDriver;
 use crate::program::Matmul;
 
 /// What the memory bus can stream to all cores together.
@@ -27,10 +28,14 @@ pub struct Model {
 }
 
 impl Model {
-    pub fn published(clock_hz: f64) -> Self {
+    pub fn published(driver: KernelDriver, clock_hz: f64) -> Self {
         Self {
             submit: 56e-6,
-            next_task: 7e-6,
+            next_task: match driver {
+                KernelDriver::Rknpu => 7e-6,
+                // The kernel starts each task from an interrupt. Reports give 12 to 44 µs.
+                KernelDriver::Rocket => 28e-6,
+            },
             weight_byte: 1.0 / 11e9,
             product_byte: 1.0 / (1024.0 * clock_hz),
             host_byte: 0.2e-9,

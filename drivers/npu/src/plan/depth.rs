@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use super::{Arithmetic, CORES, Model};
+use super::{Arithmetic, CORES, FormatModes, Model, Recipe};
 use crate::KernelDriver;
 use crate::host::Rotation;
-use crate::program::{Dialect, Format, K_STEP};
+use crate::program::{Dialect, Format, K_STEP, Matmul};
 
 /// The int8 depths beside powers of two that the M-scheduler has run at on a board.
 pub const EXTENDED_K: [usize; 4] = [1536, 2560, 3072, 3584];
@@ -13,6 +13,14 @@ pub const EXTENDED_K: [usize; 4] = [1536, 2560, 3072, 3584];
 const SAFE_SLICE: usize = 1024;
 /// The most rows in any task known to have run on the mainline kernel.
 const CUBE_ROWS: usize = 256;
+/// The NPU slows down once plain rows of results pass 4 KiB, to half its speed at 32 KiB.
+const ROW_MAJOR_COLUMNS: usize = 1024;
+/// An fp16 task of 8192 columns can break the next int8 job. This many are reported to be safe.
+const CUBE_COLUMNS: usize = 4096;
+/// The most columns in the tasks of the one generator that never streams weights.
+const NARROW_COLUMNS: usize = 256;
+/// How much of X is converted and kept at once.
+const PASS_BYTES: usize = 16 << 20;
 
 /// Which K may be one task.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,6 +51,8 @@ impl Gate {
 pub struct Depth {
     pub arithmetic: Arithmetic,
     pub driver: KernelDriver,
+    /// Whether X and the results are cubes of atoms, and not plain rows.
+    pub is_cube: bool,
     /// K before any padding.
     pub k: usize,
     /// The clause under which the gate refused K, if it did.
@@ -52,7 +62,7 @@ pub struct Depth {
 }
 
 impl Depth {
-    pub fn new(arithmetic: Arithmetic, driver: KernelDriver, gate: Gate, k: usize) -> Self {
+    pub fn new(Recipe { arithmetic, driver, is_cube, gate, .. }: Recipe, k: usize) -> Self {
         let format = arithmetic.format();
         let needed = if arithmetic == Arithmetic::Rotated { Rotation::new(k).depth() } else { k };
         let refusal = match needed {
@@ -62,7 +72,7 @@ impl Depth {
             _ => Some("k-not-a-power-of-two"),
         };
         let needed = needed.next_multiple_of(K_STEP);
-        let with = |slices| Self { arithmetic, driver, k, refusal, slices };
+        let with = |slices| Self { arithmetic, driver, is_cube, k, refusal, slices };
         if refusal.is_none() {
             return with(end_to_end([needed]));
         }
@@ -78,7 +88,7 @@ impl Depth {
 
     /// One prompt and some decoding, under fixed costs so that a layout never changes.
     fn typical_cost(&self) -> f64 {
-        let (model, columns) = (Model::published(1e9), 1024);
+        let (model, columns) = (Model::published(self.driver, 1e9), 1024);
         let product = |rows| {
             self.device_time(&model, rows, columns, CORES)
                 + model.collect(rows * columns * CORES, self.slices.len())
@@ -110,21 +120,22 @@ impl Depth {
 
     /// How many rows of X are converted and kept at once.
     pub fn rows_per_pass(&self) -> usize {
-        1 << ((32 << 20) / self.row_bytes()).clamp(4, 8192).ilog2()
+        1 << (PASS_BYTES / self.row_bytes()).clamp(4, 8192).ilog2()
     }
 
-    pub fn is_cube(&self) -> bool {
+    /// Whether each core has a window of its own, and so runs only the tasks in that window.
+    pub fn has_window_for_each_core(&self) -> bool {
         self.driver == KernelDriver::Rocket
     }
 
     /// The rows that the NPU computes for `rows` real ones.
     pub fn padded_rows(&self, rows: usize) -> usize {
-        if self.is_cube() { rows.next_multiple_of(4) } else { rows }
+        if self.is_cube { rows.next_multiple_of(4) } else { rows }
     }
 
     /// The dialect for a slice of depth `k` in a product of `rows` rows.
     pub fn dialect(&self, k: usize, rows: usize) -> Dialect {
-        if self.is_cube() {
+        if self.is_cube {
             Dialect::CubeRdma
         } else {
             Dialect::RowMajor { scheduled: rows > 1 && has_scheduler(self.format(), k) }
@@ -135,7 +146,19 @@ impl Depth {
     pub fn tile_rows(&self, k: usize) -> usize {
         let dialect = self.dialect(k, usize::MAX);
         let rows = self.format().most_rows(dialect, k);
-        if self.is_cube() { rows.min(CUBE_ROWS) } else { rows }
+        if self.is_cube { rows.min(CUBE_ROWS) } else { rows }
+    }
+
+    /// The most columns in a task, a multiple of the kernel group.
+    pub fn task_columns(&self, modes: FormatModes) -> usize {
+        if modes.wide {
+            return if self.is_cube { CUBE_COLUMNS } else { ROW_MAJOR_COLUMNS };
+        }
+        let resident = |k| {
+            let (dialect, m) = (self.dialect(k, usize::MAX), self.tile_rows(k));
+            Matmul { format: self.format(), dialect, m, k, n: NARROW_COLUMNS }.resident_columns()
+        };
+        self.slices.iter().map(Range::len).map(resident).fold(NARROW_COLUMNS, usize::min)
     }
 }
 

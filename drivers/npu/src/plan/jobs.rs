@@ -1,15 +1,18 @@
 //! Cutting products into jobs that are short, fit their buffers, and overlap the host's work.
 
-use std::mem;
+use std::iter;
 use std::ops::Range;
 
-use super::tasks::{Job, Tile};
+use super::tasks::{Job, Pipeline, Tile};
 use super::{Arithmetic, CORES, Depth, FormatModes, Model};
+use crate::KernelDriver;
 
 /// Well under the 4095 that the hardware can count, since one panel's tasks are never split.
 const TASKS_PER_JOB: usize = 1024;
 /// With fewer rows than this, a job mostly waits for its weights.
 const FEW_ROWS: usize = 128;
+/// With this many jobs, the host's work is hidden well enough.
+const MANY_JOBS: usize = 8;
 
 /// Products that are cut alike along K.
 pub struct Work<'a> {
@@ -19,6 +22,8 @@ pub struct Work<'a> {
     pub products: &'a [Product],
     /// Whether each task must write whole rows of its panel, as when it writes straight to Y.
     pub whole_rows: bool,
+    /// Whether this tests a mode, and so uses every core and the fewest jobs, whatever is quickest.
+    pub is_probe: bool,
 }
 
 /// Some rows of X against some columns of one matrix.
@@ -88,55 +93,61 @@ impl Load {
 }
 
 impl Work<'_> {
-    /// The jobs, in order.
+    /// The jobs, in order. A product can have millions, so all but a few are made as they are taken.
     ///
     /// An integer product gets as few as the limits allow. A float product has more for the host
     /// to do, and is cut further wherever hiding that behind the NPU's work models faster.
-    pub fn jobs(&self, limits: Limits) -> Vec<Job> {
-        let mut best = self.cut(&limits, limits.seconds);
-        let device: f64 = best.iter().map(|job| job.device_time).sum();
-        for pieces in [2.0, 4.0, 8.0] {
-            let seconds = 1.1 * device / pieces;
-            let is_worth_a_try = (2.0 * self.model.submit..limits.seconds).contains(&seconds);
-            if self.depth.arithmetic != Arithmetic::Exact && is_worth_a_try {
-                let finer = self.cut(&limits, seconds);
-                if Job::overlapped_time(&finer) < 0.97 * Job::overlapped_time(&best) {
-                    best = finer;
+    pub fn jobs(&self, limits: Limits) -> impl Iterator<Item = Job> {
+        let mut rest = self.cut(limits, limits.seconds);
+        let mut best: Vec<Job> = rest.by_ref().take(MANY_JOBS).collect();
+        if !self.is_probe && best.len() < MANY_JOBS && self.depth.arithmetic != Arithmetic::Exact {
+            let device: f64 = best.iter().map(|job| job.device_time).sum();
+            for seconds in [2.0, 4.0, 8.0].map(|pieces| 1.1 * device / pieces) {
+                if (2.0 * self.model.submit..limits.seconds).contains(&seconds) {
+                    let finer: Vec<Job> = self.cut(limits, seconds).collect();
+                    if Pipeline::time_for(&finer) < 0.97 * Pipeline::time_for(&best) {
+                        best = finer;
+                    }
                 }
             }
         }
-        best
+        best.into_iter().chain(rest)
     }
 
     /// Packs blocks of rows, a panel at a time, into jobs of about `seconds` each.
-    fn cut(&self, limits: &Limits, seconds: f64) -> Vec<Job> {
-        let wanted = Limits { seconds, ..*limits };
-        let mut jobs = Vec::new();
-        let (mut tiles, mut loads) = (Vec::<Tile>::new(), [Load::default(); CORES]);
-        for (index, product) in self.products.iter().enumerate() {
-            let height = self.block_height(product, limits, &wanted);
-            for start in (0..product.rows).step_by(height) {
+    fn cut(&self, limits: Limits, seconds: f64) -> impl Iterator<Item = Job> {
+        let wanted = Limits { seconds, ..limits };
+        let pieces = self.products.iter().enumerate().flat_map(move |(index, product)| {
+            let height = self.block_height(product, &limits, &wanted);
+            (0..product.rows).step_by(height).flat_map(move |start| {
                 let rows = start..product.rows.min(start + height);
-                for (place, panel) in product.panels.iter().enumerate() {
-                    let alone = self.load(rows.len(), panel);
-                    let shares_input = self.has_input(&tiles, product, &rows, panel.window);
-                    let more = if shares_input { Load { input: 0, ..alone } } else { alone };
-                    let mut load = loads[panel.window].plus(more);
-                    let is_full = loads[panel.window].tasks > 0 && !load.fits(&wanted);
-                    if is_full || !self.may_join(&tiles, panel) {
-                        jobs.push(self.job(mem::take(&mut tiles)));
-                        (loads, load) = (Default::default(), alone);
-                    }
-                    loads[panel.window] = load;
-                    match tiles.last_mut() {
-                        Some(tile) if place > 0 => tile.panels.end += 1,
-                        _ => tiles.push(Tile::new(index, rows.clone(), place)),
-                    }
+                (0..product.panels.len()).map(move |place| (index, rows.clone(), place))
+            })
+        });
+        let mut pieces = pieces.peekable();
+        iter::from_fn(move || {
+            let (mut tiles, mut loads) = (Vec::<Tile>::new(), [Load::default(); CORES]);
+            while let Some((index, rows, place)) = pieces.peek().cloned() {
+                let product = &self.products[index];
+                let panel = &product.panels[place];
+                let mut more = self.load(rows.len(), panel);
+                if self.has_input(&tiles, product, &rows, panel.window) {
+                    more.input = 0;
                 }
+                let load = loads[panel.window].plus(more);
+                let is_full = loads[panel.window].tasks > 0 && !load.fits(&wanted);
+                if is_full || !self.may_join(&tiles, panel) {
+                    break;
+                }
+                loads[panel.window] = load;
+                match tiles.last_mut() {
+                    Some(tile) if place > 0 => tile.panels.end += 1,
+                    _ => tiles.push(Tile::new(index, rows, place)),
+                }
+                pieces.next();
             }
-        }
-        jobs.extend((!tiles.is_empty()).then(|| self.job(tiles)));
-        jobs
+            (!tiles.is_empty()).then(|| self.job(tiles))
+        })
     }
 
     /// As many rows as let a job have every panel. If those are too few to pay for streaming the
@@ -164,13 +175,17 @@ impl Work<'_> {
     fn load(&self, rows: usize, panel: &Panel) -> Load {
         let (depth, cores) = (self.depth, self.modes.cores);
         let rows = depth.padded_rows(rows);
-        let sharers = if depth.is_cube() { 1 } else { cores };
+        let sharers = if depth.has_window_for_each_core() { 1 } else { cores };
         let tiles = depth.slices.iter().map(|slice| rows.div_ceil(depth.tile_rows(slice.len())));
+        let tiles: usize = tiles.sum();
+        let blocks = panel.columns.div_ceil(depth.task_columns(self.modes));
+        let further_tasks = tiles * (blocks.div_ceil(sharers) - 1);
         Load {
             input: rows * depth.row_bytes(),
             output: 4 * rows * panel.columns * depth.slices.len(),
-            tasks: sharers * tiles.sum::<usize>(),
-            seconds: depth.device_time(self.model, rows, panel.columns.div_ceil(sharers), cores),
+            tasks: sharers * tiles * blocks,
+            seconds: depth.device_time(self.model, rows, panel.columns.div_ceil(sharers), cores)
+                + further_tasks as f64 * self.model.next_task,
         }
     }
 
@@ -184,7 +199,8 @@ impl Work<'_> {
 
     /// On the vendor kernel, fp16 jobs whose weights lay in different buffers have reset the NPU.
     fn may_join(&self, tiles: &[Tile], panel: &Panel) -> bool {
-        let is_fussy = self.depth.arithmetic == Arithmetic::Half && !self.depth.is_cube();
+        let is_fussy =
+            self.depth.arithmetic == Arithmetic::Half && self.depth.driver == KernelDriver::Rknpu;
         let buffer = |tile: &Tile| self.products[tile.product].panels[tile.panels.start].buffer;
         !is_fussy || tiles.first().is_none_or(|tile| buffer(tile) == panel.buffer)
     }

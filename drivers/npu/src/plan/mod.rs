@@ -16,12 +16,13 @@ pub use cost::Model;
 pub use depth::{Depth, EXTENDED_K, Gate};
 pub use estimate::Estimate;
 pub use jobs::{Limits, Panel, Product, Work};
-pub use layout::{PER_CALL_PANEL_BYTES, Recipe};
+pub use layout::{MOST_HEAP_BYTES, PER_CALL_PANEL_BYTES, Recipe, heap_bytes};
 use ork_driver_api::Shape;
 use ork_tensor::{ElementType, Precision};
 pub use tasks::{InputBlock, Job, OutputBlock, PROGRAM_BYTES, Task, Tile};
 
 use crate::KernelDriver;
+use crate::kernel::Start;
 use crate::program::Format;
 
 /// The most cores, and so the most windows.
@@ -56,6 +57,9 @@ impl Arithmetic {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Modes {
     pub driver: KernelDriver,
+    /// Whether X and the results are cubes of atoms, and not plain rows.
+    pub is_cube: bool,
+    pub start: Start,
     pub gate: Gate,
     pub int8: FormatModes,
     pub fp16: FormatModes,
@@ -69,13 +73,16 @@ pub struct FormatModes {
     pub chains: bool,
     /// Whether operands in a dma-buf may be used where they are.
     pub in_place: bool,
+    /// Whether a task may have more weights than its banks hold, which then stream through them.
+    pub wide: bool,
 }
 
 impl Modes {
     /// What every public project has run: one program at a time, on one core.
     pub fn cautious(driver: KernelDriver) -> Self {
-        let least = FormatModes { cores: 1, chains: false, in_place: false };
-        Self { driver, gate: Gate::CLOSED, int8: least, fp16: least }
+        let least = FormatModes { cores: 1, chains: false, in_place: false, wide: false };
+        let (is_cube, start) = (driver == KernelDriver::Rocket, Start::Together);
+        Self { driver, is_cube, start, gate: Gate::CLOSED, int8: least, fp16: least }
     }
 
     pub fn of(&self, format: Format) -> FormatModes {

@@ -118,18 +118,32 @@ impl Job {
     pub fn tasks(&self) -> impl Iterator<Item = &Task> {
         self.chains.iter().flatten()
     }
+}
 
-    /// The time for all, when the host collects the last job and stages the next during each.
-    pub fn overlapped_time(jobs: &[Self]) -> f64 {
-        let (mut host, mut device) = (0.0, 0.0f64);
-        let mut uncollected = 0.0;
-        for job in jobs {
-            let staged = host + job.stage_time;
-            host = device.max(staged) + uncollected;
-            device = device.max(staged) + job.device_time;
-            uncollected = job.collect_time;
-        }
-        host.max(device) + uncollected
+/// The time for jobs in turn, when the host collects the last and stages the next during each.
+#[derive(Default)]
+pub(super) struct Pipeline {
+    host: f64,
+    device: f64,
+    uncollected: f64,
+}
+
+impl Pipeline {
+    pub fn time_for(jobs: &[Job]) -> f64 {
+        let mut pipeline = Self::default();
+        jobs.iter().for_each(|job| pipeline.add(job));
+        pipeline.time()
+    }
+
+    pub fn add(&mut self, job: &Job) {
+        let starts = self.device.max(self.host + job.stage_time);
+        self.host = starts + self.uncollected;
+        self.device = starts + job.device_time;
+        self.uncollected = job.collect_time;
+    }
+
+    pub fn time(&self) -> f64 {
+        self.host.max(self.device) + self.uncollected
     }
 }
 
@@ -137,10 +151,15 @@ impl Work<'_> {
     /// The quickest way to run some tiles. A split must gain something to be worth more cores.
     pub(super) fn job(&self, tiles: Vec<Tile>) -> Job {
         let splits: &[Split] = match self.whole_rows {
-            _ if self.depth.is_cube() || self.modes.cores == 1 => &[],
+            _ if self.depth.has_window_for_each_core() || self.modes.cores == 1 => &[],
+            // A cube's layout depends on its task's height, which is fixed when X is staged.
+            _ if self.depth.is_cube => &[Split::Columns],
             true => &[Split::Rows],
             false => &[Split::Columns, Split::Rows],
         };
+        if let (true, [split, ..]) = (self.is_probe, splits) {
+            return self.split_job(tiles, *split);
+        }
         let plain = self.split_job(tiles.clone(), Split::Tasks);
         splits.iter().map(|&split| self.split_job(tiles.clone(), split)).fold(plain, |best, job| {
             if job.device_time < 0.95 * best.device_time { job } else { best }
@@ -149,14 +168,16 @@ impl Work<'_> {
 
     fn split_job(&self, mut tiles: Vec<Tile>, split: Split) -> Job {
         let (mut job, mut tasks) = (Job::default(), Vec::new());
-        let group = self.depth.format().group();
+        let (group, widest) = (self.depth.format().group(), self.depth.task_columns(self.modes));
         for tile in &mut tiles {
             for index in tile.panels.clone() {
                 let panel = self.products[tile.product].panels[index];
                 let input = self.input_block(&mut job, tile, panel.window);
                 let groups = panel.columns / group;
-                let parts = if let Split::Columns = split { self.modes.cores } else { 1 };
-                for part in even_parts(groups, parts.min(groups / 2).max(1)) {
+                let sharers = if let Split::Columns = split { self.modes.cores } else { 1 };
+                let fewest = panel.columns.div_ceil(widest);
+                let parts = fewest.next_multiple_of(sharers).min(groups / 2).max(fewest);
+                for part in even_parts(groups, parts) {
                     let end = &mut job.output_bytes[panel.window];
                     let output = OutputBlock {
                         panel: index,
@@ -211,7 +232,7 @@ impl Work<'_> {
             let (offset, row_bytes) = (*end, row_bytes(slice.len()));
             *end += (rows * row_bytes).next_multiple_of(CACHE_LINE);
             let cube_rows =
-                self.depth.is_cube().then(|| self.task_rows(rows, slice.len(), Split::Tasks));
+                self.depth.is_cube.then(|| self.task_rows(rows, slice.len(), Split::Tasks));
             Strip { offset, rows, row_bytes, cube_rows }
         };
         self.depth.slices.iter().map(strip).collect()
@@ -264,7 +285,7 @@ impl Work<'_> {
         job.chains = vec![Vec::new(); CORES];
         for task in tasks {
             let idlest = (0..cores).min_by(|&a, &b| busy[a].total_cmp(&busy[b])).unwrap_or(0);
-            let core = if self.depth.is_cube() { task.window } else { idlest };
+            let core = if self.depth.has_window_for_each_core() { task.window } else { idlest };
             busy[core] += time(&task);
             job.chains[core].push(task);
         }

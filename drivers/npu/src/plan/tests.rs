@@ -6,27 +6,35 @@ use ork_tensor::{OpKind, WeightSpec, WeightType};
 
 use super::*;
 use crate::KernelDriver::{Rknpu, Rocket};
-use crate::program::Program;
+use crate::program::{Dialect, Matmul, Program};
 
 const POW2: Gate = Gate { powers_of_two: true, extended: 0 };
 const EXTENDED: Gate = Gate { powers_of_two: true, extended: 0b1111 };
 
 fn modes(driver: KernelDriver, gate: Gate, cores: usize) -> Modes {
-    let each = FormatModes { cores, chains: true, in_place: false };
-    Modes { driver, gate, int8: each, fp16: each }
+    let each = FormatModes { cores, chains: true, in_place: false, wide: true };
+    Modes { gate, int8: each, fp16: each, ..Modes::cautious(driver) }
+}
+
+fn vendor_depth(arithmetic: Arithmetic, gate: Gate, k: usize) -> Depth {
+    Recipe::new(arithmetic, &modes(Rknpu, gate, 1)).depth(k)
+}
+
+fn published(driver: KernelDriver) -> Model {
+    Model::published(driver, if driver == Rknpu { 1e9 } else { 2e8 })
 }
 
 fn estimate(ty: WeightType, [m, k, n]: [usize; 3], modes: Modes) -> Estimate {
     let input = if ty == WeightType::I8 { ElementType::I8 } else { ElementType::F32 };
     let weight = WeightSpec::new(ty, n, k).unwrap();
     let shape = Shape::new(OpKind::Matmul, weight, m, input, Precision::Auto);
-    let model = Model::published(if modes.driver == Rknpu { 1e9 } else { 2e8 });
+    let model = published(modes.driver);
     Estimate::new(&shape, Residency::Resident, &modes, &model, Limits::roomy(0.03))
 }
 
 #[test]
 fn rows_per_task_are_those_proven_on_boards() {
-    let rows = |arithmetic, k| Depth::new(arithmetic, Rknpu, EXTENDED, k).tile_rows(k);
+    let rows = |arithmetic, k| vendor_depth(arithmetic, EXTENDED, k).tile_rows(k);
     let int8 = [512, 1024, 1536, 2048, 2560, 3072, 3584, 4096, 256, 672, 768];
     assert_eq!(
         int8.map(|k| rows(Arithmetic::Exact, k)),
@@ -51,7 +59,7 @@ fn the_gate_decides_how_k_is_cut() {
         (Exact, Gate::CLOSED, 4096, &[1024; 4], Some("full-k-off")),
     ];
     for &(arithmetic, gate, k, widths, refusal) in cases {
-        let depth = Depth::new(arithmetic, Rknpu, gate, k);
+        let depth = vendor_depth(arithmetic, gate, k);
         let cut: Vec<usize> = depth.slices.iter().map(Range::len).collect();
         assert_eq!((&cut[..], depth.refusal), (widths, refusal), "K = {k}");
     }
@@ -64,7 +72,7 @@ fn the_model_reproduces_published_one_core_timings() {
     let task = |size: [usize; 3], us| {
         (format!("one task, {size:?}"), plan(size, EXTENDED).device_seconds(), us)
     };
-    let (big, model) = ([512, 2048, 2048], Model::published(1e9));
+    let (big, model) = ([512, 2048, 2048], published(Rknpu));
     // The planner would never choose 31 rows, so this is its plan with that much more streaming.
     let shorter = model.pass(512, 31, 4 << 20, 1) - model.pass(512, 128, 4 << 20, 1);
     let rows = [
@@ -103,6 +111,13 @@ fn a_float_product_is_several_jobs_when_that_hides_the_hosts_work() {
     }
 }
 
+#[test]
+fn a_product_of_more_jobs_than_are_sampled_costs_in_proportion_to_its_size() {
+    let seconds =
+        |n| estimate(WeightType::I8, [4096, 4096, n], modes(Rknpu, POW2, 3)).device_seconds();
+    assert!((seconds(1 << 20) / seconds(1 << 13) / 128.0 - 1.0).abs() < 0.05);
+}
+
 /// A size whose logarithm is even, and which is often at or beside a round number.
 fn size(rng: &mut Rng, bits: u32) -> usize {
     let bit = 1usize << rng.u32(..=bits);
@@ -118,7 +133,9 @@ fn every_plan_obeys_the_bank_and_bounds_rules_and_covers_its_product_once() {
     let rng = &mut Rng::with_seed(3588);
     for _ in 0..4000 {
         let gate = rng.choice([Gate::CLOSED, POW2, EXTENDED]).unwrap();
-        let modes = modes(rng.choice([Rknpu, Rocket]).unwrap(), gate, rng.usize(1..=3));
+        let mut modes = modes(rng.choice([Rknpu, Rocket]).unwrap(), gate, rng.usize(1..=3));
+        modes.is_cube |= rng.u8(..4) == 0;
+        modes.int8.wide = rng.u8(..4) != 0;
         let arithmetics = [Arithmetic::Exact, Arithmetic::Rotated, Arithmetic::Half];
         let recipe = Recipe::new(rng.choice(arithmetics).unwrap(), &modes);
         assert_eq!(Recipe::from_number(recipe.number(), modes.driver), recipe);
@@ -134,13 +151,14 @@ fn every_plan_obeys_the_bank_and_bounds_rules_and_covers_its_product_once() {
         };
         let products: Vec<Product> = (0..1 + rows % 2).map(product).collect();
         let limits = if rng.bool() { Limits::roomy(0.03) } else { Limits::cramped(0.03) };
-        let model = &Model::published(if modes.driver == Rknpu { 1e9 } else { 2e8 });
+        let model = &published(modes.driver);
         let work = Work {
             depth: &depth,
             modes: modes.int8,
             model,
             products: &products,
             whole_rows: false,
+            is_probe: false,
         };
 
         let mut volume = 0;
@@ -173,6 +191,9 @@ fn check_job(work: &Work, job: &Job, limits: &Limits) {
                 && task.b % 1024 == 0
         );
         assert!(task.c + extent.c_bytes <= job.output_bytes[task.window] && task.c % 64 == 0);
+        let Matmul { dialect, n, .. } = task.matmul;
+        assert!(n <= if dialect == Dialect::CubeRdma { 4096 } else { 1024 });
+        assert!(work.modes.wide || n <= task.matmul.resident_columns());
         written.push((task.window, task.c, task.c + extent.c_bytes));
         if work.depth.arithmetic == Arithmetic::Half && work.depth.driver == Rknpu {
             assert_eq!(panel(task).buffer, panel(&job.chains[0][0]).buffer);

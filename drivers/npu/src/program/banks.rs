@@ -14,13 +14,32 @@ pub fn entries_per_row(format: Format, k: usize) -> usize {
     (k * format.bytes()).div_ceil(ENTRY_BYTES)
 }
 
+/// The banks that a kernel group needs if it is to stream safely, by reports from boards.
+///
+/// A group of whole banks fits exactly, but a lone bank may be only half full. Any other group
+/// needs half a bank spare. If it is over one bank it needs a third, since K = 1120 and K = 1376
+/// hang with two.
+fn fewest_weight_banks(group_bytes: usize) -> usize {
+    if group_bytes.is_multiple_of(BANK_BYTES) {
+        return (group_bytes / BANK_BYTES).max(2);
+    }
+    let with_margin = (group_bytes + BANK_BYTES / 2).div_ceil(BANK_BYTES);
+    if group_bytes > BANK_BYTES { with_margin.max(3) } else { with_margin }
+}
+
+impl Matmul {
+    /// The most columns that would stay in this task's weight banks, so that none is streamed.
+    pub(crate) fn resident_columns(&self) -> usize {
+        let group = self.format.group();
+        Banks::of(self).weight * BANK_BYTES / (group * self.k * self.format.bytes()) * group
+    }
+}
+
 impl Format {
     /// The most rows of depth `k` that fit beside a kernel group, under a dialect's split.
     pub(crate) fn most_rows(self, dialect: Dialect, k: usize) -> usize {
         let row_bytes = k * self.bytes();
-        let group_banks = (self.group() * row_bytes + BANK_BYTES / 2).div_ceil(BANK_BYTES);
-        let is_whole = (self.group() * row_bytes).is_multiple_of(BANK_BYTES);
-        let data = BANKS - (group_banks - usize::from(is_whole)).max(2);
+        let data = BANKS - fewest_weight_banks(self.group() * row_bytes).max(2);
         match dialect {
             Dialect::RowMajor { scheduled: false } => {
                 BANK_BYTES / ENTRY_BYTES / entries_per_row(self, k)
@@ -64,16 +83,13 @@ impl Banks {
             Err(Violation { rule, detail })
         };
         let group_bytes = format.group() * k * format.bytes();
-        let spare = (weight * BANK_BYTES).saturating_sub(group_bytes);
         if data + weight != BANKS || data == 0 || weight == 0 {
             broken("bank-sum", "the operands must share all twelve banks")
         } else if m * entries_per_row(format, k) * ENTRY_BYTES > data * BANK_BYTES {
             broken("data-banks", "the rows overflow their banks")
         } else if group_bytes > weight * BANK_BYTES {
             broken("weight-banks", "a kernel group overflows its banks")
-        } else if (weight == 1 && group_bytes > BANK_BYTES / 2)
-            || (!group_bytes.is_multiple_of(BANK_BYTES) && spare < BANK_BYTES / 2)
-        {
+        } else if weight < fewest_weight_banks(group_bytes) {
             broken("weight-margin", "a kernel group leaves too little of its banks spare")
         } else {
             Ok(())

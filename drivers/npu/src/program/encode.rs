@@ -173,7 +173,8 @@ impl Encoder {
         ]);
     }
 
-    /// Reports disagree on whether this matters, so it follows the proven programs exactly.
+    /// Reports disagree on whether fewer than `m + 1` work while weights stream. So each dialect
+    /// follows its proven programs exactly, and the self-test tries such a task before any is served.
     fn rows_to_prefetch(&self) -> usize {
         let Matmul { format, dialect, m, k, .. } = self.task;
         if dialect != (Dialect::RowMajor { scheduled: true }) {

@@ -19,6 +19,8 @@ mod check;
 mod encode;
 mod registers;
 
+use std::fmt;
+
 pub use check::{Footprint, Violation, check};
 use registers::{
     DCOMP_ADDR0, DST_BASE_ADDR, FEATURE_DATA_ADDR, PC_BASE_ADDRESS, PC_REGISTER_AMOUNTS, write,
@@ -67,6 +69,12 @@ impl Format {
             Self::Int8 => (0, 4),
             Self::Fp16 => (2, 5),
         }
+    }
+}
+
+impl fmt::Display for Format {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if *self == Self::Int8 { "int8" } else { "fp16" })
     }
 }
 

@@ -5,8 +5,8 @@
 use std::ops::Range;
 
 use half::f16;
+use half::slice::HalfFloatSliceExt;
 use ork_driver_api::{Input, Workers};
-use ork_tensor::ElementType;
 
 use super::in_parallel;
 use crate::plan::{Arithmetic, Depth};
@@ -32,7 +32,11 @@ impl<'a> Activations<'a> {
         storage: &'a mut Vec<u16>,
     ) -> Self {
         let halves = if is_in_place { 0 } else { rows.len() * depth.row_bytes() / 2 };
-        storage.resize(storage.len().max(halves), 0);
+        if storage.len() < halves {
+            // Growing it would hold the old rows and up to twice the new.
+            *storage = Vec::new();
+            *storage = vec![0; halves];
+        }
         let scales = vec![is_in_place.then_some(1.0); rows.len()];
         Self {
             x,
@@ -61,7 +65,7 @@ impl<'a> Activations<'a> {
             for (row, (out, scale)) in share {
                 **scale = Some(if depth.arithmetic == Arithmetic::Exact {
                     let (values, padding) = out.split_at_mut(depth.k);
-                    values.copy_from_slice(bytemuck::cast_slice(x.row::<i8>(*row)));
+                    copy_integers(x, *row, bytemuck::cast_slice_mut(values));
                     padding.fill(0);
                     1.0
                 } else {
@@ -74,16 +78,36 @@ impl<'a> Activations<'a> {
     /// A converted row, with its padding.
     #[inline]
     pub fn row(&self, row: usize) -> &[u8] {
-        let row_bytes = self.depth.row_bytes();
-        match self.x.layout().element {
-            _ if !self.is_in_place => &self.storage[(row - self.first) * row_bytes..][..row_bytes],
-            ElementType::I8 => bytemuck::cast_slice(self.x.row::<i8>(row)),
-            _ => bytemuck::cast_slice(self.x.row::<f16>(row)),
+        assert!(!self.is_in_place);
+        &self.storage[(row - self.first) * self.depth.row_bytes()..][..self.depth.row_bytes()]
+    }
+
+    /// An int8 row as the NPU had it, unless the client has changed an X that is in place.
+    pub fn integers<'s>(&'s self, row: usize, scratch: &'s mut Vec<i8>) -> &'s [i8] {
+        if !self.is_in_place {
+            return bytemuck::cast_slice(self.row(row));
         }
+        scratch.resize(self.depth.k, 0);
+        copy_integers(self.x, row, scratch);
+        scratch
+    }
+
+    /// The same for an fp16 row, which is widened.
+    pub fn floats<'s>(&'s self, row: usize, scratch: &'s mut Vec<f32>) -> &'s [f32] {
+        if self.is_in_place {
+            return self.x.row_as_f32(row, scratch);
+        }
+        scratch.resize(self.depth.padded(), 0.0);
+        bytemuck::cast_slice::<u8, f16>(self.row(row)).convert_to_f32_slice(scratch);
+        scratch
     }
 
     #[inline]
     pub fn scale(&self, row: usize) -> f32 {
         self.scales[row - self.first].expect("a job's rows are converted before it starts")
     }
+}
+
+pub fn copy_integers(x: Input, row: usize, out: &mut [i8]) {
+    out.copy_from_slice(x.row(row));
 }

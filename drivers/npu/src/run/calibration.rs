@@ -18,8 +18,9 @@ pub struct Timing {
     /// On the NPU and in its submits. Modelled if a simulated kernel tells no time.
     pub device: f64,
     pub modelled_device: f64,
-    /// Blocked in the kernel, which includes waiting for other programs' jobs.
-    pub blocked: f64,
+    /// From handing each job over to hearing of its end, with both threads' wake-ups. That is the
+    /// cost of a submit only for a lone job on an idle NPU.
+    pub round_trip: f64,
     pub host: f64,
     pub modelled_host: f64,
     pub conversion: f64,
@@ -43,7 +44,7 @@ impl Timing {
     pub(super) fn add(&mut self, other: &Self) {
         self.device += other.device;
         self.modelled_device += other.modelled_device;
-        self.blocked += other.blocked;
+        self.round_trip += other.round_trip;
         self.host += other.host;
         self.modelled_host += other.modelled_host;
         self.conversion += other.conversion;
@@ -81,8 +82,7 @@ impl State {
 }
 
 impl Calibration {
-    pub fn new(clock_hz: f64, is_simulated: bool) -> Self {
-        let published = Model::published(clock_hz);
+    pub fn new(published: Model, is_simulated: bool) -> Self {
         Self { published, is_simulated, state: Mutex::new(State::new(published)) }
     }
 
@@ -124,7 +124,8 @@ mod tests {
 
     #[test]
     fn job_times_keep_the_model_current_and_one_outlier_barely_moves_it() {
-        let calibration = Calibration::new(1e9, false);
+        let calibration =
+            Calibration::new(Model::published(crate::KernelDriver::Rknpu, 1e9), false);
         let cost = || calibration.model().pass(128, 128, 4 << 20, 1);
         let (start, observe) = (cost(), |device| {
             calibration.observe(&Timing { device, modelled_device: cost(), ..Timing::default() });

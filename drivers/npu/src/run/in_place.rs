@@ -1,14 +1,17 @@
 //! Operands that the NPU reads or writes in a client's dma-buf, with no copy.
+//!
+//! A cache sync of a dma-buf covers all of it, at about 80 µs for each megabyte. So a call syncs each
+//! at most once before its jobs and once after, and only if its operands fill most of it.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
-use ork_driver_api::{DmaBufRange, Kernel, Layout, Op};
+use ork_driver_api::{DmaBufRange, Layout};
 use ork_tensor::ElementType;
 use parking_lot::Mutex;
 
-use super::Stop;
+use super::Engine;
 use super::member::Member;
 use crate::kernel::{Buffer, Device, dma_buf};
 use crate::plan::{Arithmetic, Modes};
@@ -18,60 +21,90 @@ const ALIGNMENT: usize = 64;
 /// Imports take from an address space that weights and other programs need too.
 const MOST_IMPORTED_BYTES: usize = 256 << 20;
 
-/// The dma-bufs that have been mapped for the NPU, or have failed to be.
+/// What became of each dma-buf that a call could have used in place.
 #[derive(Default)]
-pub struct Imports(Mutex<HashMap<u64, Result<Arc<Buffer>, String>>>);
+pub struct Imports(Mutex<HashMap<u64, Import>>);
+
+#[derive(Clone)]
+enum Import {
+    Mapped(Arc<Buffer>),
+    /// It is not tried again.
+    Failed(String),
+    /// The last call's operands were too small a part of it.
+    Declined(String),
+}
 
 /// An operand in an imported dma-buf.
+#[derive(Clone)]
 pub struct Imported<'a> {
     pub buffer: Arc<Buffer>,
-    range: DmaBufRange<'a>,
+    pub range: DmaBufRange<'a>,
     stride: usize,
 }
 
 /// Which operands of a product stay where they are.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct InPlace<'a> {
     pub x: Option<Imported<'a>>,
     pub y: Option<Imported<'a>>,
 }
 
+/// An operand whose type and layout would let it stay in its dma-buf.
+type Candidate<'a> = Option<(DmaBufRange<'a>, Layout)>;
+
+impl Import {
+    fn refusal(&self) -> Option<String> {
+        match self {
+            Self::Mapped(_) => None,
+            Self::Failed(why) | Self::Declined(why) => Some(why.clone()),
+        }
+    }
+}
+
 impl Imports {
-    pub fn forget(&self, id: u64) {
-        self.0.lock().remove(&id);
+    /// Lets go of a dma-buf. Returns why it was copied and not imported, if it was.
+    pub fn forget(&self, id: u64) -> Option<String> {
+        let import = self.0.lock().remove(&id);
+        import?.refusal()
     }
 
     /// Why some live dma-buf is copied and not imported, if one is.
     pub fn refusal(&self) -> Option<String> {
-        self.0.lock().values().find_map(|import| import.as_ref().err().cloned())
+        self.0.lock().values().find_map(Import::refusal)
     }
 
-    fn get<'a>(
-        &self,
-        device: &dyn Device,
-        range: DmaBufRange<'a>,
-        layout: Layout,
-    ) -> Option<Imported<'a>> {
-        let is_dense = layout.stride == layout.columns * layout.element.bytes();
-        if !(is_dense || layout.rows == 1) || !range.offset.is_multiple_of(ALIGNMENT) {
-            return None;
-        }
+    /// Imports a dma-buf if the `used` bytes are most of it. Otherwise it gives up any earlier
+    /// import, since syncs cost nothing while no device has the buffer mapped.
+    fn update(&self, device: &dyn Device, range: DmaBufRange, used: usize) -> Option<Arc<Buffer>> {
         let known = self.0.lock().get(&range.id).cloned();
-        let import = known.unwrap_or_else(|| {
-            let held: usize = self.0.lock().values().flatten().map(|buffer| buffer.len()).sum();
-            // Not under the lock: an import can block, and `status` must not.
-            let import = if held + range.len > MOST_IMPORTED_BYTES {
-                Err(format!("imports are limited to {} MiB", MOST_IMPORTED_BYTES >> 20))
-            } else {
-                device
-                    .import(range.fd.as_raw_fd(), range.len)
-                    .map(Arc::new)
-                    .map_err(|why| why.to_string())
-            };
-            self.0.lock().insert(range.id, import.clone());
-            import
-        });
-        Some(Imported { buffer: import.ok()?, range, stride: layout.stride })
+        // Not under the lock: an import or a release can block, and `status` must not.
+        let import = match known.clone() {
+            None if used == 0 => return None,
+            Some(failed @ Import::Failed(_)) => failed,
+            _ if used <= range.len / 2 => Import::Declined(format!(
+                "operands that could stay in place fill only {used} of its {} bytes, and each sync covers them all",
+                range.len
+            )),
+            Some(mapped @ Import::Mapped(_)) => mapped,
+            _ => self.import(device, range),
+        };
+        self.0.lock().insert(range.id, import.clone());
+        if let Import::Mapped(buffer) = import { Some(buffer) } else { None }
+    }
+
+    fn import(&self, device: &dyn Device, range: DmaBufRange) -> Import {
+        let len =
+            |import: &Import| if let Import::Mapped(buffer) = import { buffer.len() } else { 0 };
+        if self.0.lock().values().map(len).sum::<usize>() + range.len > MOST_IMPORTED_BYTES {
+            return Import::Declined(format!(
+                "imports are limited to {} MiB",
+                MOST_IMPORTED_BYTES >> 20
+            ));
+        }
+        match device.import(range.fd.as_raw_fd(), range.len) {
+            Ok(buffer) => Import::Mapped(Arc::new(buffer)),
+            Err(why) => Import::Failed(why.to_string()),
+        }
     }
 }
 
@@ -80,54 +113,65 @@ impl Imported<'_> {
     pub fn offset(&self, row: usize) -> usize {
         self.range.offset + row * self.stride
     }
-
-    pub fn flush(&self, kernel: &dyn Kernel) -> Result<(), Stop> {
-        dma_buf::flush_dma_buf(kernel, self.range.fd).map_err(unsynced)
-    }
-
-    pub fn invalidate(&self, kernel: &dyn Kernel) -> Result<(), Stop> {
-        dma_buf::invalidate_dma_buf(kernel, self.range.fd).map_err(unsynced)
-    }
 }
 
-/// A client's dma-buf that will not sync is no reason to blame the NPU, so this leads to a rerun.
-fn unsynced(error: std::io::Error) -> Stop {
-    Stop::Wrong(format!("its dma-buf cannot be synced: {error}"))
-}
-
-impl<'a> InPlace<'a> {
-    /// Whether a product is of a kind whose operands could stay in place: a plain one of one slice,
-    /// in the NPU's own types, with some operand in a dma-buf.
-    pub fn suits(member: &Member, modes: &Modes) -> bool {
-        let Member { task, depth, resident, x, .. } = member;
-        let is_native = match depth.arithmetic {
-            Arithmetic::Exact => true,
-            Arithmetic::Rotated => false,
-            Arithmetic::Half => x.layout().element == ElementType::F16,
-        };
-        is_native
-            && modes.of(depth.format()).in_place
-            && matches!(task.op, Op::Matmul { .. })
-            && resident.is_some()
-            && depth.slices.len() == 1
-            && x.dma_buf().or(task.y.dma_buf()).is_some()
+/// Decides which of a call's operands stay in place, and flushes each of their dma-bufs once.
+pub fn arrange(engine: &Engine, members: &mut [Member], modes: &Modes) {
+    // Each dma-buf's candidates by their offsets, so that an X that tasks share counts once.
+    let mut dma_bufs: BTreeMap<u64, (DmaBufRange, BTreeMap<usize, usize>)> = BTreeMap::new();
+    for member in &*members {
+        let ranges = [member.x.dma_buf(), member.task.y.dma_buf()];
+        for (range, candidate) in ranges.into_iter().zip(candidates(member, modes)) {
+            let Some(range) = range else { continue };
+            let (_, spans) = dma_bufs.entry(range.id).or_insert((range, BTreeMap::new()));
+            spans.extend(candidate.map(|(_, layout)| (range.offset, layout.span())));
+        }
     }
-
-    /// Imports what it can of a product that [suits](InPlace::suits).
-    pub fn new(member: &Member<'a>, imports: &Imports, device: &dyn Device) -> Self {
-        let Member { task, depth, resident, x, .. } = member;
-        let x_range = x.dma_buf().filter(|_| depth.padded() == depth.k);
-        let x = x_range.and_then(|range| imports.get(device, range, x.layout()));
-
-        // The NPU's results are Y itself only if they fill whole rows and need no scaling.
-        let is_y = resident.is_some_and(|weight| match &weight.experts[0][..] {
-            [panel] if panel.columns.len() == task.shape.weight.n => {
-                depth.arithmetic == Arithmetic::Exact
-                    || x.is_some() && panel.scales.iter().all(|&scale| scale == 1.0)
-            }
-            _ => false,
+    let ready = dma_bufs.into_iter().filter_map(|(id, (range, spans))| {
+        let buffer = engine.imports.update(&*engine.device, range, spans.values().sum())?;
+        // A client's dma-buf that will not sync is no reason to blame the NPU.
+        dma_buf::flush_dma_buf(&*engine.kernel, range.fd).ok().map(|()| (id, buffer))
+    });
+    let ready: BTreeMap<u64, Arc<Buffer>> = ready.collect();
+    if ready.is_empty() {
+        return;
+    }
+    for member in members {
+        let [x, y] = candidates(member, modes).map(|candidate| {
+            let (range, Layout { stride, .. }) = candidate?;
+            Some(Imported { buffer: ready.get(&range.id)?.clone(), range, stride })
         });
-        let y_range = task.y.dma_buf().filter(|_| is_y);
-        Self { x, y: y_range.and_then(|range| imports.get(device, range, task.y.layout())) }
+        // A converted row of floats has a scale, which its results would still need.
+        let y = y.filter(|_| x.is_some() || member.depth.arithmetic == Arithmetic::Exact);
+        member.in_place = InPlace { x, y };
     }
+}
+
+/// X and Y, if the product is a plain one of one slice in the NPU's own types.
+fn candidates<'a>(member: &Member<'a>, modes: &Modes) -> [Candidate<'a>; 2] {
+    let Member { task, depth, resident, x, routes, .. } = member;
+    let is_native = match depth.arithmetic {
+        Arithmetic::Exact => true,
+        Arithmetic::Rotated => false,
+        Arithmetic::Half => x.layout().element == ElementType::F16,
+    };
+    let modes = modes.of(depth.format());
+    let suits = is_native && modes.in_place && routes.is_none() && depth.slices.len() == 1;
+    let Some(weight) = resident.filter(|_| suits) else { return [None; 2] };
+    let candidate = |range: Option<DmaBufRange<'a>>, layout: Layout| {
+        let is_dense = layout.rows == 1 || layout.stride == layout.columns * layout.element.bytes();
+        Some((range.filter(|range| is_dense && range.offset.is_multiple_of(ALIGNMENT))?, layout))
+    };
+    let x = candidate(x.dma_buf(), x.layout()).filter(|_| depth.padded() == depth.k);
+
+    // The NPU's results are Y itself only if each task fills whole rows and none needs scaling.
+    let n = task.shape.weight.n;
+    let y = candidate(task.y.dma_buf(), task.y.layout()).filter(|_| match &weight.experts[0][..] {
+        [panel] if panel.columns.len() == n && n <= depth.task_columns(modes) => {
+            depth.arithmetic == Arithmetic::Exact
+                || x.is_some() && panel.scales.iter().all(|&scale| scale == 1.0)
+        }
+        _ => false,
+    });
+    [x, y]
 }

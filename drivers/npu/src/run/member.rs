@@ -2,9 +2,12 @@
 
 use std::borrow::Cow;
 use std::ops::Range;
+use std::sync::Arc;
 
-use ork_driver_api::{Fault, Input, Op, Output, Routes, Task};
+use ork_driver_api::{Fault, Input, Op, Routes, Shape, Task};
+use ork_tensor::ElementType;
 
+use super::Engine;
 use super::in_place::InPlace;
 use crate::plan::{Arithmetic, Depth, Modes, Recipe};
 use crate::weight::Resident;
@@ -17,11 +20,12 @@ pub struct Member<'a> {
     pub depth: Cow<'a, Depth>,
     pub recipe: Recipe,
     pub routes: Option<Routes<'a>>,
-    pub suits_in_place: bool,
+    pub in_place: InPlace<'a>,
 }
 
 impl<'a> Member<'a> {
-    pub fn new(task: &'a Task<'a>, modes: &Modes) -> Result<Self, Fault> {
+    /// Panics if the task's parts disagree, since the NPU's addresses are worked out from them.
+    pub fn new(task: &'a Task<'a>, engine: &Engine, modes: &Modes) -> Result<Self, Fault> {
         let (x, routes) = match task.op {
             Op::Matmul { x } => (x, None),
             Op::MatmulId { x, routes } => (x, Some(routes)),
@@ -29,6 +33,14 @@ impl<'a> Member<'a> {
         };
         let resident =
             task.copy.map(|copy| copy.downcast_ref::<Resident>().expect("the NPU made it"));
+        assert_operands_fit(task, x, routes);
+        if let Some(Resident { spec, pool, recipe, .. }) = resident {
+            let is_ours =
+                [&engine.weights, &engine.transient].iter().any(|ours| Arc::ptr_eq(ours, pool));
+            let is_alike =
+                (*spec, recipe.arithmetic) == (task.shape.weight, Arithmetic::of(&task.shape));
+            assert!(is_ours && is_alike, "the copy was not prepared for this task");
+        }
         let recipe = resident.map_or_else(
             || Recipe::new(Arithmetic::of(&task.shape), modes),
             |weight| weight.recipe,
@@ -40,16 +52,15 @@ impl<'a> Member<'a> {
             Some(weight) => Cow::Borrowed(&weight.depth),
             None => Cow::Owned(recipe.depth(task.shape.weight.k)),
         };
-        let member = Self { task, x, resident, depth, recipe, routes, suits_in_place: false };
-        Ok(Self { suits_in_place: InPlace::suits(&member, modes), ..member })
+        Ok(Self { task, x, resident, depth, recipe, routes, in_place: InPlace::default() })
     }
 
     /// Whether one conversion of X serves both.
     pub fn can_share(&self, next: &Self) -> bool {
         self.x.is_same(&next.x)
             && self.depth == next.depth
-            && !self.suits_in_place
-            && !next.suits_in_place
+            && self.in_place.x.is_none()
+            && next.in_place.x.is_none()
     }
 
     pub fn outputs_per_input(&self) -> usize {
@@ -68,16 +79,32 @@ impl<'a> Member<'a> {
             rows.iter_mut().for_each(|row| *row += outputs.start);
             match expert {
                 Some(expert) => routed.push((expert, rows)),
-                None => rows.into_iter().for_each(|row| zero_row(&self.task.y, row)),
+                None => rows.into_iter().for_each(|row| self.zero_row(row)),
             }
         }
         routed
     }
+
+    fn zero_row(&self, row: usize) {
+        let (y, columns) = (&self.task.y, 0..self.task.shape.weight.n);
+        // SAFETY: a row with no expert is in no tile, and only the call's own thread comes here.
+        unsafe {
+            match y.layout().element {
+                ElementType::I32 => y.segment_mut(row, columns).fill(0i32),
+                _ => y.segment_mut(row, columns).fill(0f32),
+            }
+        }
+    }
 }
 
-fn zero_row(y: &Output, row: usize) {
-    let layout = y.layout();
-    assert!(row < layout.rows);
-    // SAFETY: the row is in Y, and no tile has it.
-    unsafe { y.as_mut_ptr().add(row * layout.stride).write_bytes(0, 4 * layout.columns) };
+fn assert_operands_fit(task: &Task, x: Input, routes: Option<Routes>) {
+    let (Shape { weight, m, input, .. }, x, y) = (task.shape, x.layout(), task.y.layout());
+    let (ids, each) = routes.map_or((m, 1), |routes| (routes.ids.len(), routes.outputs_per_input));
+    assert!(
+        (x.element, x.columns, x.rows.checked_mul(each)) == (input, weight.k, Some(m))
+            && (y.element, y.columns, y.rows, ids) == (input.product(), weight.n, m, m)
+            && task.weight.spec() == weight,
+        "{x:?} and {y:?} do not fit {:?}",
+        task.shape
+    );
 }

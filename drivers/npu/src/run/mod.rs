@@ -10,13 +10,14 @@ mod stage;
 mod submitter;
 mod verify;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::time::{Duration, Instant};
 
 pub use calibration::{Calibration, Timing};
-use in_place::Imports;
+use in_place::{Imports, InPlace};
 use member::Member;
 use ork_driver_api::{Cancelled, Fault, Host, Kernel, Task, Workers};
 use parking_lot::Mutex;
@@ -24,13 +25,13 @@ use pass::Batch;
 use submitter::Submitter;
 
 use crate::KernelDriver;
-use crate::kernel::{Device, Failure};
+use crate::kernel::{Device, Failure, dma_buf};
 use crate::memory::{Pool, Role, Scratch};
-use crate::plan::{Limits, Modes, PER_CALL_PANEL_BYTES};
+use crate::plan::{Limits, Model, Modes, PER_CALL_PANEL_BYTES};
 use crate::program::{Matmul, Program, Violation};
 
 /// Checked programs take about a kilobyte each.
-const MOST_PROGRAMS: usize = 4096;
+const MOST_PROGRAMS: usize = 2048;
 /// How long jobs stay small after a large buffer was refused.
 const CRAMPED_FOR: Duration = Duration::from_secs(60);
 
@@ -43,8 +44,25 @@ pub enum Stop {
     Job(#[from] Failure),
     #[error("the NPU reported success, but {0}")]
     Wrong(String),
+    #[error(
+        "the NPU reported success, but its output is unwritten: the job timed out or was dropped"
+    )]
+    Unwritten,
     #[error("an NPU job timed out, and the kernel has not given it back")]
     Runaway,
+}
+
+impl Stop {
+    /// Whether the NPU is to blame, and not a lack of memory or a caller that left.
+    pub fn is_the_npus(&self) -> bool {
+        !matches!(self, Self::Fault(_) | Self::Job(Failure::NoMemory))
+    }
+
+    /// Whether a job did not finish in time. The mainline kernel reports success for one.
+    pub fn is_timeout(&self, driver: KernelDriver) -> bool {
+        matches!(self, Self::Job(Failure::TimedOut | Failure::Overdue) | Self::Runaway)
+            || (self, driver) == (&Self::Unwritten, KernelDriver::Rocket)
+    }
 }
 
 impl From<Stop> for Fault {
@@ -52,7 +70,7 @@ impl From<Stop> for Fault {
         match stop {
             Stop::Fault(fault) => fault,
             Stop::Job(Failure::NoMemory) => Self::Memory(stop.to_string()),
-            Stop::Job(_) | Stop::Wrong(_) => Self::Device(stop.to_string()),
+            Stop::Job(_) | Stop::Wrong(_) | Stop::Unwritten => Self::Device(stop.to_string()),
             Stop::Runaway => Self::Runaway(stop.to_string()),
         }
     }
@@ -80,8 +98,9 @@ impl From<Violation> for Stop {
 #[derive(Clone, Copy)]
 pub struct Settings {
     pub modes: Modes,
-    /// Whether to fill outputs with a marker first, so that no old result can pass for a new one.
-    pub prefill: bool,
+    /// Whether this is a step of the self-test. Its outputs are filled with a marker first, so that
+    /// no old result can pass for a new one, and it is not planned for speed.
+    pub is_probe: bool,
 }
 
 /// Operands that the NPU has used where they lay.
@@ -105,6 +124,8 @@ pub struct Engine {
     pub transient: Arc<Pool>,
     pub imports: Imports,
     pub in_place: Mutex<InPlaceCounts>,
+    /// Rows of fp16 results whose totals were further off than rounding usually puts them.
+    pub doubtful_rows: AtomicUsize,
     scratch: Scratch,
     programs: Mutex<HashMap<Matmul, Arc<Program>>>,
     /// Host memory for converted rows of X, kept from one call to the next.
@@ -124,11 +145,15 @@ impl Engine {
         let is_rocket = identity.location.driver == KernelDriver::Rocket;
         Ok(Self {
             submitter: Submitter::new(&device)?,
-            calibration: Calibration::new(identity.clock_hz, kernel.is_simulated()),
+            calibration: Calibration::new(
+                Model::published(identity.location.driver, identity.clock_hz),
+                kernel.is_simulated(),
+            ),
             weights: Pool::new(windows, budget, if is_rocket { 16 << 20 } else { 64 << 20 }),
             transient: Pool::new(windows, 256 << 20, PER_CALL_PANEL_BYTES),
             imports: Imports::default(),
             in_place: Mutex::default(),
+            doubtful_rows: AtomicUsize::new(0),
             scratch: Scratch::new(windows, is_rocket),
             programs: Mutex::default(),
             spare_rows: Mutex::default(),
@@ -161,23 +186,63 @@ impl Engine {
     }
 
     /// Runs tasks, together where they have the same X.
+    ///
+    /// Those whose Y is in place go first. Their dma-bufs are then synced before the CPU writes any
+    /// other Y, which the sync could lose.
     pub fn run(&self, tasks: &mut [Task], settings: Settings, host: &Host) -> Result<Timing, Stop> {
-        let members = tasks.iter().map(|task| Member::new(task, &settings.modes));
-        let members = members.collect::<Result<Vec<_>, _>>()?;
-        let (mut total, mut device_times) = (Timing::default(), Vec::new());
-        for members in members.chunk_by(Member::can_share) {
-            let timing = self.run_batch(Batch::new(self, members, settings, host))?;
+        let members = tasks.iter().map(|task| Member::new(task, self, &settings.modes));
+        let mut members = members.collect::<Result<Vec<_>, _>>()?;
+        in_place::arrange(self, &mut members, &settings.modes);
+
+        let (mut total, mut device_times) = (Timing::default(), vec![0.0; members.len()]);
+        let mut run_together = |members: &[Member], indices: &[usize]| {
+            let together: Vec<&Member> = indices.iter().map(|&index| &members[index]).collect();
+            let timing = self.run_batch(Batch::new(self, &together, settings, host))?;
             let work =
-                |member: &Member| member.task.shape.m as f64 * member.task.shape.weight.n as f64;
-            let each = timing.device / members.iter().map(work).sum::<f64>();
-            device_times.extend(members.iter().map(|member| each * work(member)));
+                |member: &&Member| member.task.shape.m as f64 * member.task.shape.weight.n as f64;
+            let each = timing.device / together.iter().map(work).sum::<f64>();
+            for (&index, member) in indices.iter().zip(&together) {
+                device_times[index] += each * work(member);
+            }
             total.add(&timing);
-        }
+            Ok::<(), Stop>(())
+        };
+        let having_y = |members: &[Member], is_in_place: bool| -> Vec<usize> {
+            (0..members.len())
+                .filter(|&index| members[index].in_place.y.is_some() == is_in_place)
+                .collect()
+        };
+        having_y(&members, true).chunks(1).try_for_each(|alone| run_together(&members, alone))?;
+        self.check_in_place(&mut members, host);
+        having_y(&members, false)
+            .chunk_by(|&a, &b| members[a].can_share(&members[b]))
+            .try_for_each(|indices| run_together(&members, indices))?;
+
         drop(members);
         for (task, seconds) in tasks.iter_mut().zip(device_times) {
             task.device_time = Some(Duration::from_secs_f64(seconds));
         }
         Ok(total)
+    }
+
+    /// Syncs and checks each Y that the NPU has written in place. One that fails is left to be run
+    /// on copies, since the client may have changed its operands, which is no fault of the NPU's.
+    fn check_in_place(&self, members: &mut [Member], host: &Host) {
+        let mut is_synced = BTreeMap::new();
+        for member in members {
+            let InPlace { x, y: Some(y) } = &member.in_place else { continue };
+            let sync = || dma_buf::invalidate_dma_buf(&*self.kernel, y.range.fd).is_ok();
+            // SAFETY: every job has been waited for, and a Y overlaps no other operand.
+            let check = || unsafe { verify::is_right_in_place(member, host.workers) };
+            if *is_synced.entry(y.range.id).or_insert_with(sync) && check() {
+                let mut counts = self.in_place.lock();
+                counts.inputs += u64::from(x.is_some());
+                counts.outputs += 1;
+            } else {
+                self.in_place.lock().reruns += 1;
+                member.in_place = InPlace::default();
+            }
+        }
     }
 
     fn run_batch(&self, mut batch: Batch) -> Result<Timing, Stop> {

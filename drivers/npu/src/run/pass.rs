@@ -13,8 +13,14 @@ use super::in_place::InPlace;
 use super::member::Member;
 use super::stage::Flight;
 use super::{Engine, Settings, Stop, Timing};
-use crate::plan::{self, Depth, Job, Model, PER_CALL_PANEL_BYTES, Work};
+use crate::plan::{self, Depth, Model, PER_CALL_PANEL_BYTES, Work};
 use crate::weight::{Packer, Panel};
+
+/// Products are planned together until they list this many rows and panels. More would take memory,
+/// and would not fit in one job anyway.
+const MOST_LISTED: usize = 1 << 16;
+/// Host memory for converted rows is kept between calls, up to this size.
+const MOST_SPARE_BYTES: usize = 8 << 20;
 
 /// Some rows of X against some panels, and where the results go.
 pub struct Product<'a> {
@@ -35,10 +41,10 @@ impl Product<'_> {
     }
 }
 
-/// Tasks that share an X.
+/// Tasks that share an X. A task with an operand in place is alone.
 pub struct Batch<'a> {
     engine: &'a Engine,
-    members: &'a [Member<'a>],
+    members: &'a [&'a Member<'a>],
     settings: Settings,
     host: &'a Host<'a>,
     in_place: InPlace<'a>,
@@ -47,14 +53,11 @@ pub struct Batch<'a> {
 impl<'a> Batch<'a> {
     pub fn new(
         engine: &'a Engine,
-        members: &'a [Member<'a>],
+        members: &'a [&'a Member<'a>],
         settings: Settings,
         host: &'a Host<'a>,
     ) -> Self {
-        let in_place = match members {
-            [only] if only.suits_in_place => InPlace::new(only, &engine.imports, &*engine.device),
-            _ => InPlace::default(),
-        };
+        let in_place = members[0].in_place.clone();
         Self { engine, members, settings, host, in_place }
     }
 
@@ -68,14 +71,15 @@ impl<'a> Batch<'a> {
 
     pub fn run(&self) -> Result<Timing, Stop> {
         let Self { engine, in_place, .. } = self;
-        for operand in in_place.x.iter().chain(&in_place.y) {
-            operand.flush(&*engine.kernel)?;
-        }
-        let Member { x, depth, .. } = &self.members[0];
+        let Member { x, depth, .. } = self.members[0];
         let (mut storage, mut timing) =
             (mem::take(&mut *engine.spare_rows.lock()), Timing::default());
         let (all_rows, step) = (x.layout().rows, depth.rows_per_pass());
         for start in (0..all_rows).step_by(step) {
+            if start > 0 {
+                // A pass of one job has no checkpoint of its own.
+                self.host.checkpoint()?;
+            }
             let rows = start..all_rows.min(start + step);
             let mut pass = Pass {
                 engine,
@@ -91,10 +95,11 @@ impl<'a> Batch<'a> {
             let started = pass.start_all(self.members, &rows);
             timing.add(&pass.finish(started)?);
         }
-        *engine.spare_rows.lock() = storage;
-        let mut counts = engine.in_place.lock();
-        counts.inputs += u64::from(in_place.x.is_some());
-        counts.outputs += u64::from(in_place.y.is_some());
+        if size_of_val(&storage[..]) <= MOST_SPARE_BYTES {
+            *engine.spare_rows.lock() = storage;
+        }
+        // A Y in place is counted once it has been checked.
+        engine.in_place.lock().inputs += u64::from(in_place.x.is_some() && in_place.y.is_none());
         Ok(timing)
     }
 }
@@ -114,8 +119,8 @@ pub struct Pass<'a> {
 
 impl<'a> Pass<'a> {
     /// Starts every job, and collects all but the last.
-    fn start_all(&mut self, members: &'a [Member<'a>], inputs: &Range<usize>) -> Result<(), Stop> {
-        let mut resident = Vec::new();
+    fn start_all(&mut self, members: &[&'a Member<'a>], inputs: &Range<usize>) -> Result<(), Stop> {
+        let (mut resident, mut listed) = (Vec::new(), 0);
         for member in members {
             for (expert, rows) in member.rows_by_expert(inputs) {
                 let product = |rows, panels| Product {
@@ -126,7 +131,13 @@ impl<'a> Pass<'a> {
                     is_plain: member.routes.is_none(),
                 };
                 if let Some(weight) = member.resident {
+                    // A product's own record is as large as about 16 of those.
+                    listed += 16 + rows.len() + weight.experts[expert].len();
                     resident.push(product(rows, weight.experts[expert].clone()));
+                    if listed > MOST_LISTED {
+                        self.multiply(mem::take(&mut resident).into())?;
+                        listed = 0;
+                    }
                     continue;
                 }
                 let panels = member.recipe.panels(
@@ -162,7 +173,16 @@ impl<'a> Pass<'a> {
     }
 
     fn multiply(&mut self, products: Rc<[Product<'a>]>) -> Result<(), Stop> {
-        for job in self.plan(&products) {
+        let (model, outlines) = (self.model, outline(&products));
+        let work = Work {
+            depth: self.depth,
+            modes: self.settings.modes.of(self.depth.format()),
+            model: &model,
+            products: &outlines,
+            whole_rows: self.in_place.y.is_some(),
+            is_probe: self.settings.is_probe,
+        };
+        for job in work.jobs(self.engine.limits()) {
             let launched = self.launch(products.clone(), job)?;
             if let Some(previous) = self.flying.replace(launched) {
                 self.land(previous)?;
@@ -170,28 +190,6 @@ impl<'a> Pass<'a> {
             }
         }
         Ok(())
-    }
-
-    fn plan(&self, products: &[Product]) -> Vec<Job> {
-        let first_plain = products.iter().position(|product| product.is_plain);
-        let outline = |panel: &Arc<Panel>| plan::Panel {
-            columns: panel.columns.len(),
-            window: panel.window,
-            buffer: Arc::as_ptr(panel.memory.buffer()).addr(),
-        };
-        let outline = |(index, product): (usize, &Product)| plan::Product {
-            rows: product.rows.len(),
-            input: first_plain.filter(|_| product.is_plain).unwrap_or(index),
-            panels: product.panels.iter().map(outline).collect(),
-        };
-        let work = Work {
-            depth: self.depth,
-            modes: self.settings.modes.of(self.depth.format()),
-            model: &self.model,
-            products: &products.iter().enumerate().map(outline).collect::<Vec<_>>(),
-            whole_rows: self.in_place.y.is_some(),
-        };
-        work.jobs(self.engine.limits())
     }
 
     /// Sees the last job off the NPU, whatever became of the others.
@@ -206,4 +204,29 @@ impl<'a> Pass<'a> {
         }
         Ok(self.timing)
     }
+}
+
+impl Drop for Pass<'_> {
+    /// A panic must not give the caller its Y back while the NPU is still writing it.
+    fn drop(&mut self) {
+        if let Some(last) = self.flying.take() {
+            let _ = self.engine.submitter.wait(last.ticket);
+        }
+    }
+}
+
+/// What the planner needs to know of some products.
+fn outline(products: &[Product]) -> Vec<plan::Product> {
+    let first_plain = products.iter().position(|product| product.is_plain);
+    let panel = |panel: &Arc<Panel>| plan::Panel {
+        columns: panel.columns.len(),
+        window: panel.window,
+        buffer: Arc::as_ptr(panel.memory.buffer()).addr(),
+    };
+    let product = |(index, product): (usize, &Product)| plan::Product {
+        rows: product.rows.len(),
+        input: first_plain.filter(|_| product.is_plain).unwrap_or(index),
+        panels: product.panels.iter().map(panel).collect(),
+    };
+    products.iter().enumerate().map(product).collect()
 }

@@ -9,13 +9,17 @@ use ork_driver_api::Fault;
 use super::pass::{Pass, Product};
 use super::submitter::{Submission, Ticket};
 use super::{Stop, in_parallel};
-use crate::kernel::{Buffer, Chain, JOB_TIMEOUT};
+use crate::KernelDriver;
+use crate::kernel::{Buffer, Chain};
 use crate::memory::Role;
 use crate::plan::{CORES, InputBlock, Job, PROGRAM_BYTES, Task};
 use crate::program::{ATOM, Addresses, Iova};
 
 /// No result can be this: as fp32 it is a NaN, and as int32 it is beyond any slice's sum.
 pub const MARKER: u32 = 0x7FC0_5A5A;
+/// The vendor kernel reports a timeout up to half a second late, after its timer's slack and a
+/// reset. Giving up before that would take a recovered NPU for a stuck one.
+const LATE_REPORT: Duration = Duration::from_millis(1500);
 
 /// A job that has been handed to the submitting thread.
 pub struct Flight<'a> {
@@ -87,7 +91,10 @@ impl<'a> Pass<'a> {
             } else {
                 one_task_at_a_time(&chains, job.submits)
             },
-            patience: JOB_TIMEOUT + Duration::from_secs_f64(0.5 + slack * job.device_time),
+            start: self.settings.modes.start,
+            patience: self.settings.modes.start.timeout()
+                + LATE_REPORT
+                + Duration::from_secs_f64(slack * job.device_time),
             writes_in_place: self.in_place.y.is_some(),
             _weights: Box::new(panels.cloned().collect::<Vec<_>>()),
         };
@@ -105,7 +112,7 @@ impl<'a> Pass<'a> {
             .iter()
             .flat_map(|block| (0..block.strips[0].rows).map(move |row| (block, row)));
         let mut rows: Vec<(&InputBlock, usize)> = rows.collect();
-        let padding = vec![0; if depth.is_cube() { depth.row_bytes() } else { 0 }];
+        let padding = vec![0; if depth.is_cube { depth.row_bytes() } else { 0 }];
         in_parallel(self.host.workers, &mut rows, job.input_bytes.iter().sum(), |share| {
             for &mut (block, row) in share {
                 let memory = buffers.of(block.window).memory();
@@ -140,7 +147,8 @@ impl<'a> Pass<'a> {
         end: &mut usize,
     ) -> Result<Chain, Stop> {
         // The mainline kernel starts each program itself.
-        let is_linked = !self.depth.is_cube() && self.settings.modes.of(self.depth.format()).chains;
+        let is_linked = self.depth.driver == KernelDriver::Rknpu
+            && self.settings.modes.of(self.depth.format()).chains;
         let mut chain = Chain {
             programs: Vec::new(),
             words: 0,
@@ -181,14 +189,15 @@ impl<'a> Pass<'a> {
 
     /// The mainline kernel reports success for jobs that failed, so there every job is marked.
     pub(super) fn is_marking(&self) -> bool {
-        self.in_place.y.is_none() && (self.settings.prefill || self.depth.is_cube())
+        self.in_place.y.is_none()
+            && (self.settings.is_probe || self.depth.driver == KernelDriver::Rocket)
     }
 
     /// Puts the marker in the last word that each task writes, or in every word.
     fn mark(&self, job: &Job, outputs: &Buffers) -> Result<(), Stop> {
         for task in job.tasks() {
             let end = task.c + 4 * task.matmul.m * task.matmul.n;
-            let start = if self.settings.prefill { task.c } else { end - 4 };
+            let start = if self.settings.is_probe { task.c } else { end - 4 };
             // SAFETY: the buffer is this job's, which has not started.
             let words = unsafe { outputs.of(task.window).memory().bytes_mut(start..end) };
             bytemuck::cast_slice_mut(words).fill(MARKER);

@@ -12,13 +12,13 @@ use std::time::{Duration, Instant};
 use std::{io, mem};
 
 use nix::sys::signal::SigSet;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::Stop;
-use crate::kernel::{Chain, Device, Failure, JOB_TIMEOUT};
+use crate::kernel::{Chain, Device, Failure, Start};
 
-/// The longest that the vendor kernel can block: three timeouts, a domain switch and a reset.
-const LONGEST_SUBMIT: Duration = Duration::from_secs(3 * JOB_TIMEOUT.as_secs() + 7);
+/// What the vendor kernel can add to its three timeouts: a domain switch and a reset.
+const LONGEST_DELAY: Duration = Duration::from_secs(7);
 /// A reset, ours or another program's, is over by then.
 const COOL_DOWN: Duration = Duration::from_millis(200);
 const POLL: Duration = Duration::from_millis(50);
@@ -28,6 +28,7 @@ const MOST_RETIRED: usize = 4;
 pub struct Submission {
     /// The chains of each submit.
     pub submits: Vec<Vec<Chain>>,
+    pub start: Start,
     /// After this long on the NPU, its caller gives up.
     pub patience: Duration,
     /// Whether it writes to a client's memory, so that giving up is not enough.
@@ -39,7 +40,10 @@ pub struct Submission {
 /// How long a job took.
 #[derive(Clone, Copy, Debug)]
 pub struct Elapsed {
+    /// In the kernel.
     pub wall: Duration,
+    /// From handing it over to hearing of its end.
+    pub round_trip: Duration,
     /// On the NPU alone, if the kernel tells.
     pub hardware: Option<Duration>,
 }
@@ -47,7 +51,9 @@ pub struct Elapsed {
 /// A job in the queue or on the NPU.
 pub struct Ticket {
     number: u64,
-    writes_in_place: bool,
+    issued: Instant,
+    /// If it writes to a client's memory, the longest that the kernel can keep it.
+    must_wait: Option<Duration>,
     reply: Receiver<Result<Elapsed, Failure>>,
 }
 
@@ -62,8 +68,8 @@ struct State {
     issued: u64,
     /// Jobs up to this number were queued before the last restart, and never run.
     void: u64,
-    /// The number of the job on the NPU, and when it is overdue.
-    running: Option<(u64, Instant)>,
+    /// The number of the job on the NPU, and its patience.
+    running: Option<(u64, Duration)>,
     halted: Option<(Failure, Instant)>,
     retired: VecDeque<Submission>,
 }
@@ -89,8 +95,9 @@ impl Submitter {
         let (sender, reply) = mpsc::channel();
         let mut state = self.state.lock();
         state.issued += 1;
-        let ticket =
-            Ticket { number: state.issued, writes_in_place: submission.writes_in_place, reply };
+        let must_wait =
+            submission.writes_in_place.then(|| 3 * submission.start.timeout() + LONGEST_DELAY);
+        let ticket = Ticket { number: state.issued, issued: Instant::now(), must_wait, reply };
         if let Some((queue, _)) = &self.thread {
             // If the thread has died, waiting for the ticket says so.
             let _ = queue.send(Order { number: ticket.number, submission, reply: sender });
@@ -98,37 +105,43 @@ impl Submitter {
         ticket
     }
 
+    /// A clock would run on while the process is stopped or the machine asleep, and this thread could
+    /// then wake before the one with the answer. So time is counted in polls, and a stop is just one.
     pub fn wait(&self, ticket: Ticket) -> Result<Elapsed, Stop> {
+        let (mut watched, mut waited) = (0, Duration::ZERO);
         loop {
             match ticket.reply.recv_timeout(POLL) {
-                Ok(reply) => return Ok(reply?),
+                Ok(reply) => return Ok(Elapsed { round_trip: ticket.issued.elapsed(), ..reply? }),
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => {
                     return Err(Failure::Refused("the submitting thread has died".into()).into());
                 }
             }
             let mut state = self.state.lock();
-            let Some((running, due)) = state.running.filter(|&(_, due)| due < Instant::now())
-            else {
+            let Some((running, patience)) = state.running else { continue };
+            waited = POLL + if running == watched { waited } else { Duration::ZERO };
+            watched = running;
+            if waited <= patience && state.halted.is_none() {
                 continue;
-            };
+            }
             state.halt(&Failure::Overdue);
-            if running != ticket.number || !ticket.writes_in_place {
-                return Err(Failure::Overdue.into());
-            } else if due.elapsed() > LONGEST_SUBMIT {
-                return Err(Stop::Runaway);
+            match ticket.must_wait.filter(|_| running == ticket.number) {
+                None => return Err(Failure::Overdue.into()),
+                Some(longest) if waited > patience + longest => return Err(Stop::Runaway),
+                Some(_) => {}
             }
         }
     }
 
     /// Accepts jobs again, unless the NPU still has one that failed.
     pub fn restart(&self) -> Result<(), Failure> {
-        let Some((_, since)) = self.state.lock().halted else { return Ok(()) };
+        let Some((_, since)) = self.state.lock().halted else { return self.device.settle() };
         thread::sleep(COOL_DOWN.saturating_sub(since.elapsed()));
         let mut state = self.state.lock();
         if state.running.is_some() || !state.retired.iter().all(|job| job.is_over(&*self.device)) {
             return Err(Failure::Overdue);
         }
+        MutexGuard::unlocked(&mut state, || self.device.settle())?;
         let surplus = state.retired.len().saturating_sub(MOST_RETIRED);
         state.retired.drain(..surplus);
         (state.halted, state.void) = (None, state.issued);
@@ -191,11 +204,11 @@ fn run(
     match &mut *state.lock() {
         State { halted: Some((why, _)), .. } => return Err(why.clone()),
         State { void, .. } if number <= *void => return Err(Failure::Overdue),
-        state => state.running = Some((number, start + job.patience)),
+        state => state.running = Some((number, job.patience)),
     }
     let hardware = job.submits.iter().try_fold(Some(Duration::ZERO), |total, chains| {
         // SAFETY: the caller of `start` vouches for the programs, and a failed job is retired.
-        let time = unsafe { device.execute(chains) }?;
+        let time = unsafe { device.execute(chains, job.start) }?;
         Ok(total.zip(time).map(|(total, time)| total + time))
     });
     let mut state = state.lock();
@@ -204,5 +217,33 @@ fn run(
         state.halt(failure);
         state.retired.push_back(job);
     }
-    Ok(Elapsed { hardware: hardware?, wall: start.elapsed() })
+    let wall = start.elapsed();
+    Ok(Elapsed { hardware: hardware?, wall, round_trip: wall })
+}
+
+#[cfg(test)]
+mod tests {
+    use ork_npu_sim::{Board, Profile};
+
+    use super::*;
+
+    #[test]
+    fn a_round_trip_lasts_until_the_caller_hears_of_the_end() {
+        let board: Arc<dyn ork_driver_api::Kernel> = Board::new(Profile::Rk3588);
+        let device = crate::kernel::open(&board, &crate::NpuConfig::default()).unwrap();
+        let submitter = Submitter::new(&device).unwrap();
+        let empty = Submission {
+            submits: Vec::new(),
+            start: Start::Together,
+            patience: Duration::MAX / 2,
+            writes_in_place: false,
+            _weights: Box::new(()),
+        };
+        // SAFETY: it has no program.
+        let ticket = unsafe { submitter.start(empty) };
+        // A slow wake-up of the caller.
+        thread::sleep(POLL);
+        let elapsed = submitter.wait(ticket).unwrap();
+        assert!(elapsed.round_trip >= POLL.max(elapsed.wall));
+    }
 }

@@ -2,17 +2,13 @@
 
 use std::fs;
 
-use ork_driver_api::{Driver, SelfTest};
+use ork_driver_api::Driver;
 use ork_npu::{FullK, NpuConfig};
-use ork_npu_sim::{Board, Injection, Profile};
-use ork_tensor::WeightType::I8;
+use ork_npu_sim::{Board, Injection, Profile, Symptom, Trigger};
+use ork_tensor::WeightType::{F16, I8};
 
 use crate::real::{Disk, RECORD};
-use crate::rig::{KERNELS, Loaded, Rig, host, step};
-
-fn failed_steps(report: &SelfTest) -> Vec<&str> {
-    report.steps.iter().filter(|step| step.outcome == "failed").map(|step| &*step.name).collect()
-}
+use crate::rig::{KERNELS, Loaded, Rig, failed_steps, host, step};
 
 #[test]
 fn a_healthy_board_unlocks_every_mode_and_reports_modelled_times() {
@@ -29,23 +25,11 @@ fn a_healthy_board_unlocks_every_mode_and_reports_modelled_times() {
 }
 
 #[test]
-fn a_bad_core_is_left_out() {
-    for profile in KERNELS {
-        let board = Board::new(profile);
-        board.inject(Injection::BadCore(2));
-        let rig = Rig::on(board, &NpuConfig::default());
-        assert_eq!(failed_steps(&rig.report), ["int8 on 3 cores", "fp16 on 3 cores"]);
-        assert!(rig.fact("int8").starts_with("cores 2"));
-        Loaded::random(&rig.npu, I8, 1024, 768).unwrap().check(64).unwrap();
-    }
-}
-
-#[test]
 fn an_extended_k_that_fails_stays_shut_and_the_others_open() {
     let config = NpuConfig { full_k: FullK::Extended, ..NpuConfig::default() };
     let board = Board::new(Profile::Rk3588);
-    // The basic steps take 13 jobs, the powers of two take 2, and each extended K takes 3.
-    board.inject_after(13 + 2 + 3, Injection::WrongAnswer);
+    // The basic steps take 13 jobs, the wide ones 4, the powers of two 2, and each extended K 3.
+    board.inject_after(13 + 4 + 2 + 3, Injection::WrongAnswer);
     let rig = Rig::on(board, &config);
     assert_eq!(failed_steps(&rig.report), ["full-k at 2560"]);
     let tactic = |k| Loaded::random(&rig.npu, I8, k, 32).unwrap().plan(64).tactic;
@@ -103,4 +87,38 @@ fn with_nowhere_to_record_only_proven_steps_run() {
         assert_eq!([after.submits - before.submits, after.tasks - before.tasks], [3, 3]);
     }
     assert_eq!(fs::read(disk.record()).unwrap(), b"damaged");
+}
+
+#[test]
+fn where_streamed_weights_go_wrong_every_task_fits_its_banks() {
+    let cases = [
+        (Trigger::StreamedFp16Weights, &["wide fp16"][..]),
+        (Trigger::StreamedWeights, &["wide int8", "wide fp16"]),
+    ];
+    for (profile, (trigger, failed)) in KERNELS.into_iter().flat_map(|k| cases.map(|c| (k, c))) {
+        let board = Board::new(profile);
+        board.inject(Injection::defect(trigger, Symptom::WrongAnswer));
+        let rig = Rig::on(board, &NpuConfig::default());
+        for (ty, k) in [(F16, 1100), (F16, 288), (I8, 4096), (I8, 1700)] {
+            let weight = Loaded::random(&rig.npu, ty, k, 1500).unwrap();
+            [1, 330].into_iter().for_each(|m| weight.check(m).unwrap());
+        }
+        assert_eq!(failed_steps(&rig.report), failed);
+        assert!(rig.fact("narrow_tasks").ends_with("fp16"));
+    }
+}
+
+#[test]
+fn where_plain_rows_go_wrong_the_vendor_kernel_gets_cubes() {
+    let board = Board::new(Profile::Rk3588);
+    board.inject(Injection::defect(Trigger::PlainRows, Symptom::WrongAnswer));
+    let rig = Rig::on(board, &NpuConfig::default());
+    assert_eq!(
+        [rig.fact("programs"), rig.fact("int8")],
+        ["cubes", "cores 3, chains on, dma-buf off"]
+    );
+    assert_eq!(rig.harness().awkward_sizes().cases, 117);
+    for ty in [I8, F16] {
+        Loaded::random(&rig.npu, ty, 1300, 1100).unwrap().check(301).unwrap();
+    }
 }

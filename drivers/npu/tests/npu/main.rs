@@ -1,14 +1,20 @@
 //! The NPU driver, from its command words up to whole products on the simulated kernels.
 
 mod accuracy;
+mod checksums;
 mod conformance;
+mod cores;
 mod discovery;
 mod dma_buf;
 mod faults;
 mod first_contact;
+mod hangs;
 mod ladder;
 mod memory;
 mod products;
 mod programs;
 mod real;
 mod rig;
+mod soundness;
+mod traps;
+mod waiting;

@@ -154,6 +154,13 @@ fn a_long_product_can_be_overtaken_or_cancelled_between_jobs() {
         let cancelled = long.check_on(520, &Host::new(&FourWorkers, &|| Err(Cancelled)));
         assert_eq!((cancelled, rig.board.counters().jobs_in_flight), (Err(Fault::Cancelled), 0));
         long.check(3).unwrap();
+
+        // So narrow that each lot of converted rows is one job.
+        let narrow = Loaded::random(&rig.npu, I8, 1, 1).unwrap();
+        let (before, host) =
+            (rig.board.counters().submits, Host::new(&FourWorkers, &|| Err(Cancelled)));
+        assert_eq!(narrow.check_on(4 * 8192, &host), Err(Fault::Cancelled));
+        assert!(rig.board.counters().submits - before <= 2);
     }
 }
 
@@ -170,6 +177,7 @@ fn what_the_npu_cannot_do_is_declined_by_name() {
     assert_eq!(plan(OpKind::GetRows, 1, 32, 32).unwrap_err().clause, "operation");
     assert_eq!(plan(OpKind::Matmul, 1, 1 << 20, 32).unwrap_err().clause, "k-too-deep");
     assert_eq!(plan(OpKind::Matmul, 1, 4096, 1 << 24).unwrap_err().clause, "weight-too-large");
-    assert!(plan(OpKind::Matmul, 1 << 24, 1 << 17, 1 << 15).is_ok());
-    assert!(plan(OpKind::Matmul, 1 << 24, 1, 1 << 24).is_ok());
+    assert_eq!(plan(OpKind::Matmul, 1, 1, 1 << 24).unwrap_err().clause, "copy-too-fragmented");
+    assert!(plan(OpKind::Matmul, 1 << 24, 1 << 17, 1 << 10).is_ok());
+    assert!(plan(OpKind::Matmul, 1 << 24, 1, 1 << 21).is_ok());
 }

@@ -8,7 +8,7 @@ use std::{fs, io};
 
 use ork_driver_api::{Driver, Kernel};
 use ork_npu::{Npu, NpuConfig, awaits_selftest};
-use ork_npu_sim::{Board, Profile};
+use ork_npu_sim::{Board, Injection, Profile};
 use tempfile::TempDir;
 
 use crate::rig::{Rig, host};
@@ -96,7 +96,15 @@ impl Disk {
         Rig::tested(board, board.clone(), Some(self.path()), false)
     }
 
-    /// The same, but nothing reaches the disk once `is_frozen` has been true.
+    /// Boots a board that has a defect, and starts the NPU. If the board freezes, the disk keeps
+    /// what it had then.
+    pub fn boot(&self, profile: Profile, defect: Injection) -> Rig {
+        let board = Board::posing_as_real(profile);
+        board.inject(defect);
+        self.start_until(&board, false, |board| board.counters().freezes > 0)
+    }
+
+    /// Starts a daemon's NPU, but nothing reaches the disk once `is_frozen` has been true.
     pub fn start_until(
         &self,
         board: &Arc<Board>,

@@ -49,6 +49,13 @@ impl Rig {
         Self { board, npu, report }
     }
 
+    pub fn on_one_core(profile: Profile) -> Self {
+        Self::on(
+            Board::new(profile),
+            &NpuConfig { cores: 1.try_into().ok(), ..NpuConfig::default() },
+        )
+    }
+
     pub fn harness(&self) -> Harness<'_> {
         Harness::new(&self.npu, &FourWorkers)
     }
@@ -72,12 +79,16 @@ pub fn step<'a>(report: &'a SelfTest, name: &str) -> (&'a str, &'a str) {
     (&step.outcome, &step.detail)
 }
 
+pub fn failed_steps(report: &SelfTest) -> Vec<&str> {
+    report.steps.iter().filter(|step| step.outcome == "failed").map(|step| &*step.name).collect()
+}
+
 /// A weight, with its copy on the NPU if it is resident.
 pub struct Loaded<'a> {
     npu: &'a Npu,
     pub weight: PlainWeight,
     precision: Precision,
-    copy: Option<DeviceCopy>,
+    pub copy: Option<DeviceCopy>,
 }
 
 impl<'a> Loaded<'a> {
@@ -106,11 +117,15 @@ impl<'a> Loaded<'a> {
     }
 
     pub fn run(&self, x: Input, y: Output, host: &Host) -> Result<(), Fault> {
+        self.npu.run(&mut [self.task(x, y)], host)
+    }
+
+    pub fn task<'t>(&'t self, x: Input<'t>, y: Output<'t>) -> Task<'t> {
         let m = x.layout().rows;
         let shape = Shape { input: x.layout().element, ..self.shape(m) };
         let (plan, op, weight, copy) =
             (self.plan(m), Op::Matmul { x }, &self.weight, self.copy.as_ref());
-        self.npu.run(&mut [Task { shape, plan, op, weight, copy, y, device_time: None }], host)
+        Task { shape, plan, op, weight, copy, y, device_time: None }
     }
 
     /// Multiplies `m` random rows. If that succeeds they must be right, though only the first and

@@ -109,5 +109,5 @@ impl<'a> Activations<'a> {
 }
 
 pub fn copy_integers(x: Input, row: usize, out: &mut [i8]) {
-    out.copy_from_slice(x.row(row));
+    x.row(row).copy_to(out);
 }

@@ -33,8 +33,11 @@ const ROUNDS: usize = 8;
 const TICK: Duration = Duration::from_millis(250);
 /// What the NPU driver may keep idle.
 const BUFFER_CACHE: usize = 64 << 20;
+/// How much more than at its start the daemon may hold once its clients have left.
+const RESIDENT_GROWTH: usize = 15 << 20;
 /// One for each round. A quarantine is twice as long as the last, so there is no time for more.
-const SERIOUS: [Injection; 5] = [
+const SERIOUS: [Injection; 6] = [
+    Injection::WrongElement { seed: 1 },
     Injection::Timeout,
     Injection::NothingWritten,
     Injection::BystanderReset,
@@ -71,26 +74,22 @@ fn main() -> Result<()> {
     if let Some(socket) = &args.client_of {
         return client::work(socket, args.seed);
     }
-    // Left alone, glibc raises this to the simulator's largest buffer, and each of its arenas then
-    // keeps megabytes of freed memory, which would hide a leak.
-    // SAFETY: it only sets an option, and no other thread is running yet.
-    #[cfg(target_env = "gnu")]
-    unsafe {
-        libc::mallopt(libc::M_MMAP_THRESHOLD, 128 << 10);
-    }
     let board = Board::new(args.simulate);
     let devices = Devices::none().simulating(board.clone(), &Default::default());
     // With one thread the router prefers the NPU for large products, so faults strike those too.
     let daemon = daemon_on(devices, "cpu.threads = 1\nlimits.keep_idle_seconds = 1");
     let (watcher, mut rng, start) = (connect(&daemon), Rng::with_seed(args.seed), Instant::now());
     let (mut checked, mut killed, mut samples) = (0, 0, Vec::new());
+    let resident_at_start = resident_bytes(at_rest(&watcher))?;
+    println!("resident at the start: {:.1} MiB", mebibytes(resident_at_start));
 
     println!(
-        "seconds  checked  killed  on NPU  faults  fallbacks  buffers  descriptors  mappings  private MiB"
+        "seconds  checked  killed  on NPU  faults  fallbacks  buffers  descriptors  mappings  resident MiB"
     );
-    for serious in SERIOUS.into_iter().cycle().take(ROUNDS) {
+    for serious_fault in SERIOUS.into_iter().cycle().take(ROUNDS) {
+        let faults_before = backend_status(&watcher, Backend::Npu).faults;
         let mut crowd = Crowd::start(daemon.socket(), rng.fork())?;
-        let (goal, mut serious) = (args.operations.div_ceil(ROUNDS), Some(serious));
+        let (goal, mut serious) = (args.operations.div_ceil(ROUNDS), Some(serious_fault));
         while crowd.checked() < goal {
             thread::sleep(TICK);
             crowd.inspect()?;
@@ -111,17 +110,20 @@ fn main() -> Result<()> {
         let buffers = simulated_buffers()?;
         let (count, cached) = (buffers.len(), buffers.iter().sum::<usize>());
         ensure!(cached <= BUFFER_CACHE, "the NPU driver keeps {cached} bytes of buffers");
-        let sample @ [descriptors, mappings, private] =
-            [descriptors - count, mappings - 2 * count, usage.private_bytes];
+        let sample @ [descriptors, mappings, resident] =
+            [descriptors - count, mappings - 2 * count, resident_bytes(usage)?];
         let npu = backend_status(&watcher, Backend::Npu);
+        let must_be_caught = matches!(serious_fault, Injection::WrongElement { .. });
+        ensure!(npu.faults > faults_before || !must_be_caught, "the wrong element was not caught");
         println!(
-            "{:7}  {checked:7}  {killed:6}  {:6}  {:6}  {:9}  {count:7}  {descriptors:11}  {mappings:8}  {:11.1}",
+            "{:7}  {checked:7}  {killed:6}  {:6}  {:6}  {:9}  {count:7}  {descriptors:11}  {mappings:8}  {:12.1}",
             start.elapsed().as_secs(),
             npu.ops,
             npu.faults,
             npu.fallbacks,
-            private as f64 / f64::from(1 << 20),
+            mebibytes(resident),
         );
+        ensure!(resident <= resident_at_start + RESIDENT_GROWTH, "memory was not given back");
         samples.push(sample);
     }
 
@@ -146,6 +148,23 @@ fn main() -> Result<()> {
     Ok(())
 }
 
+fn mebibytes(bytes: usize) -> f64 {
+    bytes as f64 / f64::from(1 << 20)
+}
+
+/// What is resident, without the simulated NPU's buffers.
+fn resident_bytes(usage: Usage) -> Result<usize> {
+    let (mut simulated, mut is_buffer) = (0, false);
+    for line in fs::read_to_string("/proc/self/smaps")?.lines() {
+        match line.split_whitespace().collect::<Vec<_>>()[..] {
+            ["Rss:", kibibytes, _] if is_buffer => simulated += kibibytes.parse::<usize>()? << 10,
+            [field, ..] if !field.ends_with(':') => is_buffer = line.contains("/memfd:npu-"),
+            _ => {}
+        }
+    }
+    Ok(usage.resident_bytes - simulated)
+}
+
 /// The sizes of the simulated NPU's buffers.
 fn simulated_buffers() -> Result<Vec<usize>> {
     let mut sizes = Vec::new();
@@ -165,7 +184,7 @@ fn at_rest(watcher: &Client) -> Usage {
         status.clients.len() == 1 && status.memory.used_bytes + status.memory.region_bytes == 0
     });
     eventually("the NPU is back", || backend_status(watcher, Backend::Npu).state == "ready");
-    // A session's thread outlives its entry in the status by a moment.
-    thread::sleep(TICK);
+    // The daemon trims its heap every two seconds.
+    thread::sleep(Duration::from_secs(2) + TICK);
     Usage::of(process::id())
 }

@@ -5,6 +5,7 @@ mod clients;
 mod config;
 mod conversation;
 mod copies;
+mod dma_bufs;
 mod extremes;
 mod fake;
 mod faults;

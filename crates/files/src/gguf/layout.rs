@@ -53,7 +53,7 @@ pub(super) fn read(
             ty.as_ref().map_or_else(|_| foreign_name(entry.type_id), |ty| ty.to_string());
         let start = data_start.saturating_add(entry.offset);
         let blocks = match ty {
-            Ok(_) if entry.elements == 0 => Err(Unusable::Empty),
+            _ if entry.elements == 0 => Err(Unusable::Empty),
             Ok(ty) => Ok((ty, start..start + entry.checked_bytes(ty)?)),
             Err(cause) => Err(cause),
         };

@@ -6,13 +6,13 @@
 use std::ops::Range;
 
 use ork_driver_api::{Input, SharedSlice, Workers};
+use ork_simd::BIAS;
 use ork_tensor::ElementType;
 use parking_lot::Mutex;
 
 use crate::kernels::Kernels;
 use crate::kernels::quantise::{GROUP, Group, Row};
 use crate::kernels::ternary::Coefficients;
-use crate::simd::BIAS;
 use crate::tactic::Form;
 
 /// A row of integers starts with the i32 that undoes the weights' [`BIAS`], padded to this.

@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use crate::simd::BIAS;
+use ork_simd::BIAS;
 
 /// Rows in a panel.
 pub const PANEL: usize = 16;

@@ -1,7 +1,7 @@
 //! The CPU driver, which can run everything and holds the master copy of every weight.
 //!
 //! A call goes from `run` (convert X, cut jobs) through `product` (the blocked loop) to `kernels`,
-//! which are written once over `formats` (the weight types) and `simd` (the instruction sets).
+//! which are written once over `formats` (the weight types) and `ork-simd` (the instruction sets).
 
 #[macro_use]
 mod macros;
@@ -17,7 +17,6 @@ mod pool;
 mod product;
 mod run;
 mod self_test;
-mod simd;
 mod tactic;
 mod weight;
 

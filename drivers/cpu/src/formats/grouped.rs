@@ -1,10 +1,10 @@
 //! The types whose blocks of 256 have a small integer scale for each group.
 
+use ork_simd::{BIAS, Simd};
 use ork_tensor::WeightType;
 
 use super::{Block, Codes};
 use crate::layout::{Field, Layout};
-use crate::simd::{BIAS, Simd};
 
 layouts! {
     Q2_K, 256: Word * 20, Half * 2;

@@ -33,8 +33,9 @@ mod simple;
 pub use grouped::*;
 pub use simple::*;
 
+use ork_simd::{BIAS, Simd};
+
 use crate::layout::{Layout, PANEL};
-use crate::simd::{BIAS, Simd};
 
 /// A type whose weights are floats.
 pub trait Floats: Layout {
@@ -198,8 +199,7 @@ fn outside_the_block() -> ! {
 fn a_field_outside_the_block_is_not_read() {
     let memory = [0u8; 64 * PANEL];
     // SAFETY: the block is the first part of `memory`.
-    let block =
-        unsafe { Block::new(crate::simd::portable::Portable, memory.as_ptr(), 18 * PANEL, 0) };
+    let block = unsafe { Block::new(ork_simd::Portable, memory.as_ptr(), 18 * PANEL, 0) };
     block.word(14);
     block.word(15);
 }

@@ -1,10 +1,10 @@
 //! The types with at most one scale in a block.
 
+use ork_simd::{BIAS, Simd};
 use ork_tensor::WeightType;
 
 use super::{Block, Codes, Floats};
 use crate::layout::{Field, Layout};
-use crate::simd::{BIAS, Simd};
 
 layouts! {
     F32, 32: Word * 32;

@@ -2,12 +2,13 @@
 
 use std::marker::PhantomData;
 
+use ork_simd::{Kernel, Simd};
+
 use super::stream::Stream;
-use super::tile::{MAX_TILE_VECTORS, Tile, with_rows};
+use super::tile::{MAX_TILE_VECTORS, Tile, TileSizes, with_rows};
 use crate::activations::INTEGER_HEADER;
 use crate::formats::{Block, Floats, I8};
 use crate::layout::{Layout, PANEL};
-use crate::simd::{Kernel, Simd};
 
 /// How a word of X meets a vector of weights.
 pub trait Arithmetic {

@@ -3,12 +3,13 @@
 use std::hint::black_box;
 use std::marker::PhantomData;
 
+use ork_simd::{BIAS, Kernel, Simd};
+
 use super::quantise::{GROUP, Group};
 use super::stream::Stream;
-use super::tile::{MAX_TILE_ROWS, MAX_TILE_VECTORS, Tile, Vectors};
+use super::tile::{MAX_TILE_ROWS, MAX_TILE_VECTORS, Tile, TileSizes, Vectors};
 use crate::formats::{Block, Codes, Decoded};
 use crate::layout::PANEL;
-use crate::simd::{BIAS, Kernel, Simd};
 
 /// With `SINGLE` the tile has one row.
 pub struct Multiply<F, const SINGLE: bool>(PhantomData<F>);

@@ -1,5 +1,8 @@
 //! The inner loops, and the choice of an instruction set for them.
 //!
+//! Each lane of a vector belongs to one row of the weight, which is one column of the product. So no
+//! product ever sums across lanes. A quad is four bytes that are neighbours along K.
+//!
 //! Lanes, rows and vectors are indexed with plain `for` loops over constants, which unroll into
 //! registers. Closures would not inherit the instruction set.
 
@@ -13,16 +16,17 @@ mod stream;
 pub mod ternary;
 mod tile;
 
+#[cfg(target_arch = "aarch64")]
+use ork_simd::Neon;
+#[cfg(target_arch = "x86_64")]
+use ork_simd::{Avx2, Avx512};
+use ork_simd::{Portable, Simd};
 use ork_tensor::WeightType;
 pub use staged::STAGED_BYTES_PER_GROUP;
+use tile::TileSizes;
 pub use tile::{MAX_TILE_ROWS, Tile};
 
 use crate::formats::Codes;
-#[cfg(target_arch = "aarch64")]
-use crate::simd::neon::Neon;
-use crate::simd::{Simd, portable::Portable};
-#[cfg(target_arch = "x86_64")]
-use crate::simd::{avx2::Avx2, avx512::Avx512};
 use crate::tactic::Method;
 
 /// The kernels for one instruction set.
@@ -77,23 +81,21 @@ impl Kernels {
     pub fn new(set: KernelSet) -> Option<Self> {
         match set {
             #[cfg(target_arch = "x86_64")]
-            KernelSet::Avx512 if Avx512::is_present() => Some(Self::of::<Avx512>(set)),
+            KernelSet::Avx512 => Self::of::<Avx512<true>>(set),
             #[cfg(target_arch = "x86_64")]
-            KernelSet::Avx2 if Avx2::is_present() => Some(Self::of::<Avx2>(set)),
+            KernelSet::Avx2 => Self::of::<Avx2>(set),
             #[cfg(target_arch = "aarch64")]
-            KernelSet::NeonDotprod if std::arch::is_aarch64_feature_detected!("dotprod") => {
-                Some(Self::of::<Neon<true>>(set))
-            }
+            KernelSet::NeonDotprod => Self::of::<Neon<true>>(set),
             #[cfg(target_arch = "aarch64")]
-            KernelSet::Neon => Some(Self::of::<Neon<false>>(set)),
-            KernelSet::Portable => Some(Self::of::<Portable>(set)),
+            KernelSet::Neon => Self::of::<Neon<false>>(set),
+            KernelSet::Portable => Self::of::<Portable>(set),
             _ => None,
         }
     }
 
-    fn of<S: Simd>(set: KernelSet) -> Self {
+    fn of<S: Simd>(set: KernelSet) -> Option<Self> {
         let quantise = S::enter::<quantise::Quantise>;
-        Self { set, has_dot: S::HAS_DOT, routine: routine::<S>, quantise }
+        S::detect().map(|_| Self { set, has_dot: S::HAS_DOT, routine: routine::<S>, quantise })
     }
 }
 
@@ -118,11 +120,11 @@ fn routine<S: Simd>(method: Method, ty: WeightType) -> Routine {
         Method::Ternary => plain(S::enter::<ternary::Multiply>, (1, 1)),
         _ => with_format!(ty, F,
             floats => match method {
-                Method::Staged => staged(S::enter::<staged::Quantise<F>>, false, false),
+                Method::Staged => staged(S::enter::<staged::Fill<staged::Quantise<F>>>, false, false),
                 _ => plain(S::enter::<direct::Multiply<F>>, S::TILE),
             },
             codes => match method {
-                Method::Staged => staged(S::enter::<staged::Decode<F>>, F::HALVES, F::OFFSETS),
+                Method::Staged => staged(S::enter::<staged::Fill<staged::Decode<F>>>, F::HALVES, F::OFFSETS),
                 Method::Fused => plain(S::enter::<fused::Multiply<F, false>>, (MAX_TILE_ROWS, S::ROW_VECTORS)),
                 _ => plain(S::enter::<fused::Multiply<F, true>>, (1, S::ROW_VECTORS)),
             }

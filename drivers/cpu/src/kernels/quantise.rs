@@ -1,6 +1,6 @@
 //! Quantising activations to eight bits, with one scale for every 32, as llama.cpp does.
 
-use crate::simd::{Kernel, ROUNDER, Simd};
+use ork_simd::{Kernel, ROUNDER, Simd};
 
 /// Elements that share a scale.
 pub const GROUP: usize = 32;

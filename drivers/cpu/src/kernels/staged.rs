@@ -8,19 +8,20 @@
 
 use std::marker::PhantomData;
 
+use ork_simd::{BIAS, Kernel, ROUNDER, Simd};
+
 use super::quantise::{GROUP, Group};
 use super::stream::Stream;
-use super::tile::{MAX_TILE_VECTORS, Tile, Vectors, with_rows};
+use super::tile::{MAX_TILE_VECTORS, Tile, TileSizes, Vectors, with_rows};
 use crate::formats::{Block, Codes, Decoded, Floats};
 use crate::layout::{Layout, PANEL};
-use crate::simd::{BIAS, Kernel, ROUNDER, Simd};
 
 /// The most that one column's group takes: its codes, two scales and two offsets.
 pub const STAGED_BYTES_PER_GROUP: usize = GROUP + 4 * 4;
 
 /// A place in the stage: one group of one tile.
 #[derive(Clone, Copy)]
-struct Slot<S> {
+pub struct Slot<S> {
     s: S,
     start: *mut u8,
     /// Scales in the group: one, or one for each half.
@@ -57,7 +58,7 @@ impl<S: Simd> Slot<S> {
 }
 
 /// A way to fill the stage.
-trait Source {
+pub trait Source {
     type Layout: Layout;
     const HALVES: bool = false;
     const OFFSETS: bool = false;
@@ -66,7 +67,10 @@ trait Source {
     unsafe fn stage<S: Simd>(b: Block<S>, e: usize, slot: Slot<S>, v: usize);
 }
 
-impl<T: Source> Kernel for T {
+/// Fills the stage with a tile's weights.
+pub struct Fill<T>(PhantomData<T>);
+
+impl<T: Source> Kernel for Fill<T> {
     type Args = Tile;
 
     #[inline(always)]

@@ -1,7 +1,8 @@
 //! Keeping weights on their way from memory.
 
+use ork_simd::{Simd, prefetch};
+
 use crate::layout::PANEL;
-use crate::simd::{Simd, prefetch};
 
 /// How far ahead of its loads a kernel asks for weights, over all the panels that it reads at once:
 /// rather more than a core reads while one request is answered.

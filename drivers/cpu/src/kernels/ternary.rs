@@ -6,12 +6,12 @@
 //! coefficients depend on X alone. A weight is its digit less 1, which takes off the sum of X.
 
 use bytemuck::{Pod, Zeroable};
+use ork_simd::{Kernel, Simd};
 
 use super::stream::Stream;
 use super::tile::{MAX_TILE_VECTORS, Tile};
 use crate::formats::{Block, Codes, PTQ1_0};
 use crate::layout::{Layout, PANEL};
-use crate::simd::{Kernel, Simd};
 
 const DIGITS: usize = 5;
 /// `3^k / 256`. A byte times any of these is exact in f32.

@@ -2,11 +2,39 @@
 
 use std::ops::Range;
 
+use ork_simd::Simd;
+
 use crate::layout::{Layout, PANEL};
-use crate::simd::Simd;
 
 pub const MAX_TILE_ROWS: usize = 12;
 pub const MAX_TILE_VECTORS: usize = 4;
+
+/// The tiles that suit an instruction set, as rows and vectors. They fill its registers.
+pub trait TileSizes: Simd {
+    /// A tile that keeps one sum for each output.
+    const TILE: (usize, usize) = match Self::LANES {
+        // AVX-512: 24 sums, four vectors of weights and one of X, in 32 registers.
+        16 => (6, 4),
+        // AVX2: twelve sums, two vectors of weights and one of X, in 16 registers.
+        8 => (6, 2),
+        // NEON: 20 sums, a register of X for each row and four of weights, in 32 registers.
+        4 => (5, 4),
+        _ => (2, 4),
+    };
+    /// A tile that keeps two: a block's integer sum and the float total.
+    const SCALED_TILE: (usize, usize) = match Self::LANES {
+        // AVX-512: twelve chains hide the four cycles that each of two multipliers takes.
+        16 => (6, 2),
+        8 => (3, 2),
+        4 => (4, 2),
+        _ => (2, 2),
+    };
+    /// The vectors of a matrix-vector product's tile. They stay within one panel, since the panels
+    /// then make one unbroken stream, which memory serves fastest.
+    const ROW_VECTORS: usize = if PANEL / Self::LANES < 4 { PANEL / Self::LANES } else { 4 };
+}
+
+impl<S: Simd> TileSizes for S {}
 
 /// One register for each vector of a tile's row.
 pub type Vectors<S> = [<S as Simd>::Vector; MAX_TILE_VECTORS];

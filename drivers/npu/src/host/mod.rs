@@ -1,13 +1,12 @@
 //! The CPU's share of a product: turning floats into the NPU's types, and its sums back.
 
 mod rotation;
-mod simd;
 mod sums;
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
+use ork_simd::vectorised;
 pub use rotation::Rotation;
-use simd::{Isa, vectorised};
 pub use sums::{add_widened, dot_and_magnitude, dot_and_square, squares, total_and_magnitude};
 
 /// fp16 rows are scaled to just under 2^8: far from both overflow and the subnormals, whose
@@ -73,26 +72,25 @@ pub fn to_half(row: &[f32], was_half: bool, scratch: &mut RowScratch, out: &mut 
 
 vectorised! {
     /// Magnitudes order as their bits do, with NaN above infinity.
-    fn largest_magnitude(_isa, values: &[f32]) -> f32 {
+    fn largest_magnitude<S>(_s, values: &[f32]) -> f32 {
         f32::from_bits(values.iter().fold(0, |largest, value| largest.max(value.abs().to_bits())))
     }
 
-    fn multiply(_isa, values: &mut [f32], gain: f32) -> () {
+    fn multiply<S>(_s, values: &mut [f32], gain: f32) -> () {
         values.iter_mut().for_each(|value| *value *= gain);
     }
 
-    fn round(isa, values: &[f32], gain: f32, out: &mut [i8]) -> () {
-        let gain = isa.load(&[gain; L]);
-        let runs = values.as_chunks::<L>().0.as_chunks::<4>().0;
-        for ([a, b, c, d], out) in runs.iter().zip(out.as_chunks_mut::<L>().0.as_chunks_mut().0) {
-            let (a, b) = (isa.mul(isa.load(a), gain), isa.mul(isa.load(b), gain));
-            let (c, d) = (isa.mul(isa.load(c), gain), isa.mul(isa.load(d), gain));
-            *out = isa.round([a, b, c, d]);
+    fn round<S>(s, values: &[f32], gain: f32, out: &mut [i8]) -> () {
+        let (gain, runs) = (s.splat_float(gain), bytemuck::cast_slice::<f32, [S::Floats; 4]>(values));
+        for ([a, b, c, d], out) in runs.iter().zip(bytemuck::cast_slice_mut(out)) {
+            let (a, b) = (s.fmul(s.load_floats(a), gain), s.fmul(s.load_floats(b), gain));
+            let (c, d) = (s.fmul(s.load_floats(c), gain), s.fmul(s.load_floats(d), gain));
+            *out = s.round_to_bytes([a, b, c, d]);
         }
     }
 
     /// Writes a row of Y from int32 sums and their scales, and returns the sums' wrapping total.
-    pub fn scale_integers(_isa, sums: &[i32], columns: &[f32], row: f32, y: &mut [f32]) -> i32 {
+    pub fn scale_integers<S>(_s, sums: &[i32], columns: &[f32], row: f32, y: &mut [f32]) -> i32 {
         let mut total = 0i32;
         for ((y, &sum), column) in y.iter_mut().zip(sums).zip(columns) {
             total = total.wrapping_add(sum);
@@ -102,45 +100,45 @@ vectorised! {
     }
 
     /// Writes a row of Y from fp32 sums and their scales.
-    pub fn scale_floats(_isa, sums: &[f32], columns: &[f32], row: f32, y: &mut [f32]) -> () {
+    pub fn scale_floats<S>(_s, sums: &[f32], columns: &[f32], row: f32, y: &mut [f32]) -> () {
         for ((y, sum), column) in y.iter_mut().zip(sums).zip(columns) {
             *y = sum * column * row;
         }
     }
 
     /// The wrapping total of `sums`.
-    pub fn total(_isa, sums: &[i32]) -> i32 {
+    pub fn total<S>(_s, sums: &[i32]) -> i32 {
         sums.iter().fold(0, |total, &sum| total.wrapping_add(sum))
     }
 
     /// The wrapping dot product.
-    pub fn dot(_isa, row: &[i8], sums: &[i32]) -> i32 {
+    pub fn dot<S>(_s, row: &[i8], sums: &[i32]) -> i32 {
         let products = row.iter().zip(sums).map(|(&x, sum)| sum.wrapping_mul(x.into()));
         products.fold(0, i32::wrapping_add)
     }
 
     /// Adds a row of int8 weights to the sum of the rows before it.
-    pub fn add_bytes(_isa, sums: &mut [i32], row: &[i8]) -> () {
+    pub fn add_bytes<S>(_s, sums: &mut [i32], row: &[i8]) -> () {
         sums.iter_mut().zip(row).for_each(|(sum, &x)| *sum = sum.wrapping_add(x.into()));
     }
 
     /// Adds one slice's int32 results, wrapping.
-    pub fn add_integers(_isa, sums: &mut [i32], part: &[i32]) -> () {
+    pub fn add_integers<S>(_s, sums: &mut [i32], part: &[i32]) -> () {
         sums.iter_mut().zip(part).for_each(|(sum, &x)| *sum = sum.wrapping_add(x));
     }
 
     /// Adds one slice's fp32 results.
-    pub fn add_floats(_isa, sums: &mut [f32], part: &[f32]) -> () {
+    pub fn add_floats<S>(_s, sums: &mut [f32], part: &[f32]) -> () {
         sums.iter_mut().zip(part).for_each(|(sum, x)| *sum += x);
     }
 
     /// Adds four rows of an int32 cube `height` rows high to four plain rows, wrapping.
-    pub fn gather_integers(_isa, rows: &mut [i32], cube: &[i32], height: usize) -> () {
+    pub fn gather_integers<S>(_s, rows: &mut [i32], cube: &[i32], height: usize) -> () {
         gather(rows, cube, height, i32::wrapping_add);
     }
 
     /// Adds four rows of an fp32 cube `height` rows high to four plain rows.
-    pub fn gather_floats(_isa, rows: &mut [f32], cube: &[f32], height: usize) -> () {
+    pub fn gather_floats<S>(_s, rows: &mut [f32], cube: &[f32], height: usize) -> () {
         gather(rows, cube, height, |a, b| a + b);
     }
 }

@@ -6,7 +6,8 @@
 use std::array;
 use std::sync::LazyLock;
 
-use super::simd::{Isa, prefetch, vectorised};
+use bytemuck::{cast_slice, cast_slice_mut};
+use ork_simd::{Simd, prefetch_to_second_level, vectorised};
 
 /// What the first pass transforms in registers.
 const SMALLEST_BLOCK: usize = 64;
@@ -66,114 +67,97 @@ impl Rotation {
 }
 
 vectorised! {
-    fn rotate(isa, row: &[f32], block: usize, signs: &[f32], rotated: &mut [f32]) -> () {
-        rotate_with(isa, row, block, signs, rotated);
+    fn rotate<S>(s, row: &[f32], block: usize, signs: &[f32], rotated: &mut [f32]) -> () {
+        rotate_with(s, row, block, signs, rotated);
     }
 }
 
 #[inline(always)]
-fn rotate_with<const L: usize, I: Isa<L>>(
-    isa: I,
-    row: &[f32],
-    block: usize,
-    signs: &[f32],
-    rotated: &mut [f32],
-) {
+fn rotate_with<S: Simd>(s: S, row: &[f32], block: usize, signs: &[f32], rotated: &mut [f32]) {
     for (start, values) in (0..).step_by(LARGEST_BLOCK).zip(rotated.chunks_mut(LARGEST_BLOCK)) {
         let source = &row[start.min(row.len())..row.len().min(start + LARGEST_BLOCK)];
-        let vectors = values.as_chunks_mut::<L>().0;
-        match SMALLEST_BLOCK / L {
-            4 => begin::<L, I, 4>(isa, source, signs, vectors),
-            _ => begin::<L, I, 8>(isa, source, signs, vectors),
+        match SMALLEST_BLOCK / S::LANES {
+            4 => begin::<S, 4>(s, source, signs, values),
+            8 => begin::<S, 8>(s, source, signs, values),
+            16 => begin::<S, 16>(s, source, signs, values),
+            _ => begin::<S, SMALLEST_BLOCK>(s, source, signs, values),
         }
         // Three levels to a pass over memory, while that many remain.
-        let mut span = SMALLEST_BLOCK / L;
-        while span < block / L {
-            match block / L / span {
-                2 => merge::<L, I, 2>(isa, vectors, span),
-                4 => merge::<L, I, 4>(isa, vectors, span),
-                _ => merge::<L, I, 8>(isa, vectors, span),
+        let (vectors, mut span) = (cast_slice_mut(values), SMALLEST_BLOCK / S::LANES);
+        while span < block / S::LANES {
+            match block / S::LANES / span {
+                2 => merge::<S, 2>(s, vectors, span),
+                4 => merge::<S, 4>(s, vectors, span),
+                _ => merge::<S, 8>(s, vectors, span),
             }
             span *= 8;
         }
     }
 }
 
-/// Applies the signs and transforms each run of `WAYS` vectors. Past its end, `source` is zeros.
+/// The values that the first pass transforms together.
+type Run = [f32; SMALLEST_BLOCK];
+
+/// Applies the signs and transforms each run, of `WAYS` vectors. Past its end, `source` is zeros.
 #[inline(always)]
-fn begin<const L: usize, I: Isa<L>, const WAYS: usize>(
-    isa: I,
-    source: &[f32],
-    signs: &[f32],
-    vectors: &mut [[f32; L]],
-) {
-    let (whole, rest) = source.split_at(source.len() / SMALLEST_BLOCK * SMALLEST_BLOCK);
-    let (signs, outs) = (signs.as_chunks::<L>().0.as_chunks::<WAYS>().0, vectors.as_chunks_mut().0);
-    let runs = whole.as_chunks::<L>().0.as_chunks().0;
+fn begin<S: Simd, const WAYS: usize>(s: S, source: &[f32], signs: &[f32], values: &mut [f32]) {
+    let ((runs, rest), signs) = (source.as_chunks(), signs.as_chunks().0);
+    let outs: &mut [Run] = values.as_chunks_mut().0;
     for ((run, signs), out) in runs.iter().zip(signs).zip(&mut *outs) {
         // Memory would otherwise stand idle during the later passes, and then hold up this one.
         for line in (0..SMALLEST_BLOCK).step_by(16) {
-            prefetch(run.as_ptr().cast::<f32>().wrapping_add(PREFETCH_AHEAD + line));
+            prefetch_to_second_level(run.as_ptr().wrapping_add(PREFETCH_AHEAD + line).cast());
         }
-        transform_run(isa, run, signs, out);
+        transform_run::<S, WAYS>(s, run, signs, out);
     }
     if let [out, padding @ ..] = &mut outs[runs.len()..] {
-        let mut ragged = [[0.0; L]; WAYS];
-        ragged.as_flattened_mut()[..rest.len()].copy_from_slice(rest);
-        transform_run(isa, &ragged, &signs[runs.len()], out);
-        padding.fill([[0.0; L]; WAYS]);
+        let mut ragged = [0.0; SMALLEST_BLOCK];
+        ragged[..rest.len()].copy_from_slice(rest);
+        transform_run::<S, WAYS>(s, &ragged, &signs[runs.len()], out);
+        padding.fill([0.0; SMALLEST_BLOCK]);
     }
 }
 
 #[inline(always)]
-fn transform_run<const L: usize, I: Isa<L>, const WAYS: usize>(
-    isa: I,
-    run: &[[f32; L]; WAYS],
-    signs: &[[f32; L]; WAYS],
-    out: &mut [[f32; L]; WAYS],
-) {
-    let mut held = [isa.load(&[0.0; L]); WAYS];
-    for ((held, values), signs) in held.iter_mut().zip(run).zip(signs) {
-        *held = isa.hadamard(isa.mul(isa.load(values), isa.load(signs)));
+fn transform_run<S: Simd, const WAYS: usize>(s: S, run: &Run, signs: &Run, out: &mut Run) {
+    let mut held = [s.splat(0); WAYS];
+    for ((held, values), signs) in held.iter_mut().zip(cast_slice(run)).zip(cast_slice(signs)) {
+        *held = s.hadamard(s.fmul(s.load_floats(values), s.load_floats(signs)));
     }
-    butterflies(isa, &mut held);
-    for (out, held) in out.iter_mut().zip(held) {
-        *out = isa.store(held);
+    butterflies(s, &mut held);
+    for (out, held) in cast_slice_mut(out).iter_mut().zip(held) {
+        *out = s.to_floats(held);
     }
 }
 
 /// Makes one transform of every `WAYS` that are `span` vectors long.
 #[inline(always)]
-fn merge<const L: usize, I: Isa<L>, const WAYS: usize>(
-    isa: I,
-    vectors: &mut [[f32; L]],
-    span: usize,
-) {
+fn merge<S: Simd, const WAYS: usize>(s: S, vectors: &mut [S::Floats], span: usize) {
     for merged in vectors.chunks_exact_mut(WAYS * span) {
         let mut parts = merged.chunks_exact_mut(span);
         let mut parts: [_; WAYS] =
             array::from_fn(|_| &mut parts.next().unwrap_or_default()[..span]);
         for index in 0..span {
-            let mut held = [isa.load(&[0.0; L]); WAYS];
+            let mut held = [s.splat(0); WAYS];
             for (held, part) in held.iter_mut().zip(&parts) {
-                *held = isa.load(&part[index]);
+                *held = s.load_floats(&part[index]);
             }
-            butterflies(isa, &mut held);
+            butterflies(s, &mut held);
             for (part, held) in parts.iter_mut().zip(held) {
-                part[index] = isa.store(held);
+                part[index] = s.to_floats(held);
             }
         }
     }
 }
 
 #[inline(always)]
-fn butterflies<const L: usize, I: Isa<L>, const WAYS: usize>(isa: I, held: &mut [I::Vector; WAYS]) {
+fn butterflies<S: Simd, const WAYS: usize>(s: S, held: &mut [S::Vector; WAYS]) {
     for level in 0..WAYS.ilog2() {
         for low in 0..WAYS {
             let high = low | 1 << level;
             if high != low {
                 let (a, b) = (held[low], held[high]);
-                (held[low], held[high]) = (isa.add(a, b), isa.sub(a, b));
+                (held[low], held[high]) = (s.fadd(a, b), s.fsub(a, b));
             }
         }
     }
@@ -181,10 +165,10 @@ fn butterflies<const L: usize, I: Isa<L>, const WAYS: usize>(isa: I, held: &mut 
 
 #[cfg(test)]
 mod tests {
+    use ork_simd::Portable;
     use ork_tensor::{hadamard, synthetic};
 
     use super::*;
-    use crate::host::simd::portable::Portable;
 
     #[test]
     fn every_block_size_matches_the_plain_transform() {
@@ -203,7 +187,7 @@ mod tests {
             rotate_with(Portable, &row, block, &SIGNS.0, &mut portable);
             assert_eq!(native, portable);
             #[cfg(target_arch = "x86_64")]
-            if let Some(avx2) = crate::host::simd::x86::Avx2::detect() {
+            if let Some(avx2) = ork_simd::Avx2::detect() {
                 rotate_with(avx2, &row, block, &SIGNS.0, &mut portable);
                 assert_eq!(native, portable);
             }

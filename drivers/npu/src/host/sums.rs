@@ -5,8 +5,7 @@
 //! terms' magnitudes however long the slice is.
 
 use half::f16;
-
-use super::simd::{Isa, vectorised};
+use ork_simd::vectorised;
 
 /// Two sums of this many lanes fill eight NEON registers, which hides the latency of an addition.
 const LANES: usize = 16;
@@ -15,18 +14,18 @@ const SMALLEST_NORMAL: f32 = f16::MIN_POSITIVE.to_f32_const();
 
 vectorised! {
     /// The total of `values`, and of their magnitudes.
-    pub fn total_and_magnitude(_isa, values: &[f32]) -> [f64; 2] {
+    pub fn total_and_magnitude<S>(_s, values: &[f32]) -> [f64; 2] {
         two_sums(values, values, |value, _| [value, value.abs()])
     }
 
     /// `x` times `w`, and `x` times itself.
-    pub fn dot_and_square(_isa, x: &[f32], w: &[f32]) -> [f64; 2] {
+    pub fn dot_and_square<S>(_s, x: &[f32], w: &[f32]) -> [f64; 2] {
         two_sums(x, w, |x, w| [x * w, x * x])
     }
 
     /// `x` times `w`, and `share` of its terms' magnitudes. A term with a factor that is subnormal
     /// in fp16 also counts whole.
-    pub fn dot_and_magnitude(_isa, x: &[f32], w: &[f32], share: f32) -> [f64; 2] {
+    pub fn dot_and_magnitude<S>(_s, x: &[f32], w: &[f32], share: f32) -> [f64; 2] {
         two_sums(x, w, |x, w| {
             let is_subnormal = x.abs().min(w.abs()) < SMALLEST_NORMAL;
             [x * w, (x * w).abs() * if is_subnormal { 1.0 + share } else { share }]
@@ -34,14 +33,14 @@ vectorised! {
     }
 
     /// The total of the squares of `values`, and of those that are subnormal in fp16.
-    pub fn squares(_isa, values: &[f32]) -> [f64; 2] {
+    pub fn squares<S>(_s, values: &[f32]) -> [f64; 2] {
         two_sums(values, values, |value, _| {
             [value * value, if value.abs() < SMALLEST_NORMAL { value * value } else { 0.0 }]
         })
     }
 
     /// Adds a row of weights to the sum of the rows before it.
-    pub fn add_widened(_isa, sums: &mut [f64], row: &[f32]) -> () {
+    pub fn add_widened<S>(_s, sums: &mut [f64], row: &[f32]) -> () {
         sums.iter_mut().zip(row).for_each(|(sum, &value)| *sum += f64::from(value));
     }
 }

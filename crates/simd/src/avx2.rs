@@ -6,33 +6,32 @@ use std::arch::x86_64::*;
 
 use std::mem::transmute as cast;
 
-use super::{Kernel, Simd};
+use crate::{Kernel, Simd};
 
 type V = __m256i;
 /// The words stay in memory, from where one instruction broadcasts any of them.
 type Words = [[u8; 4]; 4];
 
+/// AVX2 with FMA and F16C.
 #[derive(Clone, Copy)]
 pub struct Avx2(());
 
-impl Avx2 {
-    pub fn is_present() -> bool {
-        is_x86_feature_detected!("avx2")
-            && is_x86_feature_detected!("fma")
-            && is_x86_feature_detected!("f16c")
-    }
-}
-
 impl Simd for Avx2 {
     type Vector = V;
-    /// A broadcast from memory is only a load, so the words stay there.
     type Words<'a> = &'a Words;
+    type Floats = [f32; 8];
+    type Bytes = [i8; 32];
 
     const LANES: usize = 8;
-    // Twelve sums, two vectors of weights and one of X, in 16 registers.
-    const TILE: (usize, usize) = (6, 2);
-    const SCALED_TILE: (usize, usize) = (3, 2);
     const HAS_DOT: bool = false;
+
+    #[inline]
+    fn detect() -> Option<Self> {
+        let is_present = is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c");
+        is_present.then_some(Self(()))
+    }
 
     #[target_feature(enable = "avx2,fma,f16c")]
     unsafe fn enter<K: Kernel>(args: &K::Args) {
@@ -55,6 +54,9 @@ impl Simd for Avx2 {
     }
 
     operations! {
+        fn load_floats(from: &[f32; 8]) -> V = cast(*from);
+        fn to_floats(a: V) -> [f32; 8] = cast(a);
+
         fn splat(value: i32) -> V = _mm256_set1_epi32(value);
         fn and(a: V, b: V) -> V = _mm256_and_si256(a, b);
         fn or(a: V, b: V) -> V = _mm256_or_si256(a, b);
@@ -77,10 +79,28 @@ impl Simd for Avx2 {
 
         fn to_float(a: V) -> V = cast(_mm256_cvtepi32_ps(a));
         fn fadd(a: V, b: V) -> V = cast(_mm256_add_ps(cast(a), cast(b)));
+        fn fsub(a: V, b: V) -> V = cast(_mm256_sub_ps(cast(a), cast(b)));
         fn fmul(a: V, b: V) -> V = cast(_mm256_mul_ps(cast(a), cast(b)));
         fn fdiv(a: V, b: V) -> V = cast(_mm256_div_ps(cast(a), cast(b)));
         fn floor(a: V) -> V = cast(_mm256_floor_ps(cast(a)));
         fn fma(sum: V, a: V, b: V) -> V = cast(_mm256_fmadd_ps(cast(a), cast(b), cast(sum)));
+        // At each level a lane becomes its partner plus or minus itself.
+        fn hadamard(a: V) -> V = {
+            let (a, signs) = (cast(a), _mm256_setr_ps(1., -1., 1., -1., 1., -1., 1., -1.));
+            let a = _mm256_fmadd_ps(a, signs, _mm256_permute_ps::<0b10_11_00_01>(a));
+            let signs = _mm256_setr_ps(1., 1., -1., -1., 1., 1., -1., -1.);
+            let a = _mm256_fmadd_ps(a, signs, _mm256_permute_ps::<0b01_00_11_10>(a));
+            let signs = _mm256_setr_ps(1., 1., 1., 1., -1., -1., -1., -1.);
+            cast(_mm256_fmadd_ps(a, signs, _mm256_permute2f128_ps::<1>(a, a)))
+        };
+        fn round_to_bytes(a: [V; 4]) -> [i8; 32] = {
+            let [a, b, c, d] = cast::<_, [__m256; 4]>(a);
+            let low = _mm256_packs_epi32(_mm256_cvtps_epi32(a), _mm256_cvtps_epi32(b));
+            let high = _mm256_packs_epi32(_mm256_cvtps_epi32(c), _mm256_cvtps_epi32(d));
+            // Packing works within each half of the register, which this undoes.
+            let order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+            cast(_mm256_permutevar8x32_epi32(_mm256_packs_epi16(low, high), order))
+        };
 
         fn add_bytes(a: V, b: V) -> V = _mm256_add_epi8(a, b);
         fn look_up(table: [u8; 16], a: V) -> V = _mm256_shuffle_epi8(cast([table; 2]), a);
@@ -108,16 +128,4 @@ impl Simd for Avx2 {
             _mm256_add_epi32(sum, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
         };
     }
-}
-
-#[test]
-fn a_word_past_the_fourth_is_not_read() {
-    use std::panic::catch_unwind;
-
-    if !Avx2::is_present() {
-        return eprintln!("skipped: this machine has no AVX2");
-    }
-    let (s, words) = (Avx2(()), [[1, 0, 0, 0]; 4]);
-    assert_eq!(s.largest_lane(s.pick(&words, 3)), 1);
-    assert!(catch_unwind(|| s.pick(&words, 4)).is_err());
 }

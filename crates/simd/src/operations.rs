@@ -1,41 +1,6 @@
-//! The vector operations in which every kernel is written. An instruction set is one file here.
-//!
-//! A vector is some 32-bit lanes, and each lane belongs to one row of the weight, which is one
-//! column of the product. So no product ever sums across lanes. A lane holds an integer, a float,
-//! or a *quad* of four bytes that are neighbours along K.
+//! What every instruction set provides.
 
-/// Implements operations as safe methods, each of which is one expression of intrinsics.
-#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-macro_rules! operations {
-    ($(fn $name:ident($($arg:ident: $ty:ty),*) -> $result:ty = $body:expr;)*) => {$(
-        #[inline(always)]
-        fn $name(self, $($arg: $ty),*) -> $result {
-            // SAFETY: `self` exists only where its instructions do.
-            unsafe { $body }
-        }
-    )*};
-}
-
-/// As `operations`, for those that go through a pointer.
-macro_rules! accesses {
-    ($(fn $name:ident$(<$life:lifetime>)?($($arg:ident: $ty:ty),*) -> $result:ty = $body:expr;)*) => {$(
-        #[inline(always)]
-        unsafe fn $name$(<$life>)?(self, $($arg: $ty),*) -> $result {
-            // SAFETY: `self` exists only where its instructions do; the caller vouches for memory.
-            unsafe { $body }
-        }
-    )*};
-}
-
-#[cfg(target_arch = "x86_64")]
-pub mod avx2;
-#[cfg(target_arch = "x86_64")]
-pub mod avx512;
-#[cfg(target_arch = "aarch64")]
-pub mod neon;
-pub mod portable;
-
-use crate::layout::PANEL;
+use bytemuck::Pod;
 
 /// What is added to a signed weight before [`Simd::dot`] reads it: x86 multiplies unsigned bytes
 /// by signed ones, and Arm signed by signed.
@@ -46,6 +11,7 @@ pub const ROUNDER: f32 = 12_582_912.0;
 
 /// Code that is compiled once for each instruction set.
 pub trait Kernel {
+    /// What it works on.
     type Args;
 
     /// Must be `#[inline(always)]`, like all that it calls, to get [`Simd::enter`]'s instructions.
@@ -58,21 +24,23 @@ pub trait Kernel {
 /// An instruction set. A value is proof that the machine has it.
 ///
 /// Loads and stores need no alignment, and are unsafe only in that the memory must be valid.
+#[allow(missing_docs, reason = "the plain operations are named after what they do to each lane")]
+#[allow(clippy::missing_safety_doc, reason = "the rule for loads and stores is given above")]
 pub trait Simd: Copy {
     type Vector: Copy;
     /// Four words of X, from which an operation picks one for all lanes.
     type Words<'a>: Copy;
+    /// `[f32; LANES]`. A slice of floats can be cast to a slice of these.
+    type Floats: Pod;
+    /// `[i8; 4 * LANES]`.
+    type Bytes: Pod;
 
     const LANES: usize;
-    /// Rows and vectors of a tile that keeps one sum for each output.
-    const TILE: (usize, usize);
-    /// Rows and vectors of a tile that keeps two: a block's integer sum and the float total.
-    const SCALED_TILE: (usize, usize);
-    /// The vectors of a matrix-vector product's tile. They stay within one panel, since the panels
-    /// then make one unbroken stream, which memory serves fastest.
-    const ROW_VECTORS: usize = if PANEL / Self::LANES < 4 { PANEL / Self::LANES } else { 4 };
     /// Whether [`Simd::dot`] is one instruction.
     const HAS_DOT: bool;
+
+    /// A value, if this machine has the instructions.
+    fn detect() -> Option<Self>;
 
     /// Runs a kernel with this set's instructions enabled.
     ///
@@ -97,6 +65,9 @@ pub trait Simd: Copy {
         unsafe { self.load(array.add(i * 4 * Self::LANES)) }
     }
 
+    fn load_floats(self, from: &Self::Floats) -> Self::Vector;
+    fn to_floats(self, a: Self::Vector) -> Self::Floats;
+
     fn splat(self, value: i32) -> Self::Vector;
     fn and(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn or(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
@@ -111,11 +82,16 @@ pub trait Simd: Copy {
 
     fn to_float(self, a: Self::Vector) -> Self::Vector;
     fn fadd(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn fsub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn fmul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn fdiv(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn floor(self, a: Self::Vector) -> Self::Vector;
     /// `sum + a * b`.
     fn fma(self, sum: Self::Vector, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// The Walsh-Hadamard transform across the lanes, not normalised.
+    fn hadamard(self, a: Self::Vector) -> Self::Vector;
+    /// Rounds floats below 2^31 to the nearest i8, ties to even.
+    fn round_to_bytes(self, a: [Self::Vector; 4]) -> Self::Bytes;
 
     fn add_bytes(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// Each byte, which is below 16, becomes that entry of the table.
@@ -222,21 +198,5 @@ pub trait Simd: Copy {
     #[inline(always)]
     fn splat_float(self, value: f32) -> Self::Vector {
         self.splat(value.to_bits().cast_signed())
-    }
-}
-
-/// Starts to bring the line at `at + OFFSET` into the cache. Any address will do.
-///
-/// The compiler gathers the intrinsic's prefetches at the end of a loop, and leaves these in place.
-#[inline(always)]
-pub fn prefetch<const OFFSET: usize>(at: *const u8) {
-    let _address = at.addr();
-    // SAFETY: a prefetch never faults, and changes nothing that the program can see.
-    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-    unsafe {
-        #[cfg(target_arch = "x86_64")]
-        std::arch::asm!("prefetcht0 [{} + {}]", in(reg) _address, const OFFSET, options(nomem, nostack, preserves_flags));
-        #[cfg(target_arch = "aarch64")]
-        std::arch::asm!("prfm pldl1keep, [{}, {}]", in(reg) _address, const OFFSET, options(nomem, nostack, preserves_flags));
     }
 }

@@ -7,12 +7,18 @@ use std::arch::asm;
 
 use std::mem::transmute as cast;
 
-use super::{Kernel, ROUNDER, Simd};
+use crate::{Kernel, ROUNDER, Simd};
 
 type V = int32x4_t;
 
+/// NEON.
 #[derive(Clone, Copy)]
 pub struct Neon<const DOTPROD: bool>(());
+
+impl Neon<false> {
+    /// Every 64-bit Arm core has this much.
+    pub const BASELINE: Self = Self(());
+}
 
 #[target_feature(enable = "dotprod")]
 unsafe fn enter_with_dotprod<K: Kernel, S: Simd>(s: S, args: &K::Args) {
@@ -57,12 +63,16 @@ impl<const DOTPROD: bool> Neon<DOTPROD> {
 impl<const DOTPROD: bool> Simd for Neon<DOTPROD> {
     type Vector = V;
     type Words<'a> = V;
+    type Floats = [f32; 4];
+    type Bytes = [i8; 16];
 
     const LANES: usize = 4;
-    // 20 sums, a register of X for each row and four of weights, in 32 registers.
-    const TILE: (usize, usize) = (5, 4);
-    const SCALED_TILE: (usize, usize) = (4, 2);
     const HAS_DOT: bool = DOTPROD;
+
+    #[inline]
+    fn detect() -> Option<Self> {
+        (!DOTPROD || std::arch::is_aarch64_feature_detected!("dotprod")).then_some(Self(()))
+    }
 
     unsafe fn enter<K: Kernel>(args: &K::Args) {
         // SAFETY: the caller vouches for the instructions and the arguments.
@@ -94,6 +104,9 @@ impl<const DOTPROD: bool> Simd for Neon<DOTPROD> {
     }
 
     operations! {
+        fn load_floats(from: &[f32; 4]) -> V = cast(*from);
+        fn to_floats(a: V) -> [f32; 4] = cast(a);
+
         fn splat(value: i32) -> V = vdupq_n_s32(value);
         fn and(a: V, b: V) -> V = vandq_s32(a, b);
         fn or(a: V, b: V) -> V = vorrq_s32(a, b);
@@ -109,10 +122,22 @@ impl<const DOTPROD: bool> Simd for Neon<DOTPROD> {
 
         fn to_float(a: V) -> V = cast(vcvtq_f32_s32(a));
         fn fadd(a: V, b: V) -> V = cast(vaddq_f32(cast(a), cast(b)));
+        fn fsub(a: V, b: V) -> V = cast(vsubq_f32(cast(a), cast(b)));
         fn fmul(a: V, b: V) -> V = cast(vmulq_f32(cast(a), cast(b)));
         fn fdiv(a: V, b: V) -> V = cast(vdivq_f32(cast(a), cast(b)));
         fn floor(a: V) -> V = cast(vrndmq_f32(cast(a)));
         fn fma(sum: V, a: V, b: V) -> V = cast(vfmaq_f32(cast(sum), cast(a), cast(b)));
+        // At each level a lane becomes its partner plus or minus itself.
+        fn hadamard(a: V) -> V = {
+            let a = vfmaq_f32(vrev64q_f32(cast(a)), cast(a), cast([1f32, -1., 1., -1.]));
+            cast(vfmaq_f32(vextq_f32::<2>(a, a), a, cast([1f32, 1., -1., -1.])))
+        };
+        fn round_to_bytes(a: [V; 4]) -> [i8; 16] = {
+            let [a, b, c, d] = cast::<_, [float32x4_t; 4]>(a);
+            let low = vqmovn_high_s32(vqmovn_s32(vcvtnq_s32_f32(a)), vcvtnq_s32_f32(b));
+            let high = vqmovn_high_s32(vqmovn_s32(vcvtnq_s32_f32(c)), vcvtnq_s32_f32(d));
+            cast(vqmovn_high_s16(vqmovn_s16(low), high))
+        };
 
         fn add_bytes(a: V, b: V) -> V = cast(vaddq_u8(cast(a), cast(b)));
         fn look_up(table: [u8; 16], a: V) -> V = cast(vqtbl1q_u8(cast(table), cast(a)));

@@ -2,20 +2,23 @@
 
 use half::f16;
 
-use super::{BIAS, Kernel, Simd};
+use crate::{BIAS, Kernel, Simd};
 
+/// Plain Rust, which runs anywhere and defines what each operation does.
 #[derive(Clone, Copy)]
 pub struct Portable;
 
+#[inline]
 fn float(bits: i32) -> f32 {
     f32::from_bits(bits.cast_unsigned())
 }
 
+#[inline]
 fn map_bytes(a: i32, f: impl Fn(u8) -> u8) -> i32 {
     i32::from_ne_bytes(a.to_ne_bytes().map(f))
 }
 
-/// Not inlined: thousands of copies would double the time that this crate takes to compile.
+/// Not inlined: thousands of copies would double the time that the CPU driver takes to compile.
 #[inline(never)]
 fn dot(w: i32, x: i32) -> i32 {
     let weight = |w: u8| i32::from((w ^ BIAS).cast_signed()) + i32::from(BIAS);
@@ -35,11 +38,15 @@ macro_rules! scalar_operations {
 impl Simd for Portable {
     type Vector = i32;
     type Words<'a> = [i32; 4];
+    type Floats = [f32; 1];
+    type Bytes = [i8; 4];
 
     const LANES: usize = 1;
-    const TILE: (usize, usize) = (2, 4);
-    const SCALED_TILE: (usize, usize) = (2, 2);
     const HAS_DOT: bool = false;
+
+    fn detect() -> Option<Self> {
+        Some(Self)
+    }
 
     unsafe fn enter<K: Kernel>(args: &K::Args) {
         // SAFETY: the caller vouches for the arguments.
@@ -58,7 +65,19 @@ impl Simd for Portable {
         fn store_u8(to: *mut u8, a: i32) -> () = to.write(a.to_le_bytes()[0]);
     }
 
+    #[inline]
+    fn to_floats(self, a: i32) -> [f32; 1] {
+        [float(a)]
+    }
+
+    #[inline]
+    #[allow(clippy::cast_possible_truncation, reason = "the value is whole, and saturates")]
+    fn round_to_bytes(self, a: [i32; 4]) -> [i8; 4] {
+        a.map(|a| float(a).round_ties_even() as i8)
+    }
+
     scalar_operations! {
+        fn load_floats(from: &[f32; 1]) = Self.splat_float(from[0]);
         fn splat(value: i32) = value;
         fn and(a: i32, b: i32) = a & b;
         fn or(a: i32, b: i32) = a | b;
@@ -73,10 +92,12 @@ impl Simd for Portable {
 
         fn to_float(a: i32) = Self.splat_float(a as f32);
         fn fadd(a: i32, b: i32) = Self.splat_float(float(a) + float(b));
+        fn fsub(a: i32, b: i32) = Self.splat_float(float(a) - float(b));
         fn fmul(a: i32, b: i32) = Self.splat_float(float(a) * float(b));
         fn fdiv(a: i32, b: i32) = Self.splat_float(float(a) / float(b));
         fn floor(a: i32) = Self.splat_float(float(a).floor());
         fn fma(sum: i32, a: i32, b: i32) = Self.fadd(sum, Self.fmul(a, b));
+        fn hadamard(a: i32) = a;
 
         fn add_bytes(a: i32, b: i32) =
             (a & 0x7f7f_7f7f).wrapping_add(b & 0x7f7f_7f7f) ^ ((a ^ b) & !0x7f7f_7f7f);

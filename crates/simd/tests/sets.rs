@@ -1,0 +1,138 @@
+//! Each instruction set that this machine has does, lane by lane, what the portable one does.
+
+use std::io::Write;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use bytemuck::{cast_slice, pod_read_unaligned};
+use fastrand::Rng;
+use ork_simd::{Portable, Simd};
+
+/// The lanes of the widest set.
+const LANES: usize = 16;
+
+macro_rules! on_every_set {
+    ($check:ident) => {{
+        fn on<S: Simd>() {
+            let name = std::any::type_name::<S>();
+            match S::detect() {
+                Some(s) => (0..50).for_each(|seed| $check(s, &mut Rng::with_seed(seed))),
+                // Not `eprintln!`, whose output the test runner hides.
+                None => {
+                    writeln!(std::io::stderr(), "skipped {name}: this machine lacks it").unwrap()
+                }
+            }
+        }
+        on::<Portable>();
+        #[cfg(target_arch = "x86_64")]
+        let () = {
+            on::<ork_simd::Avx2>();
+            on::<ork_simd::Avx512<false>>();
+            on::<ork_simd::Avx512<true>>();
+        };
+        #[cfg(target_arch = "aarch64")]
+        let () = {
+            on::<ork_simd::Neon<false>>();
+            on::<ork_simd::Neon<true>>();
+        };
+    }};
+}
+
+fn load<S: Simd>(s: S, lanes: &[i32]) -> S::Vector {
+    s.load_floats(&pod_read_unaligned(cast_slice(&lanes[..S::LANES])))
+}
+
+fn lanes<S: Simd>(s: S, vector: S::Vector) -> Vec<i32> {
+    cast_slice(&[s.to_floats(vector)]).to_vec()
+}
+
+/// Multiples of a half, so that sums and products are exact and rounding has ties.
+fn halves(rng: &mut Rng) -> [f32; LANES] {
+    [(); LANES].map(|()| f32::from(rng.i16(-300..300)) / 2.0)
+}
+
+/// The result of each operation that treats its lanes alike. `f` and `g` hold floats.
+fn lane_by_lane<S: Simd>(s: S, [a, b, f, g]: [S::Vector; 4], x: &[i8; 16]) -> Vec<S::Vector> {
+    // SAFETY: `x` has 16 bytes, and outlives the words.
+    let words = unsafe { s.load_words(x.as_ptr().cast()) };
+    let (nibbles, small) = (s.byte_bits(a, 4, 4, 0), s.byte_bits(b, 0, 5, 0));
+    let (table, sum) = (*b"0123456789abcdef", s.shr_signed(b, 12));
+    vec![
+        s.and(a, b),
+        s.or(a, b),
+        s.add(a, b),
+        s.sub(a, b),
+        s.max(a, b),
+        s.shl(a, 5),
+        s.shr(a, 5),
+        s.byte(a, 2),
+        s.to_float(a),
+        s.fadd(f, g),
+        s.fsub(f, g),
+        s.fmul(f, g),
+        s.fdiv(f, s.splat_float(3.0)),
+        s.floor(f),
+        s.fma(f, f, g),
+        s.add_bytes(a, b),
+        s.look_up(table, nibbles),
+        s.leading_trit(a),
+        s.topped_nibbles(a, 0, b, 2, 2),
+        s.topped_nibbles(a, 1, b, 7, 1),
+        s.pick(words, 3),
+        s.dot_exact(sum, a, words, 1),
+        s.dot_all(sum, [a, b, f, g], words),
+        s.dot_small(sum, [small, nibbles, nibbles, small], words),
+        s.close_sum(s.add(s.open_sum(), sum)),
+    ]
+}
+
+#[test]
+fn operations_within_lanes_agree() {
+    fn check<S: Simd>(s: S, rng: &mut Rng) {
+        let [a, b] = [(); 2].map(|()| [(); LANES].map(|()| rng.i32(..)));
+        let inputs = [a, b, bytemuck::cast(halves(rng)), bytemuck::cast(halves(rng))];
+        let x = [(); 16].map(|()| rng.i8(-127..));
+        let results = lane_by_lane(s, inputs.map(|input| load(s, &input)), &x);
+        for lane in 0..S::LANES {
+            let found = Vec::from_iter(results.iter().map(|&result| lanes(s, result)[lane]));
+            assert_eq!(found, lane_by_lane(Portable, inputs.map(|input| input[lane]), &x));
+        }
+    }
+    on_every_set!(check);
+}
+
+#[test]
+fn operations_across_lanes_give_their_definitions() {
+    fn check<S: Simd>(s: S, rng: &mut Rng) {
+        let integers = Vec::from_iter((0..S::LANES).map(|_| rng.i32(-1 << 20..1 << 20)));
+        assert_eq!(s.sum_of_lanes(load(s, &integers)), integers.iter().sum());
+        assert_eq!(Some(&s.largest_lane(load(s, &integers))), integers.iter().max());
+
+        let floats = [(); 4].map(|()| halves(rng));
+        let vectors = floats.map(|floats| load(s, cast_slice(&floats)));
+        let term = |row: usize, lane: usize| {
+            floats[0][lane] * if (row & lane).count_ones().is_multiple_of(2) { 1.0 } else { -1.0 }
+        };
+        let expected = (0..S::LANES).map(|row| (0..S::LANES).map(|lane| term(row, lane)).sum());
+        assert_eq!(
+            cast_slice::<_, f32>(&lanes(s, s.hadamard(vectors[0]))),
+            Vec::<f32>::from_iter(expected)
+        );
+
+        let in_order = floats.iter().flat_map(|floats| &floats[..S::LANES]);
+        let expected = in_order.map(|value| value.round_ties_even().clamp(-128.0, 127.0));
+        let bytes = [s.round_to_bytes(vectors)];
+        assert!(cast_slice::<_, i8>(&bytes).iter().map(|&byte| f32::from(byte)).eq(expected));
+    }
+    on_every_set!(check);
+}
+
+#[test]
+fn a_word_past_the_fourth_is_not_read() {
+    fn check<S: Simd>(s: S, _: &mut Rng) {
+        let memory = [1i32; 8];
+        // SAFETY: `memory` has more than 16 bytes, and outlives the words.
+        let words = unsafe { s.load_words(memory.as_ptr().cast()) };
+        assert!(catch_unwind(AssertUnwindSafe(|| s.pick(words, 4))).is_err());
+    }
+    on_every_set!(check);
+}

@@ -48,6 +48,8 @@ pub enum Injection {
     Dead,
     /// This core gives wrong answers. On `rocket`, a job gets the core that has least to do.
     BadCore(usize),
+    /// The NPU takes fp16 subnormals for zeros. No report says whether a real one does.
+    FlushSubnormals,
     /// Jobs of one kind go wrong.
     Defect {
         /// The kind.

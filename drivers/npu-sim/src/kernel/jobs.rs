@@ -146,6 +146,7 @@ impl Call<'_> {
             Some(Stall) if !self.profile.is_rocket() => Outcome::Unwritten,
             Some(WrongAnswer) => Outcome::Wrong,
             _ if goes_wrong || self.state.faults.has(BadCore(chain.core)) => Outcome::Wrong,
+            _ if self.state.faults.has(FlushSubnormals) => Outcome::WithoutSubnormals,
             _ => Outcome::Right,
         }
     }

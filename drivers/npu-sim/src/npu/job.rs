@@ -16,6 +16,7 @@ pub(crate) enum Outcome {
     Wrong,
     /// One element is wrong, which this number chooses.
     WrongElement(u64),
+    WithoutSubnormals,
     HalfWritten,
     Unwritten,
 }
@@ -59,7 +60,13 @@ impl Step {
     fn run(&self, rows: usize, outcome: Outcome, record: &Record) {
         let task = &self.task;
         let a = self.a.read(record, |memory| task.a.gather(memory));
-        let mut c = self.b.read(record, |b| multiply(task, &a, b));
+        let mut c = self.b.read(record, |b| match outcome {
+            Outcome::WithoutSubnormals if task.precision.is_float() => {
+                let [a, b] = [&a, b].map(without_subnormals);
+                multiply(task, bytemuck::cast_slice(&a), bytemuck::cast_slice(&b))
+            }
+            _ => multiply(task, &a, b),
+        });
         let words_per_row = task.c.row_bytes() / 4;
         // Flipping the exponent's top bit makes a float as plainly wrong as an integer.
         let spoil = |word: &mut u32| *word ^= 0x4000_4000;
@@ -73,6 +80,12 @@ impl Step {
             task.c.scatter(bytemuck::cast_slice(&c), rows, memory);
         });
     }
+}
+
+fn without_subnormals(halves: &[u8]) -> Vec<u16> {
+    const EXPONENT: u16 = 0x7c00;
+    let values = halves.as_chunks().0.iter().map(|&bytes| u16::from_le_bytes(bytes));
+    values.map(|bits| if bits & EXPONENT == 0 { 0 } else { bits }).collect()
 }
 
 /// One of `count` things. Neighbouring seeds choose far apart.
@@ -137,9 +150,9 @@ impl Chain {
     pub fn run(&self, outcome: Outcome, record: &Record) {
         let rows: usize = self.steps.iter().map(|step| step.task.c.rows()).sum();
         let mut rows_left = match outcome {
-            Outcome::Right | Outcome::Wrong | Outcome::WrongElement(_) => rows,
             Outcome::HalfWritten => rows / 2,
             Outcome::Unwritten => 0,
+            _ => rows,
         };
         for (index, step) in self.steps.iter().enumerate() {
             let outcome = match outcome {

@@ -65,7 +65,7 @@ impl<'a> Activations<'a> {
             for (row, (out, scale)) in share {
                 **scale = Some(if depth.arithmetic == Arithmetic::Exact {
                     let (values, padding) = out.split_at_mut(depth.k);
-                    copy_integers(x, *row, bytemuck::cast_slice_mut(values));
+                    x.row::<i8>(*row).copy_to(bytemuck::cast_slice_mut(values));
                     padding.fill(0);
                     1.0
                 } else {
@@ -88,7 +88,7 @@ impl<'a> Activations<'a> {
             return bytemuck::cast_slice(self.row(row));
         }
         scratch.resize(self.depth.k, 0);
-        copy_integers(self.x, row, scratch);
+        self.x.row(row).copy_to(scratch);
         scratch
     }
 
@@ -106,8 +106,4 @@ impl<'a> Activations<'a> {
     pub fn scale(&self, row: usize) -> f32 {
         self.scales[row - self.first].expect("a job's rows are converted before it starts")
     }
-}
-
-pub fn copy_integers(x: Input, row: usize, out: &mut [i8]) {
-    x.row(row).copy_to(out);
 }

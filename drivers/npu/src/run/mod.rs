@@ -232,9 +232,9 @@ impl Engine {
         for member in members {
             let InPlace { x, y: Some(y) } = &member.in_place else { continue };
             let sync = || dma_buf::invalidate_dma_buf(&*self.kernel, y.range.fd).is_ok();
-            // SAFETY: every job has been waited for, and a Y overlaps no other operand.
-            let check = || unsafe { verify::is_right_in_place(member, host.workers) };
-            if *is_synced.entry(y.range.id).or_insert_with(sync) && check() {
+            if *is_synced.entry(y.range.id).or_insert_with(sync)
+                && verify::is_right_in_place(member, host.workers)
+            {
                 let mut counts = self.in_place.lock();
                 counts.inputs += u64::from(x.is_some());
                 counts.outputs += 1;

@@ -4,12 +4,12 @@
 //! nor a client's values can fail them. Operands used in place are the exception, and a product that
 //! fails with those is run again on copies before the NPU is blamed.
 
+use std::ptr::NonNull;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use ork_driver_api::Workers;
+use ork_driver_api::{Output, SharedSlice, Workers};
 
-use super::activations::copy_integers;
 use super::member::Member;
 use super::stage::{Buffers, MARKER};
 use super::{Stop, in_parallel};
@@ -57,10 +57,7 @@ pub unsafe fn check_marker(task: &Task, outputs: &Buffers) -> Result<(), Stop> {
 
 /// Whether a Y that the NPU has written in place agrees with its checksums. A doubt is settled by
 /// the run on copies.
-///
-/// # Safety
-/// The product's jobs are over, and nothing else in this process uses its Y.
-pub unsafe fn is_right_in_place(member: &Member, workers: &dyn Workers) -> bool {
+pub fn is_right_in_place(member: &Member, workers: &dyn Workers) -> bool {
     let (Member { task, x, depth, .. }, n) = (member, member.task.shape.weight.n);
     let checksum = &member.resident.expect("only resident weights suit").experts[0][0].checksum;
     let is_right = AtomicBool::new(true);
@@ -68,16 +65,15 @@ pub unsafe fn is_right_in_place(member: &Member, workers: &dyn Workers) -> bool 
         let mut rows: Vec<usize> = (start..task.shape.m).take(depth.rows_per_pass()).collect();
         let (bytes, y) = (rows.len() * (depth.row_bytes() + 4 * n), &task.y);
         in_parallel(workers, &mut rows, bytes, |share| {
-            let (mut integers, mut floats) = (vec![0; depth.k], Vec::new());
+            let (mut integers, mut floats, mut results) =
+                (vec![0; depth.k], Vec::new(), vec![0; n]);
             let agrees = |&row: &usize| {
+                result_words(y, row).copy_to(&mut results);
                 if depth.arithmetic == Arithmetic::Exact {
-                    copy_integers(*x, row, &mut integers);
-                    // SAFETY: each worker has rows of its own, and the caller rules out others.
-                    let total = host::total(unsafe { y.segment_mut(row, 0..n) });
-                    check_total(total, &integers, &checksum.integers).is_ok()
+                    x.row(row).copy_to(&mut integers);
+                    check_total(host::total(&results), &integers, &checksum.integers).is_ok()
                 } else {
-                    // SAFETY: as above.
-                    let totals = host::total_and_magnitude(unsafe { y.segment_mut(row, 0..n) });
+                    let totals = host::total_and_magnitude(bytemuck::cast_slice(&results));
                     checksum.judge(x.row_as_f32(row, &mut floats), totals) == Verdict::Right
                 }
             };
@@ -85,4 +81,13 @@ pub unsafe fn is_right_in_place(member: &Member, workers: &dyn Workers) -> bool 
         });
     }
     is_right.into_inner()
+}
+
+/// A row of Y, whether of i32 or of f32.
+fn result_words<'a>(y: &'a Output, row: usize) -> SharedSlice<'a, i32> {
+    let layout = y.layout();
+    assert!(row < layout.rows && layout.element.bytes() == size_of::<i32>());
+    let start = y.as_mut_ptr().wrapping_add(row * layout.stride);
+    // SAFETY: the row is in Y, and its elements have the size and alignment of an i32.
+    unsafe { SharedSlice::from_raw(NonNull::new_unchecked(start).cast(), layout.columns) }
 }

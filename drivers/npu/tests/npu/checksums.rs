@@ -39,9 +39,9 @@ fn one_wrong_element_anywhere_in_a_job_is_caught() {
 /// Rows whose sums are hard on floating point, each in its own way.
 fn awkward_rows(rng: &mut Rng, rows: usize, k: usize) -> Vec<f32> {
     let mut values = Vec::new();
-    let shared = rng.bool().then(|| (rng.u8(..9), rng.u64(..)));
+    let shared = rng.bool().then(|| (rng.u8(..10), rng.u64(..)));
     for _ in 0..rows {
-        let (kind, seed) = shared.unwrap_or_else(|| (rng.u8(..9), rng.u64(..)));
+        let (kind, seed) = shared.unwrap_or_else(|| (rng.u8(..10), rng.u64(..)));
         let rng = &mut Rng::with_seed(seed);
         let size = rng.choice([1.0, 1.0, 1.0, 1e-4, 6e4, 1e-38, 1e37]).unwrap();
         let value = |index: usize| match kind {
@@ -53,6 +53,8 @@ fn awkward_rows(rng: &mut Rng, rows: usize, k: usize) -> Vec<f32> {
             5 => 300.0 + rng.f32(),
             6 if index == k / 2 => rng.choice([f32::NAN, f32::INFINITY, f32::MIN]).unwrap(),
             7 => 0.0,
+            // Once scaled into fp16, all but the first are subnormal.
+            8 => [1.0, 3e-7][usize::from(index > 0)],
             _ => rng.f32() - 0.5,
         };
         values.extend((0..k).map(value).map(|value| value * size));
@@ -64,7 +66,10 @@ fn awkward_rows(rng: &mut Rng, rows: usize, k: usize) -> Vec<f32> {
 fn no_numbers_cause_a_false_fault() {
     let rng = &mut Rng::with_seed(11);
     for rig in KERNELS.map(Rig::new) {
-        for _ in 0..120 {
+        for round in 0..140 {
+            if round == 70 {
+                rig.board.inject(Injection::FlushSubnormals);
+            }
             let k = rng.choice([1, 33, 256, 1024, 1500, 9000]).unwrap();
             let (m, n) = (rng.usize(1..40), rng.usize(1..(400_000 / k).min(3000)));
             let (ty, w): (WeightType, _) =

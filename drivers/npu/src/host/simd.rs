@@ -9,6 +9,9 @@ pub trait Isa<const L: usize>: Copy {
     fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn abs(self, a: Self::Vector) -> Self::Vector;
+    /// `value` in the lanes where `key` is below `limit`, and zero in the others.
+    fn where_below(self, value: Self::Vector, key: Self::Vector, limit: f32) -> Self::Vector;
     /// The Walsh-Hadamard transform across the lanes, not normalised.
     fn hadamard(self, vector: Self::Vector) -> Self::Vector;
     /// Rounds to the nearest int8, ties to even.
@@ -140,6 +143,14 @@ mod neon {
             fn mul(a: Self::Vector, b: Self::Vector) -> Self::Vector {
                 [vmulq_f32(a[0], b[0]), vmulq_f32(a[1], b[1])]
             }
+            fn abs(a: Self::Vector) -> Self::Vector {
+                [vabsq_f32(a[0]), vabsq_f32(a[1])]
+            }
+            fn where_below(value: Self::Vector, key: Self::Vector, limit: f32) -> Self::Vector {
+                let (limit, zero) = (vdupq_n_f32(limit), vdupq_n_f32(0.0));
+                let (low, high) = (vcltq_f32(key[0], limit), vcltq_f32(key[1], limit));
+                [vbslq_f32(low, value[0], zero), vbslq_f32(high, value[1], zero)]
+            }
             fn hadamard(vector: Self::Vector) -> Self::Vector {
                 let (low, high) = (hadamard4(vector[0]), hadamard4(vector[1]));
                 [vaddq_f32(low, high), vsubq_f32(low, high)]
@@ -177,6 +188,10 @@ pub mod x86 {
             fn add(a: __m256, b: __m256) -> __m256 { _mm256_add_ps(a, b) }
             fn sub(a: __m256, b: __m256) -> __m256 { _mm256_sub_ps(a, b) }
             fn mul(a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }
+            fn abs(a: __m256) -> __m256 { _mm256_andnot_ps(_mm256_set1_ps(-0.0), a) }
+            fn where_below(value: __m256, key: __m256, limit: f32) -> __m256 {
+                _mm256_and_ps(value, _mm256_cmp_ps::<_CMP_LT_OQ>(key, _mm256_set1_ps(limit)))
+            }
             fn hadamard(x: __m256) -> __m256 {
                 let signs = _mm256_setr_ps(1., -1., 1., -1., 1., -1., 1., -1.);
                 let x = _mm256_fmadd_ps(x, signs, _mm256_permute_ps::<0b10_11_00_01>(x));
@@ -221,6 +236,10 @@ pub mod x86 {
             fn add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
             fn sub(a: __m512, b: __m512) -> __m512 { _mm512_sub_ps(a, b) }
             fn mul(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
+            fn abs(a: __m512) -> __m512 { _mm512_abs_ps(a) }
+            fn where_below(value: __m512, key: __m512, limit: f32) -> __m512 {
+                _mm512_maskz_mov_ps(_mm512_cmplt_ps_mask(key, _mm512_set1_ps(limit)), value)
+            }
             fn hadamard(x: __m512) -> __m512 {
                 let x = level(x, _mm512_permute_ps::<0b10_11_00_01>(x), 0xAAAA);
                 let x = level(x, _mm512_permute_ps::<0b01_00_11_10>(x), 0xCCCC);
@@ -266,6 +285,14 @@ pub mod portable {
 
         fn mul(self, a: [f32; 8], b: [f32; 8]) -> [f32; 8] {
             from_fn(|lane| a[lane] * b[lane])
+        }
+
+        fn abs(self, a: [f32; 8]) -> [f32; 8] {
+            a.map(f32::abs)
+        }
+
+        fn where_below(self, value: [f32; 8], key: [f32; 8], limit: f32) -> [f32; 8] {
+            from_fn(|lane| if key[lane] < limit { value[lane] } else { 0.0 })
         }
 
         fn hadamard(self, vector: [f32; 8]) -> [f32; 8] {

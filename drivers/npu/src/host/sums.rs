@@ -8,35 +8,37 @@ use half::f16;
 
 use super::simd::{Isa, vectorised};
 
-/// Two sums of this many lanes fill eight NEON registers, which hides the latency of an addition.
-const LANES: usize = 16;
-const RUN: usize = 32 * LANES;
 const SMALLEST_NORMAL: f32 = f16::MIN_POSITIVE.to_f32_const();
+const ADDITIONS: usize = 32;
 
 vectorised! {
     /// The total of `values`, and of their magnitudes.
-    pub fn total_and_magnitude(_isa, values: &[f32]) -> [f64; 2] {
-        two_sums(values, values, |value, _| [value, value.abs()])
+    pub fn total_and_magnitude(isa, values: &[f32]) -> [f64; 2] {
+        two_sums(isa, values, values, #[inline(always)] |value, _| [value, isa.abs(value)])
     }
 
     /// `x` times `w`, and `x` times itself.
-    pub fn dot_and_square(_isa, x: &[f32], w: &[f32]) -> [f64; 2] {
-        two_sums(x, w, |x, w| [x * w, x * x])
+    pub fn dot_and_square(isa, x: &[f32], w: &[f32]) -> [f64; 2] {
+        two_sums(isa, x, w, #[inline(always)] |x, w| [isa.mul(x, w), isa.mul(x, x)])
     }
 
-    /// `x` times `w`, and `share` of its terms' magnitudes. A term with a factor that is subnormal
-    /// in fp16 also counts whole.
-    pub fn dot_and_magnitude(_isa, x: &[f32], w: &[f32], share: f32) -> [f64; 2] {
-        two_sums(x, w, |x, w| {
-            let is_subnormal = x.abs().min(w.abs()) < SMALLEST_NORMAL;
-            [x * w, (x * w).abs() * if is_subnormal { 1.0 + share } else { share }]
+    /// `x` times `w`, and `share` of its terms' magnitudes. A term also counts whole for each of
+    /// its factors that is subnormal in fp16.
+    pub fn dot_and_magnitude(isa, x: &[f32], w: &[f32], share: f32) -> [f64; 2] {
+        let share = isa.load(&[share; L]);
+        two_sums(isa, x, w, #[inline(always)] |x, w| {
+            let (term, magnitude) = (isa.mul(x, w), isa.abs(isa.mul(x, w)));
+            let for_x = isa.where_below(magnitude, isa.abs(x), SMALLEST_NORMAL);
+            let for_w = isa.where_below(magnitude, isa.abs(w), SMALLEST_NORMAL);
+            [term, isa.add(isa.mul(magnitude, share), isa.add(for_x, for_w))]
         })
     }
 
     /// The total of the squares of `values`, and of those that are subnormal in fp16.
-    pub fn squares(_isa, values: &[f32]) -> [f64; 2] {
-        two_sums(values, values, |value, _| {
-            [value * value, if value.abs() < SMALLEST_NORMAL { value * value } else { 0.0 }]
+    pub fn squares(isa, values: &[f32]) -> [f64; 2] {
+        two_sums(isa, values, values, #[inline(always)] |value, _| {
+            let square = isa.mul(value, value);
+            [square, isa.where_below(square, isa.abs(value), SMALLEST_NORMAL)]
         })
     }
 
@@ -47,21 +49,23 @@ vectorised! {
 }
 
 #[inline(always)]
-fn two_sums(a: &[f32], b: &[f32], terms: impl Fn(f32, f32) -> [f32; 2]) -> [f64; 2] {
-    assert!(a.len() == b.len() && a.len().is_multiple_of(LANES));
-    let mut totals = [[0f64; LANES]; 2];
-    for (a, b) in a.chunks(RUN).zip(b.chunks(RUN)) {
-        let (mut first, mut second) = ([0f32; LANES], [0f32; LANES]);
-        for (a, b) in a.as_chunks::<LANES>().0.iter().zip(b.as_chunks::<LANES>().0) {
-            for lane in 0..LANES {
-                let [one, other] = terms(a[lane], b[lane]);
-                first[lane] += one;
-                second[lane] += other;
-            }
+fn two_sums<const L: usize, I: Isa<L>>(
+    isa: I,
+    a: &[f32],
+    b: &[f32],
+    terms: impl Fn(I::Vector, I::Vector) -> [I::Vector; 2],
+) -> [f64; 2] {
+    assert!(a.len() == b.len() && a.len().is_multiple_of(L));
+    let mut totals = [[0f64; L]; 2];
+    for (a, b) in a.as_chunks::<L>().0.chunks(ADDITIONS).zip(b.as_chunks::<L>().0.chunks(ADDITIONS))
+    {
+        let mut sums = [isa.load(&[0.0; L]); 2];
+        for (a, b) in a.iter().zip(b) {
+            let [one, other] = terms(isa.load(a), isa.load(b));
+            sums = [isa.add(sums[0], one), isa.add(sums[1], other)];
         }
-        for lane in 0..LANES {
-            totals[0][lane] += f64::from(first[lane]);
-            totals[1][lane] += f64::from(second[lane]);
+        for (totals, sum) in totals.iter_mut().zip(sums) {
+            totals.iter_mut().zip(isa.store(sum)).for_each(|(total, sum)| *total += f64::from(sum));
         }
     }
     totals.map(|lanes| lanes.iter().sum())
@@ -93,7 +97,7 @@ mod tests {
             agrees(square, &|x, _| x * x);
             let [dot, share] = dot_and_magnitude(&x, &w, 0.25);
             agrees(dot, &|x, w| x * w);
-            agrees(share, &|x, w| (x * w).abs() * (0.25 + is_tiny(x).max(is_tiny(w))));
+            agrees(share, &|x, w| (x * w).abs() * (0.25 + is_tiny(x) + is_tiny(w)));
             let [all, subnormal] = squares(&x);
             agrees(all, &|x, _| x * x);
             agrees(subnormal, &|x, _| x * x * is_tiny(x));

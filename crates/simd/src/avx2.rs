@@ -63,6 +63,7 @@ impl Simd for Avx2 {
         fn add(a: V, b: V) -> V = _mm256_add_epi32(a, b);
         fn sub(a: V, b: V) -> V = _mm256_sub_epi32(a, b);
         fn max(a: V, b: V) -> V = _mm256_max_epi32(a, b);
+        fn less(a: V, b: V) -> V = _mm256_cmpgt_epi32(b, a);
         fn shl(a: V, bits: usize) -> V = _mm256_sll_epi32(a, cast([bits, 0]));
         fn shr(a: V, bits: usize) -> V = _mm256_srl_epi32(a, cast([bits, 0]));
         fn shr_signed(a: V, bits: usize) -> V = _mm256_sra_epi32(a, cast([bits, 0]));

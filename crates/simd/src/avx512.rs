@@ -78,6 +78,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         fn add(a: V, b: V) -> V = _mm512_add_epi32(a, b);
         fn sub(a: V, b: V) -> V = _mm512_sub_epi32(a, b);
         fn max(a: V, b: V) -> V = _mm512_max_epi32(a, b);
+        fn less(a: V, b: V) -> V = _mm512_maskz_set1_epi32(_mm512_cmplt_epi32_mask(a, b), -1);
         fn shl(a: V, bits: usize) -> V = _mm512_sll_epi32(a, cast([bits, 0]));
         fn shr(a: V, bits: usize) -> V = _mm512_srl_epi32(a, cast([bits, 0]));
         fn shr_signed(a: V, bits: usize) -> V = _mm512_sra_epi32(a, cast([bits, 0]));

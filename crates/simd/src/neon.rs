@@ -113,6 +113,7 @@ impl<const DOTPROD: bool> Simd for Neon<DOTPROD> {
         fn add(a: V, b: V) -> V = vaddq_s32(a, b);
         fn sub(a: V, b: V) -> V = vsubq_s32(a, b);
         fn max(a: V, b: V) -> V = vmaxq_s32(a, b);
+        fn less(a: V, b: V) -> V = cast(vcltq_s32(a, b));
         fn shl(a: V, bits: usize) -> V = vshlq_s32(a, vdupq_n_s32(count(bits).into()));
         fn shr(a: V, bits: usize) -> V =
             cast(vshlq_u32(cast(a), vdupq_n_s32((-count(bits)).into())));

@@ -74,6 +74,8 @@ pub trait Simd: Copy {
     fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// All ones where `a` is less than `b`, and otherwise zero.
+    fn less(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn shl(self, a: Self::Vector, bits: usize) -> Self::Vector;
     fn shr(self, a: Self::Vector, bits: usize) -> Self::Vector;
     fn shr_signed(self, a: Self::Vector, bits: usize) -> Self::Vector;

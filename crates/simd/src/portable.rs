@@ -84,6 +84,7 @@ impl Simd for Portable {
         fn add(a: i32, b: i32) = a.wrapping_add(b);
         fn sub(a: i32, b: i32) = a.wrapping_sub(b);
         fn max(a: i32, b: i32) = a.max(b);
+        fn less(a: i32, b: i32) = -i32::from(a < b);
         fn shl(a: i32, bits: usize) = a << bits;
         fn shr(a: i32, bits: usize) = (a.cast_unsigned() >> bits).cast_signed();
         fn shr_signed(a: i32, bits: usize) = a >> bits;

@@ -62,6 +62,7 @@ fn lane_by_lane<S: Simd>(s: S, [a, b, f, g]: [S::Vector; 4], x: &[i8; 16]) -> Ve
         s.add(a, b),
         s.sub(a, b),
         s.max(a, b),
+        s.less(a, b),
         s.shl(a, 5),
         s.shr(a, 5),
         s.byte(a, 2),

@@ -4,38 +4,41 @@
 //! lanes, which move into an f64 after 32 additions, so a total is off by at most 2^-18 of its
 //! terms' magnitudes however long the slice is.
 
+use bytemuck::cast_slice;
 use half::f16;
-use ork_simd::vectorised;
+use ork_simd::{Simd, vectorised};
 
-/// Two sums of this many lanes fill eight NEON registers, which hides the latency of an addition.
-const LANES: usize = 16;
-const RUN: usize = 32 * LANES;
 const SMALLEST_NORMAL: f32 = f16::MIN_POSITIVE.to_f32_const();
+const ADDITIONS: usize = 32;
+const MOST_LANES: usize = 16;
 
 vectorised! {
     /// The total of `values`, and of their magnitudes.
-    pub fn total_and_magnitude<S>(_s, values: &[f32]) -> [f64; 2] {
-        two_sums(values, values, |value, _| [value, value.abs()])
+    pub fn total_and_magnitude<S>(s, values: &[f32]) -> [f64; 2] {
+        two_sums(s, values, values, #[inline(always)] |value, _| [value, s.magnitude(value)])
     }
 
     /// `x` times `w`, and `x` times itself.
-    pub fn dot_and_square<S>(_s, x: &[f32], w: &[f32]) -> [f64; 2] {
-        two_sums(x, w, |x, w| [x * w, x * x])
+    pub fn dot_and_square<S>(s, x: &[f32], w: &[f32]) -> [f64; 2] {
+        two_sums(s, x, w, #[inline(always)] |x, w| [s.fmul(x, w), s.fmul(x, x)])
     }
 
-    /// `x` times `w`, and `share` of its terms' magnitudes. A term with a factor that is subnormal
-    /// in fp16 also counts whole.
-    pub fn dot_and_magnitude<S>(_s, x: &[f32], w: &[f32], share: f32) -> [f64; 2] {
-        two_sums(x, w, |x, w| {
-            let is_subnormal = x.abs().min(w.abs()) < SMALLEST_NORMAL;
-            [x * w, (x * w).abs() * if is_subnormal { 1.0 + share } else { share }]
+    /// `x` times `w`, and `share` of its terms' magnitudes. A term also counts whole for each of
+    /// its factors that is subnormal in fp16.
+    pub fn dot_and_magnitude<S>(s, x: &[f32], w: &[f32], share: f32) -> [f64; 2] {
+        let share = s.splat_float(share);
+        two_sums(s, x, w, #[inline(always)] |x, w| {
+            let (term, magnitude) = (s.fmul(x, w), s.magnitude(s.fmul(x, w)));
+            let whole = s.fadd(if_subnormal(s, x, magnitude), if_subnormal(s, w, magnitude));
+            [term, s.fadd(s.fmul(magnitude, share), whole)]
         })
     }
 
     /// The total of the squares of `values`, and of those that are subnormal in fp16.
-    pub fn squares<S>(_s, values: &[f32]) -> [f64; 2] {
-        two_sums(values, values, |value, _| {
-            [value * value, if value.abs() < SMALLEST_NORMAL { value * value } else { 0.0 }]
+    pub fn squares<S>(s, values: &[f32]) -> [f64; 2] {
+        two_sums(s, values, values, #[inline(always)] |value, _| {
+            let square = s.fmul(value, value);
+            [square, if_subnormal(s, value, square)]
         })
     }
 
@@ -45,25 +48,34 @@ vectorised! {
     }
 }
 
+/// `value` in the lanes where `key` would be subnormal in fp16, and zero in the others.
 #[inline(always)]
-fn two_sums(a: &[f32], b: &[f32], terms: impl Fn(f32, f32) -> [f32; 2]) -> [f64; 2] {
-    assert!(a.len() == b.len() && a.len().is_multiple_of(LANES));
-    let mut totals = [[0f64; LANES]; 2];
-    for (a, b) in a.chunks(RUN).zip(b.chunks(RUN)) {
-        let (mut first, mut second) = ([0f32; LANES], [0f32; LANES]);
-        for (a, b) in a.as_chunks::<LANES>().0.iter().zip(b.as_chunks::<LANES>().0) {
-            for lane in 0..LANES {
-                let [one, other] = terms(a[lane], b[lane]);
-                first[lane] += one;
-                second[lane] += other;
+fn if_subnormal<S: Simd>(s: S, key: S::Vector, value: S::Vector) -> S::Vector {
+    s.and(value, s.less(s.magnitude(key), s.splat_float(SMALLEST_NORMAL)))
+}
+
+#[inline(always)]
+fn two_sums<S: Simd>(
+    s: S,
+    a: &[f32],
+    b: &[f32],
+    terms: impl Fn(S::Vector, S::Vector) -> [S::Vector; 2],
+) -> [f64; 2] {
+    assert_eq!(a.len(), b.len());
+    let mut totals = [[0f64; MOST_LANES]; 2];
+    for (a, b) in cast_slice(a).chunks(ADDITIONS).zip(cast_slice(b).chunks(ADDITIONS)) {
+        let mut sums = [s.splat(0); 2];
+        for (a, b) in a.iter().zip(b) {
+            let [one, other] = terms(s.load_floats(a), s.load_floats(b));
+            sums = [s.fadd(sums[0], one), s.fadd(sums[1], other)];
+        }
+        for (totals, sum) in totals.iter_mut().zip(sums) {
+            for (total, &sum) in totals.iter_mut().zip(cast_slice::<_, f32>(&[s.to_floats(sum)])) {
+                *total += f64::from(sum);
             }
         }
-        for lane in 0..LANES {
-            totals[0][lane] += f64::from(first[lane]);
-            totals[1][lane] += f64::from(second[lane]);
-        }
     }
-    totals.map(|lanes| lanes.iter().sum())
+    totals.map(|lanes| lanes[..S::LANES].iter().sum())
 }
 
 #[cfg(test)]
@@ -92,7 +104,7 @@ mod tests {
             agrees(square, &|x, _| x * x);
             let [dot, share] = dot_and_magnitude(&x, &w, 0.25);
             agrees(dot, &|x, w| x * w);
-            agrees(share, &|x, w| (x * w).abs() * (0.25 + is_tiny(x).max(is_tiny(w))));
+            agrees(share, &|x, w| (x * w).abs() * (0.25 + is_tiny(x) + is_tiny(w)));
             let [all, subnormal] = squares(&x);
             agrees(all, &|x, _| x * x);
             agrees(subnormal, &|x, _| x * x * is_tiny(x));

@@ -74,20 +74,19 @@ impl Opener {
         let config = config.clone();
         let open = move |occasion| -> Result<Arc<dyn Driver>, NotOpened> {
             let state_dir = state_dir.as_deref();
-            let is_untested = || ork_npu::awaits_selftest(&*kernel, &config, state_dir);
-            let check = || match occasion {
-                Occasion::SelfTest => Ok(()),
-                _ if is_untested() => Err(NotOpened::AwaitsSelfTest(Decline::new(
-                    "awaits-selftest",
-                    "it stays off until its first self-test has passed; to switch it on, run \
+            let unless_asked =
+                |is_untested: bool| match is_untested && occasion != Occasion::SelfTest {
+                    true => Err(NotOpened::AwaitsSelfTest(Decline::new(
+                        "awaits-selftest",
+                        "it stays off until its first self-test has passed; to switch it on, run \
                      `ork-client selftest`",
-                ))),
-                _ => Ok(()),
-            };
-            check()?;
+                    ))),
+                    false => Ok(()),
+                };
+            unless_asked(ork_npu::awaits_selftest(&*kernel, &config, state_dir))?;
             let npu = Npu::open(kernel.clone(), &config, state_dir)?;
-            // Early in a boot, the NPU may have appeared only after the first check.
-            check()?;
+            // Early in a boot, the NPU may have appeared only after that look at sysfs.
+            unless_asked(ork_npu::is_untested(&*kernel, &config, state_dir))?;
             if !kernel.is_simulated() {
                 // A self-test follows, perhaps the first on this kernel. If the board freezes,
                 // everyone's files should be on the disks.

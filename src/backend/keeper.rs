@@ -27,8 +27,8 @@ pub enum Job {
     Recover,
     /// Opens a device that was left closed until a request named it.
     OpenByName,
-    /// Runs the thorough self-test, and then drops `done`. Without `switch_on`, a device that awaits
-    /// its first one goes on waiting.
+    /// Runs the thorough self-test, and then drops `done`. Without `switch_on`, a device that is
+    /// out of service stays so.
     SelfTest {
         switch_on: bool,
         done: Sender<()>,
@@ -103,6 +103,8 @@ impl<'a> Keeper<'a> {
         let may_be_tested = match self.lane.health().state {
             State::Ready | State::Unopened { .. } => start >= self.next_thorough_test,
             State::AwaitsSelfTest(_) => switch_on,
+            // Only the thorough test tries a step that hung under an earlier kernel.
+            State::Quarantined(_) => switch_on && !self.lane.is_stuck(),
             _ => false,
         };
         // The CPU is tested once: nothing could serve while it was tested again.

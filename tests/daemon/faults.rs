@@ -96,6 +96,19 @@ fn failed_self_tests_back_off_and_close_the_device() {
 }
 
 #[test]
+fn the_owners_selftest_brings_a_quarantined_device_back() {
+    let (npu, daemon) = Fake::npu(None, "");
+    let client = connect(&daemon);
+    npu.fails_self_tests.store(true, SeqCst);
+    npu.fail_next(timeout);
+    small(&client, 1).check(1, Options::default());
+    // The next routine test is then four seconds away.
+    eventually("four tests have failed", || backend_status(&client, Npu).faults >= 5);
+    npu.fails_self_tests.store(false, SeqCst);
+    assert_eq!(client.request_self_test(Some(Npu), true).unwrap()[0].outcome, "passed");
+}
+
+#[test]
 fn a_named_backend_never_falls_back() {
     let (npu, daemon) = Fake::npu(None, "");
     let client = connect(&daemon);

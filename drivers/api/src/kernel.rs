@@ -10,6 +10,11 @@ pub trait Kernel: Send + Sync {
     /// Whether this is a stand-in, whose job times are modelled.
     fn is_simulated(&self) -> bool;
 
+    /// How many times longer than a board it may take over a job.
+    fn slowdown(&self) -> f64 {
+        1.0
+    }
+
     /// The paths of a sysfs directory's entries.
     fn read_dir(&self, path: &Path) -> io::Result<Vec<PathBuf>>;
 

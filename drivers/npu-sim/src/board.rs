@@ -154,6 +154,11 @@ impl Kernel for Board {
         !self.poses_as_real
     }
 
+    /// A busy machine without VNNI has taken four seconds over a millisecond's work.
+    fn slowdown(&self) -> f64 {
+        4000.0
+    }
+
     fn read_dir(&self, path: &Path) -> io::Result<Vec<PathBuf>> {
         Ok(self.enter().tree().read_dir(path)?)
     }

@@ -33,9 +33,13 @@ const LONGEST_JOB_MS: u8 = 100;
 /// on a real board with a usable NPU, unless `config` decides either way or the record in
 /// `state_dir` holds a pass on any kernel. It reads sysfs and the record, and opens no device.
 pub fn awaits_selftest(kernel: &dyn Kernel, config: &NpuConfig, state_dir: Option<&Path>) -> bool {
+    is_untested(kernel, config, state_dir) && kernel::may_be_usable(kernel, config)
+}
+
+/// [`awaits_selftest`] for an NPU that is known to be usable, as one that has been opened is.
+pub fn is_untested(kernel: &dyn Kernel, config: &NpuConfig, state_dir: Option<&Path>) -> bool {
     config.enabled.is_none()
         && !kernel.is_simulated()
-        && kernel::may_be_usable(kernel, config)
         && !state_dir.is_some_and(Record::holds_a_pass)
 }
 

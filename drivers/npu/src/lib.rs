@@ -18,6 +18,6 @@ mod run;
 mod weight;
 
 pub use config::{FullK, NpuConfig};
-pub use driver::{Npu, awaits_selftest};
+pub use driver::{Npu, awaits_selftest, is_untested};
 pub use kernel::dma_buf::{flush_dma_buf, invalidate_dma_buf};
 pub use kernel::{KernelDriver, Linux, Location, locate};

@@ -123,7 +123,7 @@ fn test_with_progress(
     let progress = output::progress(None, "checking each backend against known answers");
     thread::scope(|scope| {
         let (test, mut shown) =
-            (scope.spawn(|| service.client.request_self_test(backend, is_first_contact)), None);
+            (scope.spawn(|| service.client.request_self_test(backend, true)), None);
         while let Some(status) = watch().filter(|_| !test.is_finished()) {
             let step = status.backends.iter().find_map(|backend| {
                 Some(format!("{}: {}", backend.name, backend.facts.get("self_test_step")?))

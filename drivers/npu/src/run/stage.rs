@@ -83,8 +83,7 @@ impl<'a> Pass<'a> {
 
         let panels =
             job.tiles.iter().flat_map(|tile| &products[tile.product].panels[tile.panels.clone()]);
-        // A simulator may take hundreds of times as long as the board that it stands for.
-        let slack = if self.engine.kernel.is_simulated() { 2000.0 } else { 4.0 };
+        let slack = 4.0 * self.engine.kernel.slowdown();
         let submission = Submission {
             submits: if job.submits == 1 {
                 vec![chains]

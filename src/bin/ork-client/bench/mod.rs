@@ -59,6 +59,8 @@ pub fn run(global: &Global, args: &Bench) -> Result<()> {
     }
 
     let service = Service::with_threads(global, args.threads.map(usize::from))?;
+    // A device that is starting takes cores from the timings, and cannot be chosen yet.
+    service.settled_status(Duration::from_secs(10))?;
     let routes = match (args.route.backend, &args.plot) {
         (None, Some(_)) => serving_backends(&service)?
             .map(|backend| Route { backend: Some(backend), ..args.route })

@@ -143,6 +143,15 @@ impl<'a> Input<'a> {
         unsafe { SharedSlice::from_raw(self.start.add(offset).cast(), self.layout.columns) }
     }
 
+    /// One row of floats as f32: in place, or widened into `scratch`.
+    #[inline]
+    pub fn floats<'s>(&'s self, row: usize, scratch: &'s mut Vec<f32>) -> SharedSlice<'s, f32> {
+        match self.layout.element {
+            ElementType::F32 => self.row(row),
+            _ => self.row_as_f32(row, scratch).into(),
+        }
+    }
+
     /// Copies one row of floats into `scratch`, as f32.
     pub fn row_as_f32<'s>(&self, row: usize, scratch: &'s mut Vec<f32>) -> &'s [f32] {
         scratch.resize(self.layout.columns, 0.0);

@@ -2,7 +2,7 @@
 //!
 //! The compiler assumes that nothing changes behind a Rust slice, so it may read a value twice where
 //! the source reads it once. A client could then pass a check with one value and have another used.
-//! These types never become slices: their contents can only be copied out or in.
+//! These types never become slices: their contents can only be copied, to memory or to registers.
 
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -30,6 +30,7 @@ impl<'a, T: Pod> SharedSlice<'a, T> {
     }
 
     /// The number of elements.
+    #[inline]
     pub fn len(&self) -> usize {
         self.len
     }
@@ -55,6 +56,26 @@ impl<'a, T: Pod> SharedSlice<'a, T> {
         unsafe { out.as_mut_ptr().copy_from(self.start.as_ptr(), self.len) };
         // Keeps the compiler from serving later reads of the copy from the original.
         compiler_fence(Ordering::SeqCst);
+    }
+
+    /// Each whole run of `N` elements by value, which a vector loop can keep in registers. These
+    /// are for arithmetic only, since the compiler may read them twice.
+    #[inline(always)]
+    pub fn runs<const N: usize>(self) -> impl Iterator<Item = [T; N]> + use<'a, T, N> {
+        // SAFETY: the run is within the slice, and any bits are valid elements.
+        (0..self.len / N).map(move |run| unsafe { self.start.cast::<[T; N]>().add(run).read() })
+    }
+
+    /// The elements after the last whole run of `len`.
+    #[inline]
+    pub fn remainder(&self, len: usize) -> Self {
+        self.part(self.len / len * len..self.len)
+    }
+
+    /// The first element, for a kernel that loads into registers.
+    #[inline]
+    pub fn as_ptr(&self) -> *const T {
+        self.start.as_ptr()
     }
 
     /// Each element, read exactly once. Use this for values that become indices.

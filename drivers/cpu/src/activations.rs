@@ -7,7 +7,6 @@ use std::ops::Range;
 
 use ork_driver_api::{Input, SharedSlice, Workers};
 use ork_simd::BIAS;
-use ork_tensor::ElementType;
 use parking_lot::Mutex;
 
 use crate::kernels::Kernels;
@@ -62,10 +61,7 @@ impl<'a> Activations<'a> {
             for (row, out) in (first..).zip(out.chunks_exact_mut(stride)) {
                 match form {
                     Form::Integers => copy_integers(x.row(row), out),
-                    Form::Floats if x.layout().element == ElementType::F32 => {
-                        x.row::<f32>(row).copy_to(bytemuck::cast_slice_mut(pad(out, 4 * k)));
-                    }
-                    _ => convert_floats(x.row_as_f32(row, &mut widened), form, kernels, out),
+                    _ => convert_floats(x.floats(row, &mut widened), form, kernels, out),
                 }
             }
         };
@@ -106,41 +102,35 @@ fn copy_integers(values: SharedSlice<i8>, out: &mut [u8]) {
     header[..8].copy_from_slice(&(-i64::from(BIAS) * sum).to_le_bytes());
 }
 
-fn convert_floats(values: &[f32], form: Form, kernels: &Kernels, out: &mut [u8]) {
+fn convert_floats(values: SharedSlice<f32>, form: Form, kernels: &Kernels, out: &mut [u8]) {
     match form {
         Form::Quantised | Form::Refined => quantise(values, form, kernels, out),
         Form::Coefficients => {
             let outs = out.chunks_exact_mut(size_of::<Coefficients>());
-            for (values, out) in values.as_chunks().0.iter().zip(outs) {
-                *bytemuck::from_bytes_mut(out) = Coefficients::new(values);
+            for (values, out) in values.runs().zip(outs) {
+                *bytemuck::from_bytes_mut(out) = Coefficients::new(&values);
             }
         }
-        _ => pad(out, size_of_val(values)).copy_from_slice(bytemuck::cast_slice(values)),
+        _ => values.copy_to(bytemuck::cast_slice_mut(pad(out, 4 * values.len()))),
     }
 }
 
-fn quantise(values: &[f32], form: Form, kernels: &Kernels, out: &mut [u8]) {
+fn quantise(values: SharedSlice<f32>, form: Form, kernels: &Kernels, out: &mut [u8]) {
     let (passes, pass_bytes) = (form.passes(), out.len() / form.passes());
     let out = out.as_mut_ptr().cast::<Group>();
     assert!(out.is_aligned() && values.len().div_ceil(GROUP) * size_of::<Group>() <= pass_bytes);
-    let run = |values: &[[f32; GROUP]], at: usize| {
-        let (groups, out) = (values.len(), out.wrapping_add(at));
+    let run = |values: SharedSlice<f32>, at: usize| {
+        let (groups, out) = (values.len() / GROUP, out.wrapping_add(at));
         // SAFETY: each pass was just found to have room for all the row's groups.
         unsafe {
-            (kernels.quantise)(&Row {
-                values: values.as_ptr().cast(),
-                groups,
-                passes,
-                out,
-                pass_bytes,
-            })
+            (kernels.quantise)(&Row { values: values.as_ptr(), groups, passes, out, pass_bytes })
         };
     };
-    let (whole, rest) = values.as_chunks();
-    run(whole, 0);
+    run(values, 0);
+    let rest = values.remainder(GROUP);
     if !rest.is_empty() {
         let mut last = [0.0; GROUP];
-        last[..rest.len()].copy_from_slice(rest);
-        run(&[last], whole.len());
+        rest.copy_to(&mut last[..rest.len()]);
+        run(last[..].into(), values.len() / GROUP);
     }
 }

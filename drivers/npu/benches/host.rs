@@ -27,7 +27,7 @@ fn rotate_and_quantise(k: usize) -> f64 {
     let ratio = compare(&format!("rotate X {ROWS}x{k}"), &x, || {
         let rows = x.chunks_exact(k).zip(codes.chunks_exact_mut(rotation.depth()));
         for ((row, out), scale) in rows.zip(&mut scales) {
-            *scale = host::to_int8(row, rotation, &mut scratch, out);
+            *scale = host::to_int8(row.into(), rotation, &mut scratch, out);
         }
     });
     // A rotation keeps each row's length.

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
-use ork_driver_api::{Fault, Host, WeightSource};
+use ork_driver_api::{Fault, Host, SharedSlice, WeightSource};
 use ork_tensor::{WeightSpec, WeightType};
 use parking_lot::Mutex;
 
@@ -85,7 +85,13 @@ pub struct RowConverter(RowScratch);
 
 impl RowConverter {
     /// Fills `out`, padding and all, and returns the row's scale.
-    pub fn convert(&mut self, depth: &Depth, row: &[f32], was_half: bool, out: &mut [u8]) -> f32 {
+    pub fn convert(
+        &mut self,
+        depth: &Depth,
+        row: SharedSlice<f32>,
+        was_half: bool,
+        out: &mut [u8],
+    ) -> f32 {
         let rotation = Rotation::new(depth.k);
         let is_half = depth.format() == Format::Fp16;
         let (out, padding) = out.split_at_mut(if is_half { 2 * depth.k } else { rotation.depth() });
@@ -236,8 +242,8 @@ unsafe fn pack(
             } else {
                 let decoded = &mut floats[..spec.k];
                 spec.ty.decode(blocks, decoded);
-                *scale =
-                    shortfall * converter.convert(depth, decoded, spec.ty == WeightType::F16, row);
+                *scale = shortfall
+                    * converter.convert(depth, decoded[..].into(), spec.ty == WeightType::F16, row);
             }
             if format == Format::Int8 {
                 sum.add_integers(bytemuck::cast_slice(row));

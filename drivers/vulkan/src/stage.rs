@@ -3,7 +3,6 @@
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 use ork_driver_api::Input;
-use ork_tensor::ElementType;
 
 use crate::range::{F16_TOP, largest, magnitude};
 use crate::weights::GROUP;
@@ -43,10 +42,7 @@ impl Form {
         padding.fill(0);
         match self {
             Self::I8 => x.row::<i8>(row).copy_to(bytemuck::cast_slice_mut(values)),
-            Self::F32 if x.layout().element == ElementType::F32 => {
-                x.row::<f32>(row).copy_to(bytemuck::cast_slice_mut(values));
-            }
-            Self::F32 => values.copy_from_slice(bytemuck::cast_slice(x.row_as_f32(row, scratch))),
+            Self::F32 => x.floats(row, scratch).copy_to(bytemuck::cast_slice_mut(values)),
             Self::ScaledF16 => {
                 let magnitude =
                     narrow(x.row_as_f32(row, scratch), bytemuck::cast_slice_mut(values));

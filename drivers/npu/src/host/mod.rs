@@ -5,6 +5,7 @@ mod sums;
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
+use ork_driver_api::SharedSlice;
 use ork_simd::vectorised;
 pub use rotation::Rotation;
 pub use sums::{add_widened, dot_and_magnitude, dot_and_square, squares, total_and_magnitude};
@@ -33,7 +34,12 @@ impl RowScratch {
 /// Rotates a row and rounds it to [`Rotation::depth`] int8 values, and returns their scale.
 ///
 /// A row with a NaN or an infinity becomes zeros with a NaN scale, so the NPU never sees one.
-pub fn to_int8(row: &[f32], rotation: Rotation, scratch: &mut RowScratch, out: &mut [i8]) -> f32 {
+pub fn to_int8(
+    row: SharedSlice<f32>,
+    rotation: Rotation,
+    scratch: &mut RowScratch,
+    out: &mut [i8],
+) -> f32 {
     let rotated = scratch.floats(out.len());
     rotation.apply(row, rotated);
     let largest = largest_magnitude(rotated);
@@ -50,10 +56,15 @@ pub fn to_int8(row: &[f32], rotation: Rotation, scratch: &mut RowScratch, out: &
 ///
 /// A row that `was_half` already keeps a scale of 1 where that is safe. Rows that are not finite
 /// are treated as in [`to_int8`].
-pub fn to_half(row: &[f32], was_half: bool, scratch: &mut RowScratch, out: &mut [f16]) -> f32 {
+pub fn to_half(
+    row: SharedSlice<f32>,
+    was_half: bool,
+    scratch: &mut RowScratch,
+    out: &mut [f16],
+) -> f32 {
     // The row may be a client's, and must not change between measuring and converting it.
     let values = scratch.floats(out.len());
-    values.copy_from_slice(row);
+    row.copy_to(values);
     let largest = largest_magnitude(values);
     if !largest.is_finite() {
         out.fill(f16::ZERO);
@@ -166,8 +177,8 @@ mod tests {
         for k in [1, 64, 577, 2048] {
             let (row, rotation) = (synthetic::floats(k, 3), Rotation::new(k));
             let (mut rotated, mut out) = (vec![0.0; rotation.depth()], vec![0; rotation.depth()]);
-            rotation.apply(&row, &mut rotated);
-            let scale = to_int8(&row, rotation, &mut RowScratch::default(), &mut out);
+            rotation.apply(row[..].into(), &mut rotated);
+            let scale = to_int8(row[..].into(), rotation, &mut RowScratch::default(), &mut out);
             assert_eq!(out.iter().map(|code| code.abs()).max(), Some(127));
             for (&code, value) in out.iter().zip(rotated) {
                 assert!((f32::from(code) - value / scale).abs() < 0.501);
@@ -180,14 +191,16 @@ mod tests {
         let scratch = &mut RowScratch::default();
         let (mut codes, mut halves) = ([1; 64], [f16::ONE; 2]);
         for size in [f32::MAX, 1e5, 1e-6, 1e-38] {
-            let scale = to_half(&[size / 2.0, -size / 8.0], false, scratch, &mut halves);
+            let scale = to_half([size / 2.0, -size / 8.0][..].into(), false, scratch, &mut halves);
             assert!((halves[1].to_f32() * scale / size + 0.125).abs() < 1e-4, "{size}");
-            assert!(to_int8(&[size; 64], Rotation::new(64), scratch, &mut codes).is_finite());
+            assert!(
+                to_int8([size; 64][..].into(), Rotation::new(64), scratch, &mut codes).is_finite()
+            );
         }
-        assert_eq!(to_half(&[0.5, 3.0], true, scratch, &mut halves), 1.0);
+        assert_eq!(to_half([0.5, 3.0][..].into(), true, scratch, &mut halves), 1.0);
         for bad in [f32::NAN, f32::NEG_INFINITY] {
-            assert!(to_half(&[1.0, bad], true, scratch, &mut halves).is_nan());
-            assert!(to_int8(&[1.0, bad], Rotation::new(2), scratch, &mut codes).is_nan());
+            assert!(to_half([1.0, bad][..].into(), true, scratch, &mut halves).is_nan());
+            assert!(to_int8([1.0, bad][..].into(), Rotation::new(2), scratch, &mut codes).is_nan());
             assert_eq!((codes, halves), ([0; 64], [f16::ZERO; 2]));
         }
     }

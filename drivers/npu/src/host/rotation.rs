@@ -7,6 +7,7 @@ use std::array;
 use std::sync::LazyLock;
 
 use bytemuck::{cast_slice, cast_slice_mut};
+use ork_driver_api::SharedSlice;
 use ork_simd::{Simd, prefetch_to_second_level, vectorised};
 
 /// What the first pass transforms in registers.
@@ -60,22 +61,28 @@ impl Rotation {
     }
 
     /// Rotates a row, reading each value once.
-    pub fn apply(self, row: &[f32], rotated: &mut [f32]) {
+    pub fn apply(self, row: SharedSlice<f32>, rotated: &mut [f32]) {
         assert!(row.len() <= self.depth && rotated.len() == self.depth);
         rotate(row, self.block(), &SIGNS.0, rotated);
     }
 }
 
 vectorised! {
-    fn rotate<S>(s, row: &[f32], block: usize, signs: &[f32], rotated: &mut [f32]) -> () {
+    fn rotate<S>(s, row: SharedSlice<f32>, block: usize, signs: &[f32], rotated: &mut [f32]) -> () {
         rotate_with(s, row, block, signs, rotated);
     }
 }
 
 #[inline(always)]
-fn rotate_with<S: Simd>(s: S, row: &[f32], block: usize, signs: &[f32], rotated: &mut [f32]) {
+fn rotate_with<S: Simd>(
+    s: S,
+    row: SharedSlice<f32>,
+    block: usize,
+    signs: &[f32],
+    rotated: &mut [f32],
+) {
     for (start, values) in (0..).step_by(LARGEST_BLOCK).zip(rotated.chunks_mut(LARGEST_BLOCK)) {
-        let source = &row[start.min(row.len())..row.len().min(start + LARGEST_BLOCK)];
+        let source = row.part(start.min(row.len())..row.len().min(start + LARGEST_BLOCK));
         match SMALLEST_BLOCK / S::LANES {
             4 => begin::<S, 4>(s, source, signs, values),
             8 => begin::<S, 8>(s, source, signs, values),
@@ -100,20 +107,27 @@ type Run = [f32; SMALLEST_BLOCK];
 
 /// Applies the signs and transforms each run, of `WAYS` vectors. Past its end, `source` is zeros.
 #[inline(always)]
-fn begin<S: Simd, const WAYS: usize>(s: S, source: &[f32], signs: &[f32], values: &mut [f32]) {
-    let ((runs, rest), signs) = (source.as_chunks(), signs.as_chunks().0);
+fn begin<S: Simd, const WAYS: usize>(
+    s: S,
+    source: SharedSlice<f32>,
+    signs: &[f32],
+    values: &mut [f32],
+) {
+    let (signs, whole) = (signs.as_chunks().0, source.len() / SMALLEST_BLOCK);
     let outs: &mut [Run] = values.as_chunks_mut().0;
-    for ((run, signs), out) in runs.iter().zip(signs).zip(&mut *outs) {
+    let mut ahead = source.as_ptr().wrapping_add(PREFETCH_AHEAD);
+    for ((signs, out), run) in signs.iter().zip(&mut *outs).zip(source.runs()) {
         // Memory would otherwise stand idle during the later passes, and then hold up this one.
         for line in (0..SMALLEST_BLOCK).step_by(16) {
-            prefetch_to_second_level(run.as_ptr().wrapping_add(PREFETCH_AHEAD + line).cast());
+            prefetch_to_second_level(ahead.wrapping_add(line).cast());
         }
-        transform_run::<S, WAYS>(s, run, signs, out);
+        ahead = ahead.wrapping_add(SMALLEST_BLOCK);
+        transform_run::<S, WAYS>(s, &run, signs, out);
     }
-    if let [out, padding @ ..] = &mut outs[runs.len()..] {
-        let mut ragged = [0.0; SMALLEST_BLOCK];
-        ragged[..rest.len()].copy_from_slice(rest);
-        transform_run::<S, WAYS>(s, &ragged, &signs[runs.len()], out);
+    if let [out, padding @ ..] = &mut outs[whole..] {
+        let (mut ragged, rest) = ([0.0; SMALLEST_BLOCK], source.remainder(SMALLEST_BLOCK));
+        rest.copy_to(&mut ragged[..rest.len()]);
+        transform_run::<S, WAYS>(s, &ragged, &signs[whole], out);
         padding.fill([0.0; SMALLEST_BLOCK]);
     }
 }
@@ -183,12 +197,12 @@ mod tests {
 
             let mut native = vec![f32::NAN; rotation.depth()];
             let mut portable = native.clone();
-            rotation.apply(&row, &mut native);
-            rotate_with(Portable, &row, block, &SIGNS.0, &mut portable);
+            rotation.apply(row[..].into(), &mut native);
+            rotate_with(Portable, row[..].into(), block, &SIGNS.0, &mut portable);
             assert_eq!(native, portable);
             #[cfg(target_arch = "x86_64")]
             if let Some(avx2) = ork_simd::Avx2::detect() {
-                rotate_with(avx2, &row, block, &SIGNS.0, &mut portable);
+                rotate_with(avx2, row[..].into(), block, &SIGNS.0, &mut portable);
                 assert_eq!(native, portable);
             }
             for (value, expected) in native.iter().zip(expected) {

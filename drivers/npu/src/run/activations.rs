@@ -69,7 +69,7 @@ impl<'a> Activations<'a> {
                     padding.fill(0);
                     1.0
                 } else {
-                    converter.convert(depth, x.row_as_f32(*row, &mut widened), false, out)
+                    converter.convert(depth, x.floats(*row, &mut widened), false, out)
                 });
             }
         });

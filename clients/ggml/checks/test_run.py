@@ -47,11 +47,18 @@ def test_the_plugin_is_found_under_a_prefix(tmp_path):
     assert done.stdout == f"{plugin}\n"
 
 
-@pytest.mark.parametrize("version", ["1.0.0", "2.0.0"])
-def test_an_unknown_ggml_is_declined_in_one_line(tmp_path, version):
+@pytest.mark.parametrize(
+    ("version", "cause"),
+    [
+        ('"1.0.0"', 'ggml "1.0.0" has an unknown backend'),
+        ('"2.0.0\\n"', 'ggml "2.0.0\\n" has an unknown backend'),
+        ("0", "this program's ggml does not give its version"),
+    ],
+)
+def test_an_unknown_ggml_is_declined_in_one_line(tmp_path, version, cause):
     source, ggml = tmp_path / "ggml.c", tmp_path / "libggml-base.so.1"
     source.write_text(
-        f'const char *ggml_version(void) {{ return "{version}"; }}\n'
+        f"const char *ggml_version(void) {{ return {version}; }}\n"
         "unsigned long ggml_tensor_overhead(void) { return 368; }\n"
     )
     execute(["cc", "-shared", "-fPIC", f"-Wl,-soname,{ggml.name}", "-o", ggml, source])
@@ -62,5 +69,5 @@ def test_an_unknown_ggml_is_declined_in_one_line(tmp_path, version):
     done = execute([sys.executable, "-c", script])
 
     assert done.stdout == "0 0\n"
-    assert done.stderr.startswith(f"ork: not in use: ggml {version} has an unknown backend")
+    assert done.stderr.startswith(f"ork: not in use: {cause}")
     assert done.stderr.count("\n") == 1

@@ -1,13 +1,15 @@
 """llama-server, while daemons come and go."""
 
+import re
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from urllib.error import HTTPError
 
 import pytest
 
-from harness import CLIENT, serving
+from harness import CLIENT, PLUGIN, serving
 
 QUESTION = "What is the capital of France?"
 
@@ -51,6 +53,34 @@ def test_a_restart_between_or_during_requests_changes_no_answer(each_build, smol
         assert answer.result() == expected
         assert story() == expected
         assert llama.log.read_text().count("ork: the daemon is back") == 2
+
+
+def test_a_restart_after_the_file_was_replaced_changes_no_answer(build, smollm2, daemon, tmp_path):
+    model = shutil.copy(smollm2, tmp_path / "model.gguf")
+    with server(daemon, build, model) as llama:
+        expected = llama.chat(QUESTION)
+        model.unlink()
+        model.write_text("another model")
+        daemon.kill()
+        daemon.start()
+
+        assert llama.chat(QUESTION) == expected
+        assert "ork: the daemon is back" in llama.log.read_text()
+
+
+def test_the_manuals_container_environment_is_enough(each_build, smollm2, daemon):
+    manual = (Path(__file__).parents[3] / "docs/containers.md").read_text()
+    variables = dict(
+        re.findall(r'^ {6}([A-Z_]+): "?([^"\s]+)', manual.replace("$$", "$"), re.MULTILINE)
+    )
+    assert "GGML_BACKEND_PATH" in variables
+    variables |= {"GGML_BACKEND_PATH": PLUGIN, "ORK_SOCKET": daemon.socket}
+    environment = [f"{name}={value}" for name, value in variables.items()]
+    program = [each_build / "llama-server", "-m", smollm2, "-t", 1, "-c", 512, "-np", 1]
+    with serving(["env", *environment, *program]) as llama:
+        assert "Paris" in llama.chat(QUESTION)
+
+    assert sum(backend["ops"] for backend in daemon.status()["backends"]) > 1000
 
 
 @pytest.mark.parametrize(

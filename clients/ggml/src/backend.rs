@@ -81,7 +81,7 @@ unsafe extern "C" fn compute(backend: Handle, graph: Handle) -> c_int {
 /// `graph` must be a live graph whose tensors have their memory.
 unsafe fn run(graph: Handle, jobs: &mut Vec<Job>) -> Result<Option<After>> {
     let plugin = plugin();
-    let mut session = plugin.session.lock();
+    let mut session = plugin.session();
     let mut next = None;
     jobs.clear();
     // SAFETY: the caller's promise.

@@ -11,7 +11,7 @@ use ork_tensor::WeightType;
 
 use crate::abi::{ACCELERATOR, Handle, Layout, Op, Properties, Slot, Tensor};
 use crate::product::Product;
-use crate::{backend, buffers, plugin, say_once};
+use crate::{backend, buffers, plugin};
 
 /// The objects that ggml knows the plug-in by.
 pub struct Objects {
@@ -164,9 +164,10 @@ pub fn holds(tensor: &Tensor) -> bool {
 
 /// Answers the model loader's question: will the daemon take this weight?
 fn claim(weight: &Tensor, product: Option<Product>) -> bool {
+    let mut session = plugin().session();
     let (topic, reason) = match product {
         Some(product) if product.has_one_weight() => {
-            match plugin().session.lock().claim(weight.name(), product.spec) {
+            match session.claim(weight.name(), product.spec) {
                 Ok(()) => return true,
                 Err(error) => ("memory".to_owned(), format!("{error:#}")),
             }
@@ -177,6 +178,6 @@ fn claim(weight: &Tensor, product: Option<Product>) -> bool {
         _ => ("shape".to_owned(), format!("Ork does not take its shape, {:?}", weight.ne)),
     };
     let name = weight.name();
-    say_once(&topic, format_args!("{name:?} and others like it stay with ggml: {reason}"));
+    session.say_once(&topic, format_args!("{name:?} and others like it stay with ggml: {reason}"));
     false
 }

@@ -8,6 +8,7 @@ mod abi;
 mod backend;
 mod buffers;
 mod devices;
+mod fork;
 mod interlude;
 mod job;
 mod lookahead;
@@ -18,14 +19,11 @@ mod settings;
 mod tally;
 mod weights;
 
-use std::collections::BTreeSet;
 use std::ffi::c_int;
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::ptr::null;
-use std::sync::LazyLock;
-
-use parking_lot::Mutex;
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use crate::abi::{Handle, Host};
 use crate::devices::Objects;
@@ -48,7 +46,12 @@ impl Plugin {
     fn start() -> anyhow::Result<Self> {
         let (host, settings) = (Host::find()?, Settings::from_environment()?);
         let session = Mutex::new(Session::open(&settings)?);
+        fork::watch()?;
         Ok(Self { objects: Objects::new(host.layout), host, settings, session })
+    }
+
+    fn session(&self) -> MutexGuard<'_, Session> {
+        self.session.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -72,12 +75,4 @@ pub extern "C" fn ggml_backend_init() -> Handle {
 fn say(message: impl Display) {
     // A program without a stderr should still run.
     let _ = writeln!(io::stderr(), "ork: {message}");
-}
-
-/// [`say`], unless this topic has come up before.
-fn say_once(topic: &str, message: impl Display) {
-    static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
-    if SAID.lock().insert(topic.to_owned()) {
-        say(message);
-    }
 }

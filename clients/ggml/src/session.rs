@@ -1,5 +1,7 @@
-//! The process's connection to the daemon, and its recovery when the daemon restarts.
+//! The process's connection to the daemon, and its recovery after a restart or a fork.
 
+use std::collections::BTreeSet;
+use std::fmt::Display;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 use std::{slice, thread};
@@ -35,6 +37,9 @@ pub struct Session {
     failure: Option<Error>,
     /// The daemon has been waited for in vain, so further calls do not wait.
     given_up: bool,
+    /// This process is a forked child, and the connection is still its parent's.
+    is_inherited: bool,
+    topics_said: BTreeSet<String>,
 }
 
 impl Session {
@@ -50,7 +55,21 @@ impl Session {
             tally: tally.context("cannot open ORK_GGML_TALLY")?,
             failure: None,
             given_up: false,
+            is_inherited: false,
+            topics_said: BTreeSet::new(),
         })
+    }
+
+    /// Notes that this is a forked child. It connects at its first call, since most never make one.
+    pub fn mark_inherited(&mut self) {
+        self.is_inherited = true;
+    }
+
+    /// [`say`], unless this topic has come up before.
+    pub fn say_once(&mut self, topic: &str, message: impl Display) {
+        if self.topics_said.insert(topic.to_owned()) {
+            say(message);
+        }
     }
 
     /// New memory that the daemon maps too.
@@ -77,7 +96,7 @@ impl Session {
         let ([k, n, experts, _], address) = (tensor.ne, tensor.data.addr());
         let claim = WeightType::from_gguf_id(tensor.ty)
             .and_then(|ty| Some((tensor.name(), WeightSpec::stacked(ty, experts, n, k).ok()?)))
-            .filter(|claim| bytes.len() == size && self.weights.has_claim(claim));
+            .filter(|claim| bytes.len() == size && self.weights.is_awaited(claim, address));
         let written = match claim {
             Some(claim) => self.reconnecting(|s| s.weights.load(&s.client, &claim, address, bytes)),
             None => self.weights.keep(tensor.name(), address, size, offset, bytes),
@@ -100,6 +119,7 @@ impl Session {
     /// Runs jobs in order, and leaves the list empty.
     pub fn run(&mut self, jobs: &mut Vec<Job>) -> Result<()> {
         self.failure.take().map_or(Ok(()), Err)?;
+        self.leave_parent()?;
         self.weights.end_loading();
         if let Some(x) = Lookahead::common_input(jobs) {
             let (spare, input) = (self.regions[0].as_ptr().addr(), self.pointer(x.address)?);
@@ -188,6 +208,7 @@ impl Session {
 
     /// Makes a call, and makes it again with a new connection if the daemon went away.
     fn reconnecting<T>(&mut self, mut call: impl FnMut(&mut Self) -> Result<T>) -> Result<T> {
+        self.leave_parent()?;
         for _ in 0..MOST_RESTARTS_PER_CALL {
             match call(self) {
                 Err(error) if is_disconnection(&error) => self.reconnect()?,
@@ -195,6 +216,25 @@ impl Session {
             }
         }
         call(self)
+    }
+
+    /// Gives a forked child its own connection, memory and counts.
+    fn leave_parent(&mut self) -> Result<()> {
+        if !self.is_inherited {
+            return Ok(());
+        }
+        // The early results lie in memory that the parent has gone on writing to.
+        self.lookahead = Lookahead::default();
+        if let Some(tally) = &mut self.tally {
+            *tally = tally.reopen().context("cannot open ORK_GGML_TALLY")?;
+        }
+        self.weights.disconnect();
+        match self.connect_again() {
+            Err(error) if is_disconnection(&error) => self.reconnect()?,
+            result => result?,
+        }
+        self.is_inherited = false;
+        Ok(())
     }
 
     fn reconnect(&mut self) -> Result<()> {

@@ -5,6 +5,7 @@
 
 use std::fs::File;
 use std::io::{self, Seek, Write};
+use std::os::fd::AsRawFd;
 use std::path::Path;
 
 use memmap2::{MmapMut, MmapOptions};
@@ -26,6 +27,11 @@ struct Line {
 impl Tally {
     pub fn open(path: &Path) -> io::Result<Self> {
         Ok(Self { file: File::options().read(true).append(true).open(path)?, lines: Vec::new() })
+    }
+
+    /// New lines in the same file, for a forked child. Sharing the parent's would lose counts.
+    pub fn reopen(&self) -> io::Result<Self> {
+        Self::open(Path::new(&format!("/proc/self/fd/{}", self.file.as_raw_fd())))
     }
 
     /// Counts one operation.

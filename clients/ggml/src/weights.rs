@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail};
 use ork_client::{Client, Upload, Weight};
 use ork_tensor::WeightSpec;
 
-use crate::origin::Origin;
+use crate::origin::{ModelFiles, Origin};
 use crate::product::Part;
 
 /// A weight's name and shape, which are all that is known of it before it has an address.
@@ -16,12 +16,13 @@ pub type Claim = (String, WeightSpec);
 
 #[derive(Default)]
 pub struct Weights {
-    /// What the model loader was promised, and has not yet set.
+    /// What model loaders were promised. Two threads may be loading one model, so none is removed.
     claims: HashSet<Claim>,
-    /// The daemon's memory for those.
+    /// The daemon's memory for those that have not been set.
     reservations: HashMap<Claim, Upload>,
     /// By address.
     tensors: HashMap<usize, Stored>,
+    files: ModelFiles,
 }
 
 struct Stored {
@@ -49,8 +50,9 @@ impl Weights {
         Ok(())
     }
 
-    pub fn has_claim(&self, claim: &Claim) -> bool {
-        self.claims.contains(claim)
+    /// Whether this is a promised weight that has not yet been set at `address`.
+    pub fn is_awaited(&self, claim: &Claim, address: usize) -> bool {
+        self.claims.contains(claim) && !self.tensors.contains_key(&address)
     }
 
     /// Sends a claimed weight to the daemon.
@@ -64,8 +66,7 @@ impl Weights {
         let (name, spec) = claim.clone();
         let upload = self.reservations.remove(claim).map_or_else(|| client.reserve(spec), Ok)?;
         let loaded = vec![(Part::whole(spec), upload.load(bytes)?)];
-        let source = Origin::take(bytes).map_or(Source::Unknown, Source::File);
-        self.claims.remove(claim);
+        let source = self.files.take(bytes).map_or(Source::Unknown, Source::File);
         self.tensors.insert(address, Stored { name, source, loaded });
         Ok(())
     }
@@ -144,7 +145,7 @@ impl Stored {
             Source::File(origin) => origin.read(),
             Source::Unknown => bail!(
                 "cannot read {:?} again: its file is unknown, as the model was loaded without \
-                 mmap; restart the program",
+                 mmap or removed while it loaded; restart the program",
                 self.name
             ),
         };

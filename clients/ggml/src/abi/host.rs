@@ -76,12 +76,15 @@ impl Host {
                 .function(c"ggml_version")
                 .context("this program's ggml is too old, or is not a shared library")?;
             let overhead: extern "C" fn() -> usize = ggml.function(c"ggml_tensor_overhead")?;
-            let version = CStr::from_ptr(version()).to_string_lossy();
+            let version = version();
+            // Ollama's returns null.
+            ensure!(!version.is_null(), "this program's ggml does not give its version");
+            let version = CStr::from_ptr(version).to_string_lossy();
             let layout = Layout::detect(&version, |symbol| ggml.address(symbol).is_some())
                 .filter(|_| overhead() == Tensor::OVERHEAD)
                 .with_context(|| {
                     let known = Layout::KNOWN;
-                    format!("ggml {version} has an unknown backend interface (known: {known})")
+                    format!("ggml {version:?} has an unknown backend interface (known: {known})")
                 })?;
             Ok(Self {
                 layout,

@@ -11,9 +11,9 @@ pub type Slot = *const c_void;
 pub enum Layout {
     /// ggml 0.9.1 to 0.9.11.
     Plain,
-    /// ggml 0.10 to 0.21, which added two-dimensional copies.
+    /// From ggml 0.10, which added two-dimensional copies.
     Copies2d,
-    /// ggml 0.26, which added allocation of lists of tensors.
+    /// From ggml 0.26 or shortly before, which added allocation of lists of tensors.
     ListAllocation,
     /// ggml 1.0, which added copies of lists of tensors.
     ListCopies,
@@ -28,21 +28,23 @@ const MARKERS: [(&CStr, Layout); 3] = [
 
 impl Layout {
     /// The versions that [`Layout::detect`] accepts, for messages.
-    pub const KNOWN: &str = "0.9.1 to 0.21, 0.26 and 1.0";
+    pub const KNOWN: &str = "0.9.1 to 1.0";
 
-    /// The layout on which a ggml's version and its exported symbols agree.
+    /// The layout that a ggml's exported symbols show, if its version allows that one.
+    ///
+    /// A build between two releases gives the older one's number, and may have the next layout.
     pub fn detect(version: &str, exports: impl Fn(&CStr) -> bool) -> Option<Self> {
         let mut numbers = version.split(['.', '-']).map(|number| number.parse::<u32>().ok());
-        let by_version = match (numbers.next()??, numbers.next()??, numbers.next()??) {
-            (0, 9, 1..=11) => Self::Plain,
-            (0, 10..=21, _) => Self::Copies2d,
-            (0, 26, _) => Self::ListAllocation,
-            (1, 0, _) => Self::ListCopies,
+        let allowed = match (numbers.next()??, numbers.next()??, numbers.next()??) {
+            (0, 9, 1..=11) => Self::Plain..=Self::Copies2d,
+            (0, 10..=25, _) => Self::Copies2d..=Self::ListAllocation,
+            (0, 26.., _) => Self::ListAllocation..=Self::ListCopies,
+            (1, 0, _) => Self::ListCopies..=Self::ListCopies,
             _ => return None,
         };
         let newest_marker = MARKERS.into_iter().find(|(symbol, _)| exports(symbol));
         let by_symbols = newest_marker.map_or(Self::Plain, |(_, layout)| layout);
-        (by_version == by_symbols).then_some(by_version)
+        allowed.contains(&by_symbols).then_some(by_symbols)
     }
 
     /// `GGML_BACKEND_API_VERSION`.
@@ -110,12 +112,23 @@ mod tests {
         assert_eq!(detect("0.12.0-dirty", 1), Some(Layout::Copies2d));
         assert_eq!(detect("0.26.0", 2), Some(Layout::ListAllocation));
         assert_eq!(detect("1.0.0", 3), Some(Layout::ListCopies));
-        for (version, markers) in [("0.9.11", 1), ("0.21.0", 2), ("1.0.0", 2), ("1.1.0", 3)] {
+        for (version, markers) in
+            [("0.9.11", 2), ("0.21.0", 0), ("0.25.1", 3), ("1.0.0", 2), ("1.1.0", 3)]
+        {
             assert_eq!(detect(version, markers), None, "{version}");
         }
         for version in ["0.9.0", "0.0.6000", "unknown", ""] {
             assert_eq!(detect(version, 0), None, "{version}");
         }
+    }
+
+    #[test]
+    fn symbols_decide_between_releases() {
+        assert_eq!(detect("0.9.11", 1), Some(Layout::Copies2d));
+        assert_eq!(detect("0.22.0", 1), Some(Layout::Copies2d));
+        assert_eq!(detect("0.25.1", 1), Some(Layout::Copies2d));
+        assert_eq!(detect("0.25.1", 2), Some(Layout::ListAllocation));
+        assert_eq!(detect("0.26.0", 3), Some(Layout::ListCopies));
     }
 
     #[test]

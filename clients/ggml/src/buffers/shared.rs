@@ -21,7 +21,7 @@ extern "C" fn is_host(_kind: Handle) -> bool {
 
 extern "C" fn allocate(kind: Handle, size: usize) -> Handle {
     let table = [free as Slot, base as Slot, fill as Slot, set as Slot, get as Slot, clear as Slot];
-    match plugin().session.lock().share(size) {
+    match plugin().session().share(size) {
         Ok(start) => plugin().host.new_buffer(kind, table, start, size),
         Err(error) => {
             say(format_args!("cannot share {size} bytes with the daemon: {error:#}"));
@@ -32,7 +32,7 @@ extern "C" fn allocate(kind: Handle, size: usize) -> Handle {
 
 unsafe extern "C" fn free(buffer: Handle) {
     // SAFETY: ggml calls a buffer's functions with that buffer.
-    plugin().session.lock().unshare(unsafe { base(buffer) });
+    plugin().session().unshare(unsafe { base(buffer) });
 }
 
 unsafe extern "C" fn fill(_buffer: Handle, tensor: &Tensor, byte: u8, offset: usize, len: usize) {

@@ -7,7 +7,7 @@ use std::slice;
 
 use super::{alignment, base};
 use crate::abi::{Handle, Layout, Slot, Tensor};
-use crate::{plugin, say_once};
+use crate::plugin;
 
 pub fn type_table(layout: Layout) -> Vec<Slot> {
     let is_host = null();
@@ -40,7 +40,7 @@ unsafe fn addresses(buffer: Handle) -> Range<usize> {
 unsafe extern "C" fn free(buffer: Handle) {
     // SAFETY: ggml calls a buffer's functions with that buffer, and uses it no more after this one.
     unsafe {
-        plugin().session.lock().forget_weights(addresses(buffer));
+        plugin().session().forget_weights(addresses(buffer));
         libc::munmap(base(buffer).cast(), addresses(buffer).len());
     }
 }
@@ -56,14 +56,14 @@ unsafe extern "C" fn set(_: Handle, tensor: &Tensor, from: *const u8, offset: us
 
 fn write(tensor: &Tensor, offset: usize, bytes: &[u8]) {
     let (owner, offset) = (tensor.owner(), tensor.offset_in_owner() + offset);
-    plugin().session.lock().write_weight(owner, plugin().host.bytes(owner), offset, bytes);
+    plugin().session().write_weight(owner, plugin().host.bytes(owner), offset, bytes);
 }
 
 unsafe extern "C" fn get(_: Handle, tensor: &Tensor, to: *mut u8, offset: usize, len: usize) {
-    let mut session = plugin().session.lock();
+    let mut session = plugin().session();
     if session.weights.is_claimed(tensor.owner().data.addr()) {
         let name = tensor.name();
-        say_once(
+        session.say_once(
             "get",
             format_args!("ggml reads {name:?} back from the model file, which is slow"),
         );
@@ -85,5 +85,5 @@ unsafe extern "C" fn get(_: Handle, tensor: &Tensor, to: *mut u8, offset: usize,
 /// they did not set fails.
 unsafe extern "C" fn clear(buffer: Handle, _byte: u8) {
     // SAFETY: ggml calls a buffer's functions with that buffer.
-    plugin().session.lock().forget_weights(unsafe { addresses(buffer) });
+    plugin().session().forget_weights(unsafe { addresses(buffer) });
 }

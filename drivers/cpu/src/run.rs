@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::ops::Range;
 
-use ork_driver_api::{Fault, Host, Input, Op, Routes, Task};
+use ork_driver_api::{Fault, Host, Input, Op, Pacer, Routes, Task};
 use ork_tensor::WeightType;
 
 use crate::activations::Activations;
@@ -11,23 +11,8 @@ use crate::product::{Product, Rows};
 use crate::tactic::Form;
 use crate::{Cpu, PackedWeight};
 
-/// The time between checkpoints, in nanoseconds like all times here.
-const SLICE: f32 = 1_500_000.0;
-/// The longest job that is worth making, and so the longest that a thread waits for another.
-const LONG_JOB: f32 = SLICE / 2.0;
-/// Below this, handing work to another thread costs more than it saves.
-const SHORT_JOB: f32 = 1_000.0;
-/// Work is cut finer than one job a thread, in case one is late or slow, once jobs are this long.
-const SPARE_JOB: f32 = 10_000.0;
-const MOST_JOBS_PER_THREAD: f32 = 8.0;
 /// Elements that one job of `get_rows` decodes.
 const ROWS_JOB_ELEMENTS: usize = 16 << 10;
-
-/// A count from an estimate: at least 1.
-#[allow(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "the cast saturates")]
-fn count(estimate: f32) -> usize {
-    ((estimate + 0.5) as usize).max(1)
-}
 
 fn input<'a>(task: &Task<'a>) -> Option<Input<'a>> {
     match task.op {
@@ -42,10 +27,10 @@ impl Cpu {
         let share = |a: &Task, b: &Task| {
             input(a).zip(input(b)).is_some_and(|(x, other)| x.is_same(&other)) && form(a) == form(b)
         };
-        let mut clock = SliceClock { host, used: 0.0 };
+        let mut pacer = Pacer::new(host);
         for tasks in tasks.chunk_by_mut(share) {
             let Some(x) = input(&tasks[0]) else {
-                get_rows(&mut tasks[0], &mut clock)?;
+                get_rows(&mut tasks[0], &mut pacer)?;
                 continue;
             };
             let (form, rows) = (form(&tasks[0]), x.layout().rows);
@@ -58,7 +43,7 @@ impl Cpu {
                     let band = first..(first + band).min(rows);
                     let (kernels, workers) = (&self.kernels, host.workers);
                     let x = Activations::convert(&x, band.clone(), form, kernels, workers, scratch);
-                    run_products(self.products(tasks, &x, band)?, &mut clock)
+                    run_products(self.products(tasks, &x, band)?, &mut pacer)
                 })
             })??;
         }
@@ -106,49 +91,13 @@ impl Cpu {
     }
 }
 
-/// Calls the checkpoint whenever a slice's worth of estimated time has gone by.
-struct SliceClock<'a> {
-    host: &'a Host<'a>,
-    used: f32,
-}
-
-impl SliceClock<'_> {
-    /// Runs jobs that take about `job_time` each.
-    fn run(
-        &mut self,
-        jobs: usize,
-        job_time: f32,
-        job: &(dyn Fn(usize) + Sync),
-    ) -> Result<(), Fault> {
-        let threads = self.host.workers.threads().max(1);
-        let per_slice = count(SLICE / job_time).saturating_mul(threads);
-        for first in (0..jobs).step_by(per_slice) {
-            let jobs = per_slice.min(jobs - first);
-            let time = jobs.div_ceil(threads) as f32 * job_time;
-            if self.used > 0.0 && self.used + time > SLICE {
-                self.host.checkpoint()?;
-                self.used = 0.0;
-            }
-            self.used += time;
-            self.host.workers.run(jobs, &|index| job(first + index));
-        }
-        Ok(())
-    }
-}
-
 /// Cuts all the products into jobs of about equal length, and runs them together.
-fn run_products(mut products: Vec<(Product, f32)>, clock: &mut SliceClock) -> Result<(), Fault> {
+fn run_products(mut products: Vec<(Product, f32)>, pacer: &mut Pacer) -> Result<(), Fault> {
     let total: f32 = products.iter().map(|(_, time)| time).sum();
-    let threads = clock.host.workers.threads();
-    let share = total / threads as f32;
-    let wanted = match threads {
-        1 => LONG_JOB,
-        _ => share / count((share / SPARE_JOB).min(MOST_JOBS_PER_THREAD)) as f32,
-    };
-    let wanted = wanted.clamp(SHORT_JOB, LONG_JOB);
+    let wanted = pacer.job_time(total);
     let mut jobs = 0;
     for (product, time) in &mut products {
-        product.cut(count(*time / wanted), jobs);
+        product.cut(Pacer::count(*time / wanted), jobs);
         jobs = product.jobs().end;
     }
     let run = |job: usize| {
@@ -156,24 +105,21 @@ fn run_products(mut products: Vec<(Product, f32)>, clock: &mut SliceClock) -> Re
         // SAFETY: each job runs once, and no two products have the same row of an output.
         unsafe { product.run(job) };
     };
-    match total < 2.0 * SHORT_JOB {
-        true => clock.run(1, total, &|_| (0..jobs).for_each(run)),
-        false => clock.run(jobs, total / jobs as f32, &run),
-    }
+    Ok(pacer.run(jobs, total / jobs as f32, &run)?)
 }
 
-fn get_rows(task: &mut Task, clock: &mut SliceClock) -> Result<(), Fault> {
+fn get_rows(task: &mut Task, pacer: &mut Pacer) -> Result<(), Fault> {
     let Op::GetRows { rows } = task.op else { unreachable!("the other operations have an input") };
     let (weight, y) = (task.weight, &task.y);
     let spec = weight.spec();
     let per_job = ROWS_JOB_ELEMENTS.div_ceil(spec.k);
     let job_time = (per_job.min(rows.len()) * spec.k) as f32 * crate::cost::DECODE;
-    clock.run(rows.len().div_ceil(per_job), job_time, &|job| {
+    Ok(pacer.run(rows.len().div_ceil(per_job), job_time, &|job| {
         let mut blocks = vec![0; spec.row_bytes()];
         for (i, &row) in rows.iter().enumerate().skip(job * per_job).take(per_job) {
             weight.read_rows(usize::try_from(row).expect("rows are checked"), &mut blocks);
             // SAFETY: each row of Y belongs to one job.
             spec.ty.decode(&blocks, unsafe { y.segment_mut(i, 0..spec.k) });
         }
-    })
+    })?)
 }

@@ -1,0 +1,1 @@
+//! The CPU's attention, and its products of two views.

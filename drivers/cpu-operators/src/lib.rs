@@ -1,0 +1,1 @@
+//! The CPU's row operators and recurrences.

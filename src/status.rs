@@ -36,6 +36,7 @@ pub fn status(service: &Service, viewer: &Peer) -> Status {
             id_bytes: service.id_bytes.used(),
         },
         refusals: service.refusals.load(Relaxed),
+        operators: Vec::new(),
         warnings: service.warnings.lock().clone(),
     }
 }

@@ -59,7 +59,7 @@ impl Session {
         let hello = Hello { version: 1, name: String::new(), priority: Priority::Normal };
         session.call(&Request::Hello(hello), None);
         for memfd in MEMFDS {
-            session.call(&Request::Register {}, Some(memfd));
+            session.call(&Request::Register { sparse: false }, Some(memfd));
         }
         for ((spec, blocks), id) in session.weights.clone().into_iter().zip(FIRST_WEIGHT as u64..) {
             let (weight, region, bytes) = (WeightId(id), RegionId(1), blocks.len());

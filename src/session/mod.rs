@@ -88,6 +88,7 @@ fn greet(channel: &mut Channel) -> Result<Hello, Refusal> {
         version: hello.version.min(VERSION),
         daemon: env!("CARGO_PKG_VERSION").into(),
         capabilities: CAPABILITIES.map(String::from).into(),
+        operators: Vec::new(),
     };
     channel.send(&Reply::Welcome(welcome), None).map_err(broken)?;
     Ok(hello)
@@ -148,7 +149,12 @@ impl Session<'_> {
                 checked.publish_outputs();
                 Reply::Ran { ops: reports? }
             }
-            Request::Register {} => {
+            Request::PrepareGraph { .. }
+            | Request::RunGraph { .. }
+            | Request::ReleaseGraph { .. } => {
+                return Err(ErrorKind::Declined.because("this daemon has no operators").into());
+            }
+            Request::Register { .. } => {
                 Reply::Registered { region: self.handles.register(attached()?)? }
             }
             Request::Unregister { region } => done(self.handles.unregister(region)?),

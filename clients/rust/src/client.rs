@@ -3,6 +3,7 @@
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+use ork_graph::Graph;
 use ork_protocol::{
     Batch, ErrorKind, Explanation, MAX_BATCH_OPS, OpReport, Question, Reply, Request,
     SelfTestReport, SharedMemory, Status,
@@ -13,7 +14,7 @@ use crate::connection::Connection;
 use crate::memory::Memory;
 use crate::region::Origin;
 use crate::session::Session;
-use crate::{ConnectOptions, Error, Op, Region, Result, Upload, Weight};
+use crate::{ConnectOptions, Error, Op, PreparedGraph, Region, Result, Upload, Weight};
 
 /// A session with the daemon. Clones share it, and it ends when they and all its handles are gone,
 /// or the process does. In a forked child every call on it fails.
@@ -49,6 +50,13 @@ impl Client {
         Region::new(self, Memory::new(bytes)?, Origin::Library)
     }
 
+    /// As [`Client::region`], but it counts against the daemon's quotas only for the bytes that
+    /// requests touch. So it suits a cache that is large and mostly unused. A request that would
+    /// pass a quota is refused, and a graph is refused before its commit point.
+    pub fn sparse_region(&self, bytes: usize) -> Result<Region> {
+        Region::new(self, Memory::new(bytes)?, Origin::Sparse)
+    }
+
     /// As [`Client::region`], but a dma-buf if the system's dma-heap gives one. The NPU can use
     /// that in place. [`Region::is_dma_buf`] tells which it is.
     pub fn device_region(&self, bytes: usize) -> Result<Region> {
@@ -77,6 +85,16 @@ impl Client {
         let declines = ops.iter().any(Op::wants_declines);
         let ops = ops.iter().map(|op| op.encode(self)).collect::<Result<_>>()?;
         self.0.lock_link()?.link().connection.run(Batch { ops, declines })
+    }
+
+    /// Has the daemon check and plan a graph. A refusal names the node and the cause.
+    pub fn prepare(&self, graph: &Graph) -> Result<PreparedGraph> {
+        PreparedGraph::new(self, graph)
+    }
+
+    /// The names of the operators that the daemon has: none, if it is too old to run graphs.
+    pub fn operators(&self) -> &[String] {
+        &self.0.operators
     }
 
     /// How a product with `m` rows of `input` would run. A stack of experts means `matmul_id`.
@@ -122,15 +140,15 @@ impl Client {
         }
     }
 
-    pub(crate) fn new(connection: Connection) -> Self {
-        Self(Arc::new(Session::new(connection)))
+    pub(crate) fn new(connection: Connection, operators: Vec<String>) -> Self {
+        Self(Arc::new(Session::new(connection, operators)))
     }
 
     pub(crate) fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
-    fn call(&self, request: &Request) -> Result<Reply> {
+    pub(crate) fn call(&self, request: &Request) -> Result<Reply> {
         self.0.lock_link()?.link().connection.call(request, None)
     }
 }

@@ -71,15 +71,15 @@ impl ConnectOptions {
             name: self.name.clone(),
             priority: self.priority,
         };
-        match connection.call(&Request::Hello(hello), None)? {
-            Reply::Welcome(_) => {}
+        let operators = match connection.call(&Request::Hello(hello), None)? {
+            Reply::Welcome(welcome) => welcome.operators,
             reply => return Err(Error::unexpected(&reply)),
-        }
+        };
         connection.set_deadline(None);
         if self.mailbox {
             connection.open_mailbox()?;
         }
-        Ok(Client::new(connection))
+        Ok(Client::new(connection, operators))
     }
 }
 

@@ -56,8 +56,8 @@ impl Connection {
         }
     }
 
-    pub fn register(&mut self, fd: BorrowedFd) -> Result<RegionId> {
-        match self.call(&Request::Register {}, Some(fd))? {
+    pub fn register(&mut self, fd: BorrowedFd, sparse: bool) -> Result<RegionId> {
+        match self.call(&Request::Register { sparse }, Some(fd))? {
             Reply::Registered { region } => Ok(region),
             reply => Err(Error::unexpected(&reply)),
         }
@@ -104,6 +104,9 @@ impl Connection {
             Reply::Reserved { weight } => self.call(&Request::Release { weight }, None).map(drop),
             Reply::Registered { region } => {
                 self.call(&Request::Unregister { region }, None).map(drop)
+            }
+            Reply::Prepared { graph } => {
+                self.call(&Request::ReleaseGraph { graph }, None).map(drop)
             }
             _ => Ok(()),
         }

@@ -16,7 +16,8 @@
 //! ```
 //!
 //! [`Weight::matmul`] copies its operands. To avoid that, or to run many operations in one round
-//! trip, keep them in a [`Region`] and call [`Client::run`].
+//! trip, keep them in a [`Region`] and call [`Client::run`]. To run a whole model with one call,
+//! describe it as a [`graph`].
 //!
 //! Every call blocks. Handles release what they name when dropped, and may be shared between
 //! threads; one client's calls then take turns. A forked child connects for itself: the handles that
@@ -28,6 +29,7 @@ mod connection;
 mod copied;
 mod error;
 mod fork;
+pub mod graph;
 mod interrupt;
 mod memory;
 mod op;
@@ -42,13 +44,14 @@ pub use client::Client;
 pub use connect::ConnectOptions;
 pub use copied::{Inputs, Matrix};
 pub use error::{Error, Result};
+pub use graph::{Control, PreparedGraph};
 pub use half::{bf16, f16};
 pub use interrupt::set_interrupt_check;
 pub use op::{Op, Options};
 pub use ork_protocol::{
-    BackendStatus, Candidate, ClientStatus, DeclineCount, Declined, ErrorKind, Explanation, Facts,
-    MAX_BATCH_OPS, MemoryStatus, OpReport, Priority, SelfTestReport, SelfTestStep, Status,
-    TacticProfile,
+    BackendStatus, BackendWork, Candidate, ClientStatus, DeclineCount, Declined, ErrorKind,
+    Explanation, Facts, GraphReport, MAX_BATCH_OPS, MemoryStatus, OpReport, OperatorProfile,
+    Priority, SelfTestReport, SelfTestStep, Status, TacticProfile,
 };
 pub use ork_tensor::{Backend, Element, ElementType, Precision, SpecError, WeightSpec, WeightType};
 pub use region::{Operand, Region};

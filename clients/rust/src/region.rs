@@ -2,6 +2,7 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 
+use ork_graph::{DataType, Layout, View};
 use ork_protocol::{self as wire, ErrorKind, RegionId, Request};
 use ork_tensor::{Element, ElementType};
 
@@ -25,7 +26,7 @@ use crate::{Client, Error, Result, interrupt};
 /// ```
 #[derive(Debug)]
 pub struct Region {
-    client: Client,
+    pub(crate) client: Client,
     id: RegionId,
     memory: Memory,
     origin: Origin,
@@ -35,13 +36,15 @@ pub struct Region {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Origin {
     Library,
+    /// The library, for [`Client::sparse_region`].
+    Sparse,
     /// Others may depend on its being that very memory, so it is never replaced.
     Program,
 }
 
 impl Region {
     pub(crate) fn new(client: &Client, memory: Memory, origin: Origin) -> Result<Self> {
-        Ok(Self { id: register(client, &memory)?, client: client.clone(), memory, origin })
+        Ok(Self { id: register(client, &memory, origin)?, client: client.clone(), memory, origin })
     }
 
     /// The size in bytes.
@@ -88,6 +91,17 @@ impl Region {
         Operand { client: &self.client, wire }
     }
 
+    /// What a graph calls it. [`Region::move_to`] changes that.
+    pub fn id(&self) -> RegionId {
+        self.id
+    }
+
+    /// An operand for a graph, whose elements lie end to end from `offset` bytes on.
+    pub fn view(&self, ty: DataType, offset: usize, sizes: &[usize]) -> View {
+        let layout = Layout::dense(ty, sizes);
+        View { memory: ork_graph::Memory::Region(self.id), offset, layout }
+    }
+
     /// Hands the region to another session, as after the daemon has restarted.
     ///
     /// Its address and contents stay. They move to new memory in a forked child, and if a failed
@@ -96,12 +110,12 @@ impl Region {
         self.client.0.wait_until_idle()?;
         let same_memory = match self.memory.is_inherited() {
             true => Err(Error::new(ErrorKind::Fault, "this memory belongs to the parent process")),
-            false => register(client, &self.memory),
+            false => register(client, &self.memory, self.origin),
         };
         let id = match same_memory {
-            Err(error) if error.kind() == ErrorKind::Fault && self.origin == Origin::Library => {
+            Err(error) if error.kind() == ErrorKind::Fault && self.origin != Origin::Program => {
                 self.memory.renew()?;
-                register(client, &self.memory)?
+                register(client, &self.memory, self.origin)?
             }
             result => result?,
         };
@@ -142,6 +156,6 @@ impl Operand<'_> {
     }
 }
 
-fn register(client: &Client, memory: &Memory) -> Result<RegionId> {
-    client.0.lock_link()?.link().connection.register(memory.as_fd())
+fn register(client: &Client, memory: &Memory, origin: Origin) -> Result<RegionId> {
+    client.0.lock_link()?.link().connection.register(memory.as_fd(), origin == Origin::Sparse)
 }

@@ -18,6 +18,7 @@ use crate::{Error, Result, interrupt, lock};
 
 #[derive(Debug)]
 pub(crate) struct Session {
+    pub operators: Vec<String>,
     process: Process,
     /// Locked only for moments, never across a call.
     state: Mutex<State>,
@@ -49,9 +50,10 @@ pub(crate) struct LinkGuard<'a> {
 }
 
 impl Session {
-    pub fn new(connection: Connection) -> Self {
+    pub fn new(connection: Connection, operators: Vec<String>) -> Self {
         let link = Some(Box::new(Link { connection, staging: Staging::default() }));
         Self {
+            operators,
             process: Process::current(),
             state: Mutex::new(State { link, ..State::default() }),
             link_returned: Condvar::new(),

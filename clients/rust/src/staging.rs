@@ -51,7 +51,9 @@ pub(crate) fn lend<R>(
         Some(buffer) => buffer,
         None => {
             let memory = Memory::new(bytes.max(1).next_multiple_of(GRANULE))?;
-            staging.buffer.insert(Buffer { id: connection.register(memory.as_fd())?, memory })
+            staging
+                .buffer
+                .insert(Buffer { id: connection.register(memory.as_fd(), false)?, memory })
         }
     };
     // Calls that use little of a large buffer are no reason to keep it.

@@ -35,6 +35,17 @@ impl Weight {
         self.spec
     }
 
+    /// What a graph calls it.
+    pub fn id(&self) -> WeightId {
+        self.id
+    }
+
+    /// The parameters of a graph's node that multiplies by it, or takes its rows.
+    pub fn product(&self, options: Options) -> ork_graph::Product {
+        let Options { backend, precision, .. } = options;
+        ork_graph::Product { weight: self.id, precision, backend }
+    }
+
     /// `x * W^T`, where `x` is whole rows of K elements.
     pub fn matmul<X: Element>(&self, x: &[X]) -> Result<Vec<X::Product>> {
         Ok(self.matmul_with(x, Options::default())?.values)

@@ -9,6 +9,8 @@ mod layout;
 mod operator;
 mod view;
 
+use std::collections::BTreeSet;
+
 pub use layout::{DataType, Layout};
 pub use operator::{
     Arithmetic, Attention, Function, Gate, Norm, Operator, Pairing, Product, Rope, Sections,
@@ -62,6 +64,19 @@ impl Graph {
     pub fn compute(&mut self, operator: Operator, inputs: &[View], sizes: &[usize]) -> View {
         let output = self.temporary(DataType::F32, sizes);
         self.add(operator, inputs, output)
+    }
+
+    /// The regions that it names, in order and each once.
+    pub fn regions(&self) -> Vec<RegionId> {
+        let views = self.nodes.iter().flat_map(Node::views);
+        let regions = views.filter_map(|view| match view.memory {
+            Memory::Region(region) => Some(region),
+            Memory::Temporary(_) => None,
+        });
+        // `collect` would sort every view's entry, and nearly all of them are repeats.
+        let mut distinct = BTreeSet::new();
+        distinct.extend(regions);
+        Vec::from_iter(distinct)
     }
 }
 

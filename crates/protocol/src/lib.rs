@@ -14,12 +14,14 @@ mod text;
 pub use channel::{Channel, ChannelError};
 pub use memory::{Access, MemoryError, MemoryId, Shareable, SharedMemory};
 pub use message::{
-    Batch, ErrorKind, Hello, Op, Operand, Priority, Question, Refusal, RegionId, Reply, Request,
-    WeightId, Welcome,
+    Batch, ControlWords, ErrorKind, GraphId, Hello, Op, Operand, Priority, Question, Refusal,
+    Reply, Request, Welcome,
 };
+pub use ork_graph::{RegionId, WeightId};
 pub use report::{
-    BackendStatus, Candidate, ClientStatus, DeclineCount, Declined, Explanation, Facts,
-    MemoryStatus, OpReport, SelfTestReport, SelfTestStep, Status, TacticProfile,
+    BackendStatus, BackendWork, Candidate, ClientStatus, DeclineCount, Declined, Explanation,
+    Facts, GraphReport, MemoryStatus, OpReport, OperatorProfile, SelfTestReport, SelfTestStep,
+    Status, TacticProfile,
 };
 pub use socket::{Socket, WaitPolicy};
 pub use text::plain_text;

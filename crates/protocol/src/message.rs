@@ -1,19 +1,16 @@
 //! Requests and replies. Fields go by name, and a reader ignores those it does not know.
 
+use ork_graph::{RegionId, WeightId};
 use ork_tensor::{Backend, ElementType, OpKind, Precision, WeightSpec};
 use serde::de::{IgnoredAny, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 use strum::{Display, EnumString};
 
-use crate::{Explanation, MAX_BATCH_OPS, OpReport, SelfTestReport, Status};
+use crate::{Explanation, GraphReport, MAX_BATCH_OPS, OpReport, SelfTestReport, Status};
 
-/// A session's name for memory that it shares with the daemon.
+/// A session's name for a graph that it has prepared.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct RegionId(pub u64);
-
-/// A session's name for a weight.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct WeightId(pub u64);
+pub struct GraphId(pub u64);
 
 /// What a client asks. Each request gets exactly one [`Reply`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -25,7 +22,11 @@ pub enum Request {
     /// Makes the attached memfd this session's mailbox.
     OpenMailbox {},
     /// Registers the attached sealed memfd or dma-buf.
-    Register {},
+    Register {
+        /// The memfd counts against quotas only for the bytes that requests touch.
+        #[serde(default, skip_serializing_if = "is_default")]
+        sparse: bool,
+    },
     /// Forgets a region.
     Unregister { region: RegionId },
     /// Sets memory aside for a weight.
@@ -36,6 +37,16 @@ pub enum Request {
     Release { weight: WeightId },
     /// Runs operations.
     Run(Batch),
+    /// Checks and plans the [`Graph`](ork_graph::Graph) that is encoded in these bytes.
+    PrepareGraph { region: RegionId, offset: usize, bytes: usize },
+    /// Runs a graph.
+    RunGraph {
+        graph: GraphId,
+        #[serde(default, skip_serializing_if = "is_default")]
+        control: Option<ControlWords>,
+    },
+    /// Forgets a graph.
+    ReleaseGraph { graph: GraphId },
     /// Asks how a shape would run.
     Explain(Question),
     /// Asks what the daemon is doing.
@@ -65,6 +76,10 @@ pub enum Reply {
     Reserved { weight: WeightId },
     /// To `Run`: one report for each operation.
     Ran { ops: Vec<OpReport> },
+    /// To `PrepareGraph`.
+    Prepared { graph: GraphId },
+    /// To `RunGraph`.
+    RanGraph(GraphReport),
     /// To `Explain`.
     Explanation(Explanation),
     /// To `Status`.
@@ -97,6 +112,21 @@ pub struct Welcome {
     pub daemon: String,
     /// The operations and optional features that it has.
     pub capabilities: Vec<String>,
+    /// The operators that its graphs may use.
+    #[serde(default)]
+    pub operators: Vec<String>,
+}
+
+/// Where two 32-bit words lie that both sides watch while a graph runs.
+///
+/// The first is `stop`, which the client sets to end the run early. The second is `committed`, which
+/// the daemon sets before it overwrites memory that the graph has read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ControlWords {
+    /// The region.
+    pub region: RegionId,
+    /// Bytes before the first word: a multiple of 4.
+    pub offset: usize,
 }
 
 /// A session's share of a busy device, beside its user's other sessions.

@@ -39,6 +39,33 @@ reports! {
         pub declined: Vec<Declined>,
     }
 
+    /// How a graph ran.
+    #[derive(Default)]
+    pub struct GraphReport {
+        /// The client asked for the run to stop, and it did so before its commit point.
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub stopped: bool,
+        /// The groups of nodes that ran together.
+        pub steps: usize,
+        /// The nodes whose results went straight to the next, and were never stored whole.
+        pub fused: usize,
+        /// What each backend did, if it did anything.
+        pub backends: Vec<BackendWork>,
+    }
+
+    /// One backend's share of a graph.
+    pub struct BackendWork {
+        /// The backend.
+        pub backend: Backend,
+        /// Nodes with a weight.
+        pub products: u64,
+        /// Multiply-adds, in those and in attention. Masked cells count too.
+        pub arithmetic: u64,
+        /// The device is simulated.
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub simulated: bool,
+    }
+
     /// Why a backend, or its faster tactic, did not run something.
     pub struct Declined {
         /// The backend.
@@ -96,6 +123,19 @@ reports! {
         /// Settings that are probably not what their author meant, each with its cure.
         #[serde(default)]
         pub warnings: Vec<String>,
+        /// Nodes and time by operator, on all backends.
+        #[serde(default)]
+        pub operators: Vec<OperatorProfile>,
+    }
+
+    /// What one operator has run.
+    pub struct OperatorProfile {
+        /// The operator's name.
+        pub operator: String,
+        /// Nodes.
+        pub calls: u64,
+        /// Wall time. Nodes that ran together share it by their estimated costs.
+        pub seconds: f64,
     }
 
     /// One backend's health and counters.

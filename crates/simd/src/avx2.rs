@@ -16,12 +16,23 @@ type Words = [[u8; 4]; 4];
 #[derive(Clone, Copy)]
 pub struct Avx2(());
 
+impl Avx2 {
+    operations! {
+        // All ones in the first lanes.
+        fn first(lanes: usize) -> V = {
+            let count = _mm256_broadcastd_epi32(cast([lanes, 0]));
+            _mm256_cmpgt_epi32(count, _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7))
+        };
+    }
+}
+
 impl Simd for Avx2 {
     type Vector = V;
     type Words<'a> = &'a Words;
     type Floats = [f32; 8];
     type Bytes = [i8; 32];
 
+    const NAME: &str = "avx2";
     const LANES: usize = 8;
     const HAS_DOT: bool = false;
 
@@ -42,6 +53,7 @@ impl Simd for Avx2 {
     accesses! {
         fn load(from: *const u8) -> V = from.cast::<V>().read_unaligned();
         fn load_u8(from: *const u8) -> V = _mm256_cvtepu8_epi32(_mm_loadl_epi64(from.cast()));
+        fn load_i8(from: *const u8) -> V = _mm256_cvtepi8_epi32(_mm_loadl_epi64(from.cast()));
         fn load_u16(from: *const u8) -> V = _mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()));
         fn load_f16(from: *const u8) -> V = cast(_mm256_cvtph_ps(_mm_loadu_si128(from.cast())));
         fn load_words<'a>(from: *const u8) -> Self::Words<'a> = &*from.cast::<Words>();
@@ -51,6 +63,17 @@ impl Simd for Avx2 {
             let [low, _, _, _, high, ..] = cast::<V, [i32; 8]>(gathered);
             to.cast::<[i32; 2]>().write_unaligned([low, high]);
         };
+        fn store_u16(to: *mut u8, a: V) -> () = {
+            let gathered = _mm256_shuffle_epi8(a, _mm256_set1_epi64x(0x0d0c_0908_0504_0100));
+            let [low, _, high, _] = cast::<V, [i64; 4]>(gathered);
+            to.cast::<[i64; 2]>().write_unaligned([low, high]);
+        };
+        fn store_f16(to: *mut u8, a: V) -> () =
+            _mm_storeu_si128(to.cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(a)));
+        fn load_first(from: *const u8, lanes: usize) -> V =
+            _mm256_maskload_epi32(from.cast(), Self(()).first(lanes));
+        fn store_first(to: *mut u8, a: V, lanes: usize) -> () =
+            _mm256_maskstore_epi32(to.cast(), Self(()).first(lanes), a);
     }
 
     operations! {
@@ -60,10 +83,13 @@ impl Simd for Avx2 {
         fn splat(value: i32) -> V = _mm256_set1_epi32(value);
         fn and(a: V, b: V) -> V = _mm256_and_si256(a, b);
         fn or(a: V, b: V) -> V = _mm256_or_si256(a, b);
+        fn xor(a: V, b: V) -> V = _mm256_xor_si256(a, b);
         fn add(a: V, b: V) -> V = _mm256_add_epi32(a, b);
         fn sub(a: V, b: V) -> V = _mm256_sub_epi32(a, b);
         fn max(a: V, b: V) -> V = _mm256_max_epi32(a, b);
         fn less(a: V, b: V) -> V = _mm256_cmpgt_epi32(b, a);
+        fn select(mask: V, yes: V, no: V) -> V =
+            cast(_mm256_blendv_ps(cast(no), cast(yes), cast(mask)));
         fn shl(a: V, bits: usize) -> V = _mm256_sll_epi32(a, cast([bits, 0]));
         fn shr(a: V, bits: usize) -> V = _mm256_srl_epi32(a, cast([bits, 0]));
         fn shr_signed(a: V, bits: usize) -> V = _mm256_sra_epi32(a, cast([bits, 0]));
@@ -77,6 +103,22 @@ impl Simd for Avx2 {
             let a = _mm_add_epi32(a, _mm_unpackhi_epi64(a, a));
             _mm_cvtsi128_si32(_mm_add_epi32(a, _mm_srli_epi64::<32>(a)))
         };
+        // Shuffles work within each half of the register, so a second one puts the halves in order.
+        fn interleave(a: V, b: V) -> [V; 2] = {
+            let (low, high) = (_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b));
+            [
+                _mm256_permute2x128_si256::<0x20>(low, high),
+                _mm256_permute2x128_si256::<0x31>(low, high),
+            ]
+        };
+        fn deinterleave(a: V, b: V) -> [V; 2] = {
+            let even = cast(_mm256_shuffle_ps::<0b10_00_10_00>(cast(a), cast(b)));
+            let odd = cast(_mm256_shuffle_ps::<0b11_01_11_01>(cast(a), cast(b)));
+            [
+                _mm256_permute4x64_epi64::<0b11_01_10_00>(even),
+                _mm256_permute4x64_epi64::<0b11_01_10_00>(odd),
+            ]
+        };
 
         fn to_float(a: V) -> V = cast(_mm256_cvtepi32_ps(a));
         fn fadd(a: V, b: V) -> V = cast(_mm256_add_ps(cast(a), cast(b)));
@@ -85,6 +127,25 @@ impl Simd for Avx2 {
         fn fdiv(a: V, b: V) -> V = cast(_mm256_div_ps(cast(a), cast(b)));
         fn floor(a: V) -> V = cast(_mm256_floor_ps(cast(a)));
         fn fma(sum: V, a: V, b: V) -> V = cast(_mm256_fmadd_ps(cast(a), cast(b), cast(sum)));
+        fn fms(sum: V, a: V, b: V) -> V = cast(_mm256_fnmadd_ps(cast(a), cast(b), cast(sum)));
+        fn fsqrt(a: V) -> V = cast(_mm256_sqrt_ps(cast(a)));
+        fn fmax(a: V, b: V) -> V = cast(_mm256_max_ps(cast(a), cast(b)));
+        fn fmin(a: V, b: V) -> V = cast(_mm256_min_ps(cast(a), cast(b)));
+        fn fless(a: V, b: V) -> V = cast(_mm256_cmp_ps::<_CMP_LT_OQ>(cast(a), cast(b)));
+        fn fequal(a: V, b: V) -> V = cast(_mm256_cmp_ps::<_CMP_EQ_OQ>(cast(a), cast(b)));
+        fn truncate(a: V) -> V = _mm256_cvttps_epi32(cast(a));
+        fn largest_float(a: V) -> f32 = {
+            let [low, high] = cast::<V, [__m128; 2]>(a);
+            let a = _mm_max_ps(low, high);
+            let a = _mm_max_ps(a, _mm_movehl_ps(a, a));
+            _mm_cvtss_f32(_mm_max_ss(a, _mm_movehdup_ps(a)))
+        };
+        fn sum_of_floats(a: V) -> f32 = {
+            let [low, high] = cast::<V, [__m128; 2]>(a);
+            let a = _mm_add_ps(low, high);
+            let a = _mm_add_ps(a, _mm_movehl_ps(a, a));
+            _mm_cvtss_f32(_mm_add_ss(a, _mm_movehdup_ps(a)))
+        };
         // At each level a lane becomes its partner plus or minus itself.
         fn hadamard(a: V) -> V = {
             let (a, signs) = (cast(a), _mm256_setr_ps(1., -1., 1., -1., 1., -1., 1., -1.));

@@ -38,6 +38,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     type Floats = [f32; 16];
     type Bytes = [i8; 64];
 
+    const NAME: &str = "avx512";
     const LANES: usize = 16;
     const HAS_DOT: bool = VNNI;
 
@@ -61,11 +62,20 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     accesses! {
         fn load(from: *const u8) -> V = from.cast::<V>().read_unaligned();
         fn load_u8(from: *const u8) -> V = _mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast()));
+        fn load_i8(from: *const u8) -> V = _mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast()));
         fn load_u16(from: *const u8) -> V = _mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()));
         fn load_f16(from: *const u8) -> V = cast(_mm512_cvtph_ps(_mm256_loadu_si256(from.cast())));
         fn load_words<'a>(from: *const u8) -> Self::Words<'a> = &*from.cast::<Words>();
         fn store(to: *mut u8, a: V) -> () = to.cast::<V>().write_unaligned(a);
         fn store_u8(to: *mut u8, a: V) -> () = _mm_storeu_si128(to.cast(), _mm512_cvtepi32_epi8(a));
+        fn store_u16(to: *mut u8, a: V) -> () =
+            _mm256_storeu_si256(to.cast(), _mm512_cvtepi32_epi16(a));
+        fn store_f16(to: *mut u8, a: V) -> () =
+            _mm256_storeu_si256(to.cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(a)));
+        fn load_first(from: *const u8, lanes: usize) -> V =
+            _mm512_maskz_loadu_epi32((1 << lanes) - 1, from.cast());
+        fn store_first(to: *mut u8, a: V, lanes: usize) -> () =
+            _mm512_mask_storeu_epi32(to.cast(), (1 << lanes) - 1, a);
     }
 
     operations! {
@@ -75,15 +85,28 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         fn splat(value: i32) -> V = _mm512_set1_epi32(value);
         fn and(a: V, b: V) -> V = _mm512_and_si512(a, b);
         fn or(a: V, b: V) -> V = _mm512_or_si512(a, b);
+        fn xor(a: V, b: V) -> V = _mm512_xor_si512(a, b);
         fn add(a: V, b: V) -> V = _mm512_add_epi32(a, b);
         fn sub(a: V, b: V) -> V = _mm512_sub_epi32(a, b);
         fn max(a: V, b: V) -> V = _mm512_max_epi32(a, b);
         fn less(a: V, b: V) -> V = _mm512_maskz_set1_epi32(_mm512_cmplt_epi32_mask(a, b), -1);
+        fn select(mask: V, yes: V, no: V) -> V =
+            _mm512_mask_blend_epi32(_mm512_test_epi32_mask(mask, mask), no, yes);
         fn shl(a: V, bits: usize) -> V = _mm512_sll_epi32(a, cast([bits, 0]));
         fn shr(a: V, bits: usize) -> V = _mm512_srl_epi32(a, cast([bits, 0]));
         fn shr_signed(a: V, bits: usize) -> V = _mm512_sra_epi32(a, cast([bits, 0]));
         fn largest_lane(a: V) -> i32 = _mm512_reduce_max_epi32(a);
         fn sum_of_lanes(a: V) -> i32 = _mm512_reduce_add_epi32(a);
+        fn interleave(a: V, b: V) -> [V; 2] = {
+            let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+            let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
+            [_mm512_permutex2var_epi32(a, low, b), _mm512_permutex2var_epi32(a, high, b)]
+        };
+        fn deinterleave(a: V, b: V) -> [V; 2] = {
+            let even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+            let odd = _mm512_add_epi32(even, _mm512_set1_epi32(1));
+            [_mm512_permutex2var_epi32(a, even, b), _mm512_permutex2var_epi32(a, odd, b)]
+        };
 
         fn to_float(a: V) -> V = cast(_mm512_cvtepi32_ps(a));
         fn fadd(a: V, b: V) -> V = cast(_mm512_add_ps(cast(a), cast(b)));
@@ -92,6 +115,17 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         fn fdiv(a: V, b: V) -> V = cast(_mm512_div_ps(cast(a), cast(b)));
         fn floor(a: V) -> V = cast(_mm512_roundscale_ps::<_MM_FROUND_FLOOR>(cast(a)));
         fn fma(sum: V, a: V, b: V) -> V = cast(_mm512_fmadd_ps(cast(a), cast(b), cast(sum)));
+        fn fms(sum: V, a: V, b: V) -> V = cast(_mm512_fnmadd_ps(cast(a), cast(b), cast(sum)));
+        fn fsqrt(a: V) -> V = cast(_mm512_sqrt_ps(cast(a)));
+        fn fmax(a: V, b: V) -> V = cast(_mm512_max_ps(cast(a), cast(b)));
+        fn fmin(a: V, b: V) -> V = cast(_mm512_min_ps(cast(a), cast(b)));
+        fn fless(a: V, b: V) -> V =
+            _mm512_maskz_set1_epi32(_mm512_cmp_ps_mask::<_CMP_LT_OQ>(cast(a), cast(b)), -1);
+        fn fequal(a: V, b: V) -> V =
+            _mm512_maskz_set1_epi32(_mm512_cmp_ps_mask::<_CMP_EQ_OQ>(cast(a), cast(b)), -1);
+        fn truncate(a: V) -> V = _mm512_cvttps_epi32(cast(a));
+        fn largest_float(a: V) -> f32 = _mm512_reduce_max_ps(cast(a));
+        fn sum_of_floats(a: V) -> f32 = _mm512_reduce_add_ps(cast(a));
         fn hadamard(a: V) -> V = {
             let (s, a) = (Self(()), cast(a));
             let a = s.hadamard_level(a, _mm512_permute_ps::<0b10_11_00_01>(a), 0xAAAA);

@@ -35,6 +35,7 @@ macro_rules! accesses {
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+mod exponential;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod operations;
@@ -46,6 +47,7 @@ mod vectorised;
 pub use avx2::Avx2;
 #[cfg(target_arch = "x86_64")]
 pub use avx512::Avx512;
+pub use exponential::Exponential;
 #[cfg(target_arch = "aarch64")]
 pub use neon::Neon;
 pub use operations::{BIAS, Kernel, ROUNDER, Simd};

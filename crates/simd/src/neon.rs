@@ -66,6 +66,7 @@ impl<const DOTPROD: bool> Simd for Neon<DOTPROD> {
     type Floats = [f32; 4];
     type Bytes = [i8; 16];
 
+    const NAME: &str = if DOTPROD { "neon-dotprod" } else { "neon" };
     const LANES: usize = 4;
     const HAS_DOT: bool = DOTPROD;
 
@@ -93,6 +94,10 @@ impl<const DOTPROD: bool> Simd for Neon<DOTPROD> {
             let bytes = vcreate_u8(from.cast::<u32>().read_unaligned().into());
             cast(vmovl_u16(vget_low_u16(vmovl_u8(bytes))))
         };
+        fn load_i8(from: *const u8) -> V = {
+            let bytes = vcreate_s8(from.cast::<u32>().read_unaligned().into());
+            vmovl_s16(vget_low_s16(vmovl_s8(bytes)))
+        };
         fn load_u16(from: *const u8) -> V = cast(vmovl_u16(cast(vld1_u8(from))));
         fn load_f16(from: *const u8) -> V = cast(vcvt_f32_f16(cast(vld1_u8(from))));
         fn load_words<'a>(from: *const u8) -> Self::Words<'a> = from.cast::<V>().read_unaligned();
@@ -100,6 +105,17 @@ impl<const DOTPROD: bool> Simd for Neon<DOTPROD> {
         fn store_u8(to: *mut u8, a: V) -> () = {
             let gathered = vqtbl1q_u8(cast(a), cast([0x0c08_0400; 4]));
             to.cast::<i32>().write_unaligned(vgetq_lane_s32::<0>(cast(gathered)));
+        };
+        fn store_u16(to: *mut u8, a: V) -> () = vst1_u8(to, cast(vmovn_s32(a)));
+        fn store_f16(to: *mut u8, a: V) -> () = vst1_u8(to, cast(vcvt_f16_f32(cast(a))));
+        fn load_first(from: *const u8, lanes: usize) -> V = {
+            let lane = |i| if i < lanes { from.cast::<i32>().add(i).read_unaligned() } else { 0 };
+            cast([lane(0), lane(1), lane(2), 0])
+        };
+        fn store_first(to: *mut u8, a: V, lanes: usize) -> () = for i in 0..3 {
+            if i < lanes {
+                to.cast::<i32>().add(i).write_unaligned(cast::<V, [i32; 4]>(a)[i]);
+            }
         };
     }
 
@@ -110,16 +126,20 @@ impl<const DOTPROD: bool> Simd for Neon<DOTPROD> {
         fn splat(value: i32) -> V = vdupq_n_s32(value);
         fn and(a: V, b: V) -> V = vandq_s32(a, b);
         fn or(a: V, b: V) -> V = vorrq_s32(a, b);
+        fn xor(a: V, b: V) -> V = veorq_s32(a, b);
         fn add(a: V, b: V) -> V = vaddq_s32(a, b);
         fn sub(a: V, b: V) -> V = vsubq_s32(a, b);
         fn max(a: V, b: V) -> V = vmaxq_s32(a, b);
         fn less(a: V, b: V) -> V = cast(vcltq_s32(a, b));
+        fn select(mask: V, yes: V, no: V) -> V = vbslq_s32(cast(mask), yes, no);
         fn shl(a: V, bits: usize) -> V = vshlq_s32(a, vdupq_n_s32(count(bits).into()));
         fn shr(a: V, bits: usize) -> V =
             cast(vshlq_u32(cast(a), vdupq_n_s32((-count(bits)).into())));
         fn shr_signed(a: V, bits: usize) -> V = vshlq_s32(a, vdupq_n_s32((-count(bits)).into()));
         fn largest_lane(a: V) -> i32 = vmaxvq_s32(a);
         fn sum_of_lanes(a: V) -> i32 = vaddvq_s32(a);
+        fn interleave(a: V, b: V) -> [V; 2] = [vzip1q_s32(a, b), vzip2q_s32(a, b)];
+        fn deinterleave(a: V, b: V) -> [V; 2] = [vuzp1q_s32(a, b), vuzp2q_s32(a, b)];
 
         fn to_float(a: V) -> V = cast(vcvtq_f32_s32(a));
         fn fadd(a: V, b: V) -> V = cast(vaddq_f32(cast(a), cast(b)));
@@ -128,6 +148,15 @@ impl<const DOTPROD: bool> Simd for Neon<DOTPROD> {
         fn fdiv(a: V, b: V) -> V = cast(vdivq_f32(cast(a), cast(b)));
         fn floor(a: V) -> V = cast(vrndmq_f32(cast(a)));
         fn fma(sum: V, a: V, b: V) -> V = cast(vfmaq_f32(cast(sum), cast(a), cast(b)));
+        fn fms(sum: V, a: V, b: V) -> V = cast(vfmsq_f32(cast(sum), cast(a), cast(b)));
+        fn fsqrt(a: V) -> V = cast(vsqrtq_f32(cast(a)));
+        fn fmax(a: V, b: V) -> V = cast(vmaxq_f32(cast(a), cast(b)));
+        fn fmin(a: V, b: V) -> V = cast(vminq_f32(cast(a), cast(b)));
+        fn fless(a: V, b: V) -> V = cast(vcltq_f32(cast(a), cast(b)));
+        fn fequal(a: V, b: V) -> V = cast(vceqq_f32(cast(a), cast(b)));
+        fn truncate(a: V) -> V = vcvtq_s32_f32(cast(a));
+        fn largest_float(a: V) -> f32 = vmaxvq_f32(cast(a));
+        fn sum_of_floats(a: V) -> f32 = vaddvq_f32(cast(a));
         // At each level a lane becomes its partner plus or minus itself.
         fn hadamard(a: V) -> V = {
             let a = vfmaq_f32(vrev64q_f32(cast(a)), cast(a), cast([1f32, -1., 1., -1.]));

@@ -35,6 +35,8 @@ pub trait Simd: Copy {
     /// `[i8; 4 * LANES]`.
     type Bytes: Pod;
 
+    /// What settings and reports call the set.
+    const NAME: &str;
     const LANES: usize;
     /// Whether [`Simd::dot`] is one instruction.
     const HAS_DOT: bool;
@@ -50,6 +52,7 @@ pub trait Simd: Copy {
 
     unsafe fn load(self, from: *const u8) -> Self::Vector;
     unsafe fn load_u8(self, from: *const u8) -> Self::Vector;
+    unsafe fn load_i8(self, from: *const u8) -> Self::Vector;
     unsafe fn load_u16(self, from: *const u8) -> Self::Vector;
     unsafe fn load_f16(self, from: *const u8) -> Self::Vector;
     /// The 16 bytes must stay valid and unchanged for `'a`.
@@ -57,6 +60,31 @@ pub trait Simd: Copy {
     unsafe fn store(self, to: *mut u8, a: Self::Vector);
     /// Stores each lane's low byte.
     unsafe fn store_u8(self, to: *mut u8, a: Self::Vector);
+    /// Stores each lane's low half.
+    unsafe fn store_u16(self, to: *mut u8, a: Self::Vector);
+    /// Rounds floats to the nearest f16, ties to even.
+    unsafe fn store_f16(self, to: *mut u8, a: Self::Vector);
+    /// Reads only the first `lanes`, which are fewer than all. The others are zero.
+    unsafe fn load_first(self, from: *const u8, lanes: usize) -> Self::Vector;
+    /// Writes only the first `lanes`, which are fewer than all.
+    unsafe fn store_first(self, to: *mut u8, a: Self::Vector, lanes: usize);
+
+    #[inline(always)]
+    unsafe fn load_bf16(self, from: *const u8) -> Self::Vector {
+        // SAFETY: the caller vouches for the memory.
+        self.shl(unsafe { self.load_u16(from) }, 16)
+    }
+
+    /// Rounds floats to the nearest bf16, ties to even.
+    #[inline(always)]
+    unsafe fn store_bf16(self, to: *mut u8, a: Self::Vector) {
+        let rounded = self.add(a, self.add(self.splat(0x7fff), self.lane_bits(a, 16, 1)));
+        // Rounding could carry a NaN into an infinity or a zero, so it is only made quiet.
+        let quiet = self.or(a, self.splat(1 << 22));
+        let bits = self.select(self.fequal(a, a), rounded, quiet);
+        // SAFETY: the caller vouches for the memory.
+        unsafe { self.store_u16(to, self.shr(bits, 16)) }
+    }
 
     /// Vector `i` of an array that is read in whole fours, which Arm loads with one instruction.
     #[inline(always)]
@@ -71,16 +99,23 @@ pub trait Simd: Copy {
     fn splat(self, value: i32) -> Self::Vector;
     fn and(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn or(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn xor(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// All ones where `a` is less than `b`, and otherwise zero.
     fn less(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// `yes` in the lanes where `mask` is all ones, and `no` where it is zero.
+    fn select(self, mask: Self::Vector, yes: Self::Vector, no: Self::Vector) -> Self::Vector;
     fn shl(self, a: Self::Vector, bits: usize) -> Self::Vector;
     fn shr(self, a: Self::Vector, bits: usize) -> Self::Vector;
     fn shr_signed(self, a: Self::Vector, bits: usize) -> Self::Vector;
     fn largest_lane(self, a: Self::Vector) -> i32;
     fn sum_of_lanes(self, a: Self::Vector) -> i32;
+    /// The lanes `a0, b0, a1, b1` and so on, which fill two vectors.
+    fn interleave(self, a: Self::Vector, b: Self::Vector) -> [Self::Vector; 2];
+    /// The even lanes of `a` and then of `b`; and their odd lanes. It undoes [`Simd::interleave`].
+    fn deinterleave(self, a: Self::Vector, b: Self::Vector) -> [Self::Vector; 2];
 
     fn to_float(self, a: Self::Vector) -> Self::Vector;
     fn fadd(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
@@ -90,6 +125,22 @@ pub trait Simd: Copy {
     fn floor(self, a: Self::Vector) -> Self::Vector;
     /// `sum + a * b`.
     fn fma(self, sum: Self::Vector, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// `sum - a * b`.
+    fn fms(self, sum: Self::Vector, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn fsqrt(self, a: Self::Vector) -> Self::Vector;
+    /// NaN where `b` is. Where only `a` is NaN the sets differ, so put a constant first.
+    fn fmax(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// NaN is treated as by [`Simd::fmax`].
+    fn fmin(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// All ones where `a` is less than `b`, and otherwise, as for NaN, zero.
+    fn fless(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// All ones where `a` equals `b`, and otherwise, as for NaN, zero.
+    fn fequal(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// Rounds floats below 2^31 to integers, towards zero.
+    fn truncate(self, a: Self::Vector) -> Self::Vector;
+    /// Whether a NaN lane counts differs among the sets.
+    fn largest_float(self, a: Self::Vector) -> f32;
+    fn sum_of_floats(self, a: Self::Vector) -> f32;
     /// The Walsh-Hadamard transform across the lanes, not normalised.
     fn hadamard(self, a: Self::Vector) -> Self::Vector;
     /// Rounds floats below 2^31 to the nearest i8, ties to even.
@@ -185,6 +236,16 @@ pub trait Simd: Copy {
     #[inline(always)]
     fn magnitude(self, a: Self::Vector) -> Self::Vector {
         self.and(a, self.splat(i32::MAX))
+    }
+
+    /// The polynomial in `x` with these coefficients, from the constant up.
+    #[inline(always)]
+    fn polynomial<const N: usize>(self, coefficients: [f32; N], x: Self::Vector) -> Self::Vector {
+        let mut sum = self.splat_float(coefficients[N - 1]);
+        for i in (0..N - 1).rev() {
+            sum = self.fma(self.splat_float(coefficients[i]), sum, x);
+        }
+        sum
     }
 
     #[inline(always)]

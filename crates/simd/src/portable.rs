@@ -41,6 +41,7 @@ impl Simd for Portable {
     type Floats = [f32; 1];
     type Bytes = [i8; 4];
 
+    const NAME: &str = "portable";
     const LANES: usize = 1;
     const HAS_DOT: bool = false;
 
@@ -56,6 +57,7 @@ impl Simd for Portable {
     accesses! {
         fn load(from: *const u8) -> i32 = from.cast::<i32>().read_unaligned();
         fn load_u8(from: *const u8) -> i32 = from.read().into();
+        fn load_i8(from: *const u8) -> i32 = from.cast::<i8>().read().into();
         fn load_u16(from: *const u8) -> i32 = from.cast::<u16>().read_unaligned().into();
         fn load_f16(from: *const u8) -> i32 =
             Self.splat_float(from.cast::<f16>().read_unaligned().to_f32());
@@ -63,6 +65,46 @@ impl Simd for Portable {
             from.cast::<[i32; 4]>().read_unaligned();
         fn store(to: *mut u8, a: i32) -> () = to.cast::<i32>().write_unaligned(a);
         fn store_u8(to: *mut u8, a: i32) -> () = to.write(a.to_le_bytes()[0]);
+        fn store_u16(to: *mut u8, a: i32) -> () = {
+            let [low, high, ..] = a.to_le_bytes();
+            to.cast::<[u8; 2]>().write([low, high]);
+        };
+        fn store_f16(to: *mut u8, a: i32) -> () =
+            to.cast::<f16>().write_unaligned(f16::from_f32(float(a)));
+    }
+
+    #[inline]
+    unsafe fn load_first(self, _: *const u8, _: usize) -> i32 {
+        0
+    }
+
+    #[inline]
+    unsafe fn store_first(self, _: *mut u8, _: i32, _: usize) {}
+
+    #[inline]
+    fn interleave(self, a: i32, b: i32) -> [i32; 2] {
+        [a, b]
+    }
+
+    #[inline]
+    fn deinterleave(self, a: i32, b: i32) -> [i32; 2] {
+        [a, b]
+    }
+
+    #[inline]
+    fn largest_float(self, a: i32) -> f32 {
+        float(a)
+    }
+
+    #[inline]
+    fn sum_of_floats(self, a: i32) -> f32 {
+        float(a)
+    }
+
+    #[inline]
+    #[allow(clippy::cast_possible_truncation, reason = "that is the operation")]
+    fn truncate(self, a: i32) -> i32 {
+        float(a) as i32
     }
 
     #[inline]
@@ -81,10 +123,12 @@ impl Simd for Portable {
         fn splat(value: i32) = value;
         fn and(a: i32, b: i32) = a & b;
         fn or(a: i32, b: i32) = a | b;
+        fn xor(a: i32, b: i32) = a ^ b;
         fn add(a: i32, b: i32) = a.wrapping_add(b);
         fn sub(a: i32, b: i32) = a.wrapping_sub(b);
         fn max(a: i32, b: i32) = a.max(b);
         fn less(a: i32, b: i32) = -i32::from(a < b);
+        fn select(mask: i32, yes: i32, no: i32) = (mask & yes) | (!mask & no);
         fn shl(a: i32, bits: usize) = a << bits;
         fn shr(a: i32, bits: usize) = (a.cast_unsigned() >> bits).cast_signed();
         fn shr_signed(a: i32, bits: usize) = a >> bits;
@@ -98,6 +142,12 @@ impl Simd for Portable {
         fn fdiv(a: i32, b: i32) = Self.splat_float(float(a) / float(b));
         fn floor(a: i32) = Self.splat_float(float(a).floor());
         fn fma(sum: i32, a: i32, b: i32) = Self.fadd(sum, Self.fmul(a, b));
+        fn fms(sum: i32, a: i32, b: i32) = Self.fsub(sum, Self.fmul(a, b));
+        fn fsqrt(a: i32) = Self.splat_float(float(a).sqrt());
+        fn fmax(a: i32, b: i32) = if float(a) > float(b) { a } else { b };
+        fn fmin(a: i32, b: i32) = if float(a) < float(b) { a } else { b };
+        fn fless(a: i32, b: i32) = -i32::from(float(a) < float(b));
+        fn fequal(a: i32, b: i32) = -i32::from(float(a) == float(b));
         fn hadamard(a: i32) = a;
 
         fn add_bytes(a: i32, b: i32) =

@@ -5,7 +5,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use bytemuck::{cast_slice, pod_read_unaligned};
 use fastrand::Rng;
-use ork_simd::{Portable, Simd};
+use half::{bf16, f16};
+use ork_simd::{Exponential, Portable, Simd};
 
 /// The lanes of the widest set.
 const LANES: usize = 16;
@@ -73,6 +74,13 @@ fn lane_by_lane<S: Simd>(s: S, [a, b, f, g]: [S::Vector; 4], x: &[i8; 16]) -> Ve
         s.fdiv(f, s.splat_float(3.0)),
         s.floor(f),
         s.fma(f, f, g),
+        s.fms(f, f, g),
+        s.fsqrt(s.magnitude(f)),
+        s.fmax(f, g),
+        s.fmin(f, g),
+        s.fequal(f, s.floor(f)),
+        s.select(s.fless(f, g), a, s.xor(a, b)),
+        s.truncate(f),
         s.add_bytes(a, b),
         s.look_up(table, nibbles),
         s.leading_trit(a),
@@ -110,6 +118,15 @@ fn operations_across_lanes_give_their_definitions() {
 
         let floats = [(); 4].map(|()| halves(rng));
         let vectors = floats.map(|floats| load(s, cast_slice(&floats)));
+        let first = floats[0][..S::LANES].iter().copied();
+        assert_eq!(s.sum_of_floats(vectors[0]), first.clone().sum());
+        assert_eq!(Some(s.largest_float(vectors[0])), first.reduce(f32::max));
+        let [a, b] = [lanes(s, vectors[0]), lanes(s, vectors[1])];
+        let mixed = s.interleave(vectors[0], vectors[1]);
+        let expected = a.iter().zip(&b).flat_map(|(&a, &b)| [a, b]);
+        assert!(mixed.iter().flat_map(|&half| lanes(s, half)).eq(expected));
+        assert_eq!(s.deinterleave(mixed[0], mixed[1]).map(|half| lanes(s, half)), [a, b]);
+
         let term = |row: usize, lane: usize| {
             floats[0][lane] * if (row & lane).count_ones().is_multiple_of(2) { 1.0 } else { -1.0 }
         };
@@ -134,6 +151,58 @@ fn a_word_past_the_fourth_is_not_read() {
         // SAFETY: `memory` has more than 16 bytes, and outlives the words.
         let words = unsafe { s.load_words(memory.as_ptr().cast()) };
         assert!(catch_unwind(AssertUnwindSafe(|| s.pick(words, 4))).is_err());
+    }
+    on_every_set!(check);
+}
+
+#[test]
+fn narrow_and_partial_accesses_touch_only_their_elements() {
+    fn check<S: Simd>(s: S, rng: &mut Rng) {
+        let values = halves(rng).map(|value| value * rng.f32());
+        let vector = load(s, cast_slice(&values));
+        let bytes = [(); LANES].map(|()| rng.i8(..));
+        let (mut short, mut brain) = ([f16::ONE; LANES + 1], [bf16::ONE; LANES + 1]);
+        let (count, mut part) = (rng.usize(..S::LANES), [1f32; LANES]);
+        // SAFETY: each array has an element for every lane.
+        let loaded = unsafe {
+            s.store_f16(short.as_mut_ptr().cast(), vector);
+            s.store_bf16(brain.as_mut_ptr().cast(), vector);
+            s.store_first(part.as_mut_ptr().cast(), vector, count);
+            [
+                s.load_f16(short.as_ptr().cast()),
+                s.load_bf16(brain.as_ptr().cast()),
+                s.to_float(s.load_i8(bytes.as_ptr().cast())),
+                s.load_first(values.as_ptr().cast(), count),
+            ]
+        };
+        assert_eq!((short[S::LANES], brain[S::LANES]), (f16::ONE, bf16::ONE));
+        for (i, &value) in values[..S::LANES].iter().enumerate() {
+            let (kept, stored) = if i < count { (value, value) } else { (0.0, 1.0) };
+            let rounded = (f16::from_f32(value).to_f32(), bf16::from_f32(value).to_f32());
+            let found = loaded.map(|vector| cast_slice::<_, f32>(&lanes(s, vector))[i]);
+            assert_eq!(found, [rounded.0, rounded.1, bytes[i].into(), kept]);
+            assert_eq!(part[i], stored);
+        }
+    }
+    on_every_set!(check);
+}
+
+#[test]
+fn exponentials_keep_their_stated_accuracy() {
+    fn check<S: Simd>(s: S, rng: &mut Rng) {
+        let exp = |x: f32| f64::from(s.largest_float(s.exp(s.splat_float(x))));
+        let tanh = |x: f32| f64::from(s.largest_float(s.tanh(s.splat_float(x))));
+        for _ in 0..200 {
+            let x = rng.f32() * 175.6 - 86.9;
+            assert!((exp(x) / f64::from(x).exp() - 1.0).abs() < 3e-7, "exp {x}");
+            let x = x * 0.5f32.powi(rng.i32(0..16));
+            let expected = f64::from(x).tanh();
+            assert!((tanh(x) - expected).abs() <= (2e-6 * expected.abs()).min(2e-7), "tanh {x}");
+        }
+        let edges = [f32::NEG_INFINITY, -87.0, 0.0, 88.73, f32::INFINITY];
+        assert_eq!(edges.map(exp), [0.0, 0.0, 1.0, f64::INFINITY, f64::INFINITY]);
+        assert_eq!(edges.map(tanh), [-1.0, -1.0, 0.0, 1.0, 1.0]);
+        assert!(exp(88.72).is_finite() && exp(f32::NAN).is_nan() && tanh(f32::NAN).is_nan());
     }
     on_every_set!(check);
 }

@@ -4,6 +4,7 @@ mod bench;
 mod doctor;
 mod inspect;
 mod products;
+mod run;
 mod simulated;
 mod status;
 mod usage;

@@ -4,6 +4,8 @@
 //! find it half changed and locked for ever. So a fork waits for the session and holds it.
 
 use std::cell::Cell;
+use std::io::{self, PipeReader, PipeWriter};
+use std::mem;
 use std::sync::MutexGuard;
 
 use anyhow::{Result, ensure};
@@ -11,8 +13,11 @@ use anyhow::{Result, ensure};
 use crate::PLUGIN;
 use crate::session::Session;
 
+/// The child keeps the writing end open, so the parent can tell when it has ended or run a program.
+type Pipe = (PipeReader, PipeWriter);
+
 thread_local! {
-    static HELD: Cell<Option<MutexGuard<'static, Session>>> = const { Cell::new(None) };
+    static HELD: Cell<Option<(MutexGuard<'static, Session>, Option<Pipe>)>> = const { Cell::new(None) };
 }
 
 /// Installs the fork handlers. Call it once, after connecting.
@@ -27,15 +32,21 @@ pub fn watch() -> Result<()> {
 }
 
 extern "C" fn before() {
-    let _ = HELD.try_with(|held| held.set(PLUGIN.as_ref().map(|plugin| plugin.session())));
+    let _ = HELD.try_with(|held| {
+        // Without descriptors to spare, the parent cannot follow this child.
+        held.set(PLUGIN.as_ref().map(|plugin| (plugin.session(), io::pipe().ok())));
+    });
 }
 
 extern "C" fn in_parent() {
-    drop(HELD.try_with(Cell::take));
+    if let Ok(Some((mut session, pipe))) = HELD.try_with(Cell::take) {
+        session.regions.note_child(pipe.map(|(reader, _)| reader));
+    }
 }
 
 extern "C" fn in_child() {
-    if let Ok(Some(mut session)) = HELD.try_with(Cell::take) {
+    if let Ok(Some((mut session, pipe))) = HELD.try_with(Cell::take) {
+        mem::forget(pipe.map(|(_, writer)| writer));
         session.mark_inherited();
     }
 }

@@ -1,40 +1,44 @@
-//! `libggml-ork.so`: a ggml backend that has the Ork daemon hold a model's weights and multiply by
-//! them. `docs/llama-cpp.md` describes its use.
+//! `libggml-ork.so`: a ggml backend that hands a program's graphs to the Ork daemon.
+//! `docs/llama-cpp.md` describes its use.
 //!
-//! ggml calls into [`devices`], [`buffers`] and [`backend`], which are tables of C functions. Those
-//! read graph nodes with [`product`] and hand the work to the one [`session`] of the process.
+//! ggml calls into [`device`], [`buffers`] and [`backend`], which are tables of C functions.
+//! [`claims`] decides which weights and nodes the plug-in takes. The one [`session`] of the process
+//! has each graph [`translate`]d, and runs it on the daemon or else on ggml's own CPU code.
 
 mod abi;
 mod backend;
 mod buffers;
-mod devices;
+mod claims;
+mod device;
 mod fork;
-mod interlude;
-mod job;
-mod lookahead;
-mod origin;
-mod product;
+mod notices;
 mod session;
 mod settings;
 mod tally;
-mod weights;
+mod translate;
 
 use std::ffi::c_int;
-use std::fmt::Display;
-use std::io::{self, Write};
 use std::ptr::null;
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
-use crate::abi::{Handle, Host};
-use crate::devices::Objects;
+use anyhow::{Result, ensure};
+use ork_client::Client;
+
+use crate::abi::{CpuDevice, Handle, Host, Registry};
+use crate::device::Objects;
+use crate::notices::say;
 use crate::session::Session;
 use crate::settings::Settings;
 
 /// Everything that the plug-in keeps. It lasts as long as the process, as ggml expects.
 struct Plugin {
     host: Host,
+    registry: Registry,
+    cpu: CpuDevice,
     objects: Objects,
     settings: Settings,
+    /// The operators of the daemon that the plug-in started with.
+    operators: Vec<String>,
     session: Mutex<Session>,
 }
 
@@ -43,11 +47,25 @@ static PLUGIN: LazyLock<Option<Plugin>> = LazyLock::new(|| {
 });
 
 impl Plugin {
-    fn start() -> anyhow::Result<Self> {
+    fn start() -> Result<Self> {
         let (host, settings) = (Host::find()?, Settings::from_environment()?);
-        let session = Mutex::new(Session::open(&settings)?);
+        let (registry, client) = (Registry::find()?, Client::connect()?);
+        let (cpu, operators) = (CpuDevice::find(&registry)?, client.operators().to_vec());
+        ensure!(
+            !operators.is_empty(),
+            "the daemon is too old to run graphs: restart or upgrade it"
+        );
+        let session = Mutex::new(Session::new(client, &settings)?);
         fork::watch()?;
-        Ok(Self { objects: Objects::new(host.layout), host, settings, session })
+        Ok(Self {
+            objects: Objects::new(host.layout),
+            host,
+            registry,
+            cpu,
+            settings,
+            operators,
+            session,
+        })
     }
 
     fn session(&self) -> MutexGuard<'_, Session> {
@@ -68,11 +86,9 @@ pub extern "C" fn ggml_backend_score() -> c_int {
 /// The backend's registry object, which is the same on every call.
 #[unsafe(no_mangle)]
 pub extern "C" fn ggml_backend_init() -> Handle {
-    PLUGIN.as_ref().map_or(null(), |plugin| plugin.objects.registry)
-}
-
-/// Tells the user. Most of llama.cpp's programs hide ggml's own log.
-fn say(message: impl Display) {
-    // A program without a stderr should still run.
-    let _ = writeln!(io::stderr(), "ork: {message}");
+    let Some(Plugin { registry, objects, settings, .. }) = &*PLUGIN else { return null() };
+    if !settings.other_gpus {
+        registry.remove_other_gpus(objects.registry);
+    }
+    objects.registry
 }

@@ -12,8 +12,10 @@ pub struct Settings {
     pub backend: Option<Backend>,
     /// The precision of products that do not ask for `high` themselves.
     pub precision: Precision,
-    /// Also take products whose first operand is no weight, as ggml's test-backend-ops needs.
-    pub all_operands: bool,
+    /// Claim only the nodes that the daemon runs, so that ggml's test-backend-ops tests only those.
+    pub strict_claims: bool,
+    /// Leave the program's other GPU backends on its list.
+    pub other_gpus: bool,
     /// The file in which to count operations.
     pub tally: Option<PathBuf>,
 }
@@ -23,10 +25,15 @@ impl Settings {
         Ok(Self {
             backend: choice("ORK_GGML_BACKEND", "auto, npu, vulkan or cpu")?,
             precision: choice("ORK_GGML_PRECISION", "auto or high")?.unwrap_or_default(),
-            all_operands: env::var_os("ORK_GGML_ALL_OPERANDS").is_some_and(|value| value == "1"),
+            strict_claims: is_on("ORK_GGML_ALL_OPERANDS"),
+            other_gpus: is_on("ORK_GGML_OTHER_GPUS"),
             tally: env::var_os("ORK_GGML_TALLY").map(PathBuf::from),
         })
     }
+}
+
+fn is_on(variable: &str) -> bool {
+    env::var_os(variable).is_some_and(|value| value == "1")
 }
 
 /// A variable's value, unless it is unset, empty or `auto`.

@@ -1,7 +1,8 @@
-//! Counts operations in a file that `ork-client run` reads when the program has ended.
+//! Counts work in a file that `ork-client run` reads when the program has ended.
 //!
-//! Each line is `COUNT BACKEND TACTIC`. A process appends its own lines and then counts in a
-//! mapping of them, which costs no system call and holds even if the process is killed.
+//! Each line is `COUNT FIELD KEY`, where the field is one of the report's. A process appends its own
+//! lines and then counts in a mapping of them, which costs no system call and holds even if the
+//! process is killed.
 
 use std::fs::File;
 use std::io::{self, Seek, Write};
@@ -9,9 +10,10 @@ use std::os::fd::AsRawFd;
 use std::path::Path;
 
 use memmap2::{MmapMut, MmapOptions};
-use ork_tensor::Backend;
+use ork_client::GraphReport;
 
-const DIGITS: usize = 19;
+/// Enough for any `u64`.
+const DIGITS: usize = 20;
 
 pub struct Tally {
     file: File,
@@ -19,8 +21,9 @@ pub struct Tally {
 }
 
 struct Line {
-    backend: Backend,
-    tactic: String,
+    field: &'static str,
+    key: String,
+    count: u64,
     digits: MmapMut,
 }
 
@@ -34,27 +37,38 @@ impl Tally {
         Self::open(Path::new(&format!("/proc/self/fd/{}", self.file.as_raw_fd())))
     }
 
-    /// Counts one operation.
-    pub fn count(&mut self, backend: Backend, tactic: &str) -> io::Result<()> {
-        let known = self.lines.iter().position(|l| l.backend == backend && l.tactic == tactic);
-        let index = known.map_or_else(|| self.append(backend, tactic), Ok)?;
-        for digit in self.lines[index].digits.iter_mut().rev() {
-            if *digit < b'9' {
-                *digit += 1;
-                break;
-            }
-            *digit = b'0';
+    /// Counts a graph that the daemon ran.
+    pub fn count_call(&mut self, report: &GraphReport) {
+        self.add("calls", "", 1);
+        for work in &report.backends {
+            let backend = work.backend.to_string();
+            self.add("ops", &backend, work.products);
+            self.add("arithmetic", &backend, work.arithmetic);
         }
-        Ok(())
     }
 
-    fn append(&mut self, backend: Backend, tactic: &str) -> io::Result<usize> {
-        let text = format!("{:0DIGITS$} {backend} {tactic}\n", 0);
+    /// Counts a node that ggml computed.
+    pub fn count_declined(&mut self, operator: &str) {
+        self.add("declined", operator, 1);
+    }
+
+    /// A full disk loses counts. That is no reason to fail the program's request.
+    fn add(&mut self, field: &'static str, key: &str, amount: u64) {
+        let known = self.lines.iter().position(|line| line.field == field && line.key == key);
+        if let Ok(index) = known.map_or_else(|| self.append(field, key), Ok) {
+            let Line { count, digits, .. } = &mut self.lines[index];
+            *count = count.saturating_add(amount);
+            let _ = write!(&mut digits[..], "{count:0DIGITS$}");
+        }
+    }
+
+    fn append(&mut self, field: &'static str, key: &str) -> io::Result<usize> {
+        let text = format!("{:0DIGITS$} {field} {key}\n", 0);
         self.file.write_all(text.as_bytes())?;
         let start = self.file.stream_position()? - text.len() as u64;
         // SAFETY: others only append to the file, and these bytes are this process's own.
         let digits = unsafe { MmapOptions::new().offset(start).len(DIGITS).map_mut(&self.file) }?;
-        self.lines.push(Line { backend, tactic: tactic.to_owned(), digits });
+        self.lines.push(Line { field, key: key.to_owned(), count: 0, digits });
         Ok(self.lines.len() - 1)
     }
 }
@@ -68,12 +82,12 @@ mod tests {
         let file = tempfile::NamedTempFile::new().unwrap();
         let [mut first, mut second] = [(); 2].map(|()| Tally::open(file.path()).unwrap());
         for _ in 0..1009 {
-            first.count(Backend::Npu, "full-k").unwrap();
-            second.count(Backend::Npu, "full-k").unwrap();
+            first.add("ops", "npu", 1);
+            second.add("ops", "npu", 3);
         }
-        first.count(Backend::Cpu, "gemv").unwrap();
+        first.count_declined("SIN");
         let text = std::fs::read_to_string(file.path()).unwrap();
         let lines: Vec<_> = text.lines().map(|line| line.trim_start_matches('0')).collect();
-        assert_eq!(lines, ["1009 npu full-k", "1009 npu full-k", "1 cpu gemv"]);
+        assert_eq!(lines, ["1009 ops npu", "3027 ops npu", "1 declined SIN"]);
     }
 }

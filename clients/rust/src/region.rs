@@ -42,7 +42,17 @@ pub(crate) enum Origin {
     Program,
 }
 
+/// The id of a region that no daemon knows.
+const UNREGISTERED: RegionId = RegionId(u64::MAX);
+
 impl Region {
+    /// As [`Client::sparse_region`], but the daemon hears of it only at [`Region::move_to`]. So a
+    /// program can have its memory while the daemon is away, or has no room.
+    pub fn deferred(client: &Client, bytes: usize) -> Result<Self> {
+        let memory = Memory::new(bytes)?;
+        Ok(Self { client: client.clone(), id: UNREGISTERED, memory, origin: Origin::Sparse })
+    }
+
     pub(crate) fn new(client: &Client, memory: Memory, origin: Origin) -> Result<Self> {
         Ok(Self { id: register(client, &memory, origin)?, client: client.clone(), memory, origin })
     }
@@ -124,8 +134,29 @@ impl Region {
         Ok(())
     }
 
+    /// Moves the contents to new memory at the same address, which no daemon knows until
+    /// [`Region::move_to`]. A child that was forked earlier then stops seeing this process's writes.
+    pub fn detach(&mut self) -> Result<()> {
+        if self.origin == Origin::Program {
+            return Err(Error::new(ErrorKind::Invalid, "a program's own memory is never replaced"));
+        }
+        self.client.0.wait_until_idle()?;
+        self.memory.renew()?;
+        self.unregister();
+        self.id = UNREGISTERED;
+        Ok(())
+    }
+
+    /// Fills it with zeros. A memfd does so by giving its pages back to the system.
+    pub fn clear(&mut self) -> Result<()> {
+        self.client.0.wait_until_idle()?;
+        self.memory.clear()
+    }
+
     fn unregister(&self) {
-        self.client.0.release(Request::Unregister { region: self.id });
+        if self.id != UNREGISTERED {
+            self.client.0.release(Request::Unregister { region: self.id });
+        }
     }
 }
 

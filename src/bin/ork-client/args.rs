@@ -111,7 +111,7 @@ pub struct Route {
 #[derive(Args)]
 #[command(after_help = "Exit status: the program's own, or 1 if it could not be started.")]
 pub struct Run {
-    /// Write the counts of operations, by backend and by tactic, as JSON
+    /// Write what ran on Ork, and what was left to the program, as JSON
     #[arg(long, value_name = "FILE")]
     pub report: Option<PathBuf>,
     #[command(flatten)]

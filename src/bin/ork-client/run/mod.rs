@@ -1,6 +1,8 @@
 //! `ork-client run`: starts a ggml program with the plug-in loaded, and reports what Ork did for it.
 
-use std::collections::BTreeMap;
+mod offloading;
+mod report;
+
 use std::fs::{self, File};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
@@ -13,13 +15,13 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use ork_client::{Backend, Client, ConnectOptions};
 use ork_daemon::Daemon;
-use serde::Serialize;
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithRawSiginfo;
-use strum::VariantNames;
 use tempfile::NamedTempFile;
 
+use self::offloading::Offloading;
+use self::report::Report;
 use crate::args::{Global, Run};
 use crate::output::complain;
 use crate::service::{private_daemon, status_once_the_npu_is_found};
@@ -31,16 +33,6 @@ const PLUGIN_AS_BUILT: &str = "libggml_ork.so";
 /// Most builds of llama.cpp look for plug-ins only when they parse an option that could name one.
 /// This override matches no tensor.
 const LOAD_PLUGINS: (&str, &str) = ("LLAMA_ARG_OVERRIDE_TENSOR", "^$=CPU");
-
-/// GNU's and LLVM's OpenMP would keep idle threads spinning on the daemon's cores for milliseconds.
-const BRIEF_WAITS: [(&str, &str); 2] = [("GOMP_SPINCOUNT", "1000"), ("KMP_BLOCKTIME", "0")];
-
-/// The operations that the daemon ran for the program.
-#[derive(Debug, PartialEq, Serialize)]
-struct Report {
-    ops: BTreeMap<String, u64>,
-    tactics: BTreeMap<String, u64>,
-}
 
 /// Runs the program, and ends as it did.
 pub fn run(global: &Global, args: &Run) -> Result<ExitCode> {
@@ -69,15 +61,20 @@ pub fn run(global: &Global, args: &Run) -> Result<ExitCode> {
     let tally = NamedTempFile::with_prefix("ork-tally-").context("cannot make a temporary file")?;
 
     let mut command = Command::new(&args.program[0]);
+    if daemon_is_up {
+        let offloading = Offloading::of(&args.program, |name| env::var_os(name));
+        offloading.notices.iter().for_each(complain);
+        offloading.apply(&mut command);
+    } else {
+        command.args(&args.program[1..]);
+    }
     command
-        .args(&args.program[1..])
         .env("GGML_BACKEND_PATH", plugin)
         .envs(socket.map(|socket| ("ORK_SOCKET", socket)))
         .env("ORK_GGML_BACKEND", args.route.backend.map_or("auto".into(), |name| name.to_string()))
         .env("ORK_GGML_PRECISION", args.route.precision.to_string())
         .env("ORK_GGML_TALLY", tally.path());
-    let defaults = BRIEF_WAITS.into_iter().filter(|_| daemon_is_up).chain([LOAD_PLUGINS]);
-    command.envs(defaults.filter(|(name, _)| env::var_os(name).is_none()));
+    command.envs(Some(LOAD_PLUGINS).filter(|(name, _)| env::var_os(name).is_none()));
     let status = supervise(command).with_context(|| format!("cannot run {:?}", args.program[0]))?;
 
     let report = Report::from_tally(&fs::read_to_string(tally.path())?);
@@ -146,49 +143,4 @@ fn supervise(mut command: Command) -> io::Result<ExitStatus> {
         }
     }
     child.wait()
-}
-
-impl Report {
-    /// Sums the plug-in's lines, each of which is `COUNT BACKEND TACTIC`.
-    fn from_tally(tally: &str) -> Self {
-        let ops = Backend::VARIANTS.iter().map(|&name| (name.to_owned(), 0)).collect();
-        let mut report = Self { ops, tactics: BTreeMap::new() };
-        for line in tally.lines() {
-            if let [count, backend, tactic] = line.splitn(3, ' ').collect::<Vec<_>>()[..]
-                && let Ok(count) = count.parse::<u64>()
-            {
-                *report.ops.entry(backend.to_owned()).or_default() += count;
-                *report.tactics.entry(tactic.to_owned()).or_default() += count;
-            }
-        }
-        report
-    }
-
-    fn summary(&self) -> String {
-        let total: u64 = self.ops.values().sum();
-        if total == 0 {
-            return "warning: no operation ran on Ork. Unless a line that begins with `ork:` says \
-                    why, the program ran no model, did not load the plug-in, or gave the model to \
-                    a GPU (try `--device none`)"
-                .to_owned();
-        }
-        let counts = Backend::VARIANTS.iter().map(|&name| format!("{} on {name}", self.ops[name]));
-        format!("{total} operations ran on Ork: {}", counts.collect::<Vec<_>>().join(", "))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_counts_of_all_processes_add_up() {
-        let report = Report::from_tally("007 npu full-k\n010 npu k-split\n001 npu full-k\n");
-        assert_eq!(
-            serde_json::to_string(&report).unwrap(),
-            r#"{"ops":{"cpu":0,"npu":18,"vulkan":0},"tactics":{"full-k":8,"k-split":10}}"#
-        );
-        assert_eq!(report.summary(), "18 operations ran on Ork: 18 on npu, 0 on vulkan, 0 on cpu");
-        assert!(Report::from_tally("").summary().starts_with("warning: no operation"));
-    }
 }

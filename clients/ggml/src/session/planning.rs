@@ -1,0 +1,156 @@
+//! Makes the plan for a split: sends what it needs, translates it, and has the daemon prepare it.
+
+use std::fmt::Display;
+
+use anyhow::{Error, Result};
+use ork_client::graph::{self, RegionId, WeightId};
+use ork_client::{Client, ErrorKind, PreparedGraph, WeightSpec};
+
+use super::Session;
+use super::plans::{Key, Part, Plan};
+use crate::abi::{Graph, Node, Tensor};
+use crate::buffers::{self, Kind};
+use crate::notices::{Topic, left_to_ggml};
+use crate::plugin;
+use crate::translate::{Decline, Handles, Role, Segment, Target};
+
+/// A daemon with these operators, and the user's settings.
+pub fn target(operators: &[String]) -> Target<'_> {
+    let settings = &plugin().settings;
+    Target { operators, backend: settings.backend, precision: settings.precision }
+}
+
+/// Whether a node looks rows up in a table that llama.cpp always keeps on the host, as it does the
+/// token embedding. Leaving that to ggml is no loss.
+pub fn is_embedding(node: &Node) -> bool {
+    let is_on_host = |table: &Tensor| {
+        table.is_leaf() && buffers::kind_of(table).is_none_or(|kind| kind == Kind::Host)
+    };
+    node.operator == "GET_ROWS" && node.tensor.source(0).is_some_and(is_on_host)
+}
+
+/// Accepts the daemon's refusal, so that ggml does the work, or else returns it as an error.
+pub fn accept_refusal(subject: impl Display, refusal: ork_client::Error) -> Result<()> {
+    let topic = match refusal.kind() {
+        ErrorKind::Limit => Topic::Memory,
+        ErrorKind::Disconnected => return Err(refusal.into()),
+        // A backend that the user has named never falls back.
+        _ if plugin().settings.backend.is_some() => return Err(refusal.into()),
+        _ => Topic::Refusal,
+    };
+    left_to_ggml(topic, subject, refusal);
+    Ok(())
+}
+
+impl Session {
+    pub(super) fn plan(&mut self, client: &Client, graph: Graph, key: Key) -> Result<Plan> {
+        let nodes: Vec<_> = graph.nodes().collect();
+        self.note_variables(&nodes);
+        self.regions.forget_refusals();
+        let mut sender = Sender { session: self, client, failure: None };
+        // ggml numbers every split that no evaluation callback has cut.
+        let segments =
+            target(client.operators()).translate(&nodes, graph.number.is_none(), &mut sender);
+        sender.failure.map_or(Ok(()), Err)?;
+
+        let mut parts = Vec::with_capacity(segments.len());
+        for Segment { nodes: range, work } in segments {
+            let graph = match work {
+                Ok(graph) => self.prepare(client, &graph)?,
+                Err(declines) => {
+                    declines
+                        .into_iter()
+                        .try_for_each(|(index, why)| explain(&nodes[index], why))?;
+                    None
+                }
+            };
+            parts.push(Part { nodes: range, graph });
+        }
+        let elsewhere = if self.tally.is_some() { elsewhere(graph, &nodes) } else { Vec::new() };
+        Ok(Plan { key, parts, elsewhere })
+    }
+
+    /// A packed copy of a leaf would go stale if a node wrote to that leaf, as training does.
+    pub(super) fn note_variables(&mut self, nodes: &[Node]) {
+        for owner in nodes.iter().filter(|node| node.has_work()).map(|node| node.tensor.owner()) {
+            let may_be_packed = owner.is_leaf() && buffers::role(owner) != Role::Scratch;
+            if may_be_packed && self.weights.note_variable(owner.address()) {
+                self.before_write(plugin().host.addresses(owner));
+            }
+        }
+    }
+
+    fn prepare(&mut self, client: &Client, graph: &graph::Graph) -> Result<Option<PreparedGraph>> {
+        match client.prepare(graph) {
+            Ok(prepared) => Ok(Some(prepared)),
+            // The room may be taken by this session's own older graphs.
+            Err(refusal) if refusal.kind() == ErrorKind::Limit && !self.plans.is_empty() => {
+                self.plans.clear();
+                self.prepare(client, graph)
+            }
+            Err(refusal) => accept_refusal("a graph", refusal).map(|()| None),
+        }
+    }
+}
+
+fn explain(node: &Node, decline: Decline) -> Result<()> {
+    let subject = || format!("{:?} ({})", node.tensor.name(), node.operator);
+    match decline {
+        Decline::Refused(refusal) => return accept_refusal(subject(), refusal),
+        Decline::Unsupported(_) if is_embedding(node) => {}
+        Decline::Unsupported(reason) => left_to_ggml(Topic::Operator, subject(), reason),
+    }
+    Ok(())
+}
+
+/// The operators of the nodes that ggml's scheduler gave to other backends, as their results' buffers
+/// show. A graph has many splits, so they go to the one with the plug-in's lowest-numbered node.
+fn elsewhere(graph: Graph, split: &[Node]) -> Vec<&'static str> {
+    let is_ours =
+        |node: &Node| matches!(buffers::kind_of(node.tensor), Some(Kind::Device | Kind::Weights));
+    let (ours, theirs): (Vec<_>, Vec<_>) = graph.whole().filter(Node::has_work).partition(is_ours);
+    let lowest = ours.iter().map(|node| node.tensor.id()).min();
+    let is_counted_here = split.iter().any(|node| Some(node.tensor.id()) == lowest);
+    let counted = theirs.iter().filter(|node| is_counted_here && !is_embedding(node));
+    counted.map(|node| node.operator).collect()
+}
+
+/// Gives the daemon each region and weight when the translation first names it.
+struct Sender<'a> {
+    session: &'a mut Session,
+    client: &'a Client,
+    /// Why a weight can be had by neither the daemon nor ggml.
+    failure: Option<Error>,
+}
+
+impl Handles for Sender<'_> {
+    fn role(&self, tensor: &Tensor) -> Role {
+        buffers::role(tensor)
+    }
+
+    fn locate(&mut self, tensor: &Tensor) -> Result<(RegionId, usize), Decline> {
+        let is_shared = !tensor.owner().is_leaf() || buffers::role(tensor) != Role::Packed;
+        let place =
+            is_shared.then(|| self.session.regions.locate(self.client, tensor.address())).flatten();
+        let unshared =
+            || Decline::Unsupported(format!("{:?} is not in shared memory", tensor.name()));
+        place.ok_or_else(unshared)?.map_err(Decline::Refused)
+    }
+
+    fn weight(&mut self, tensor: &Tensor, spec: WeightSpec) -> Result<WeightId, Decline> {
+        let session = &mut *self.session;
+        if buffers::kind_of(tensor) == Some(Kind::Host) {
+            if !session.weights.find_twin(tensor.owner()) {
+                return Err(Decline::Unsupported(
+                    "the daemon's copy would be a second one".to_owned(),
+                ));
+            }
+            // Its pages are about to go.
+            session.leave_children(tensor.address());
+        }
+        session.weights.packed(self.client, tensor, spec).unwrap_or_else(|failure| {
+            self.failure.get_or_insert(failure);
+            Err(Decline::Unsupported("its weight cannot be read".to_owned()))
+        })
+    }
+}

@@ -1,0 +1,197 @@
+//! Turns ggml's nodes into graphs for the daemon. Nothing here calls ggml or the daemon.
+
+mod liveness;
+mod operators;
+mod rope;
+#[cfg(test)]
+mod tests;
+
+use std::ops::Range;
+
+use foldhash::HashMap;
+use ork_client::graph::{self, Graph, Memory, Operator, Product, RegionId, View, WeightId, check};
+use ork_client::{Backend, Precision, WeightSpec};
+
+pub use self::operators::weight_spec;
+use self::operators::{Operand, Reading};
+use crate::abi::{Node, Tensor};
+
+/// Few enough that their description stays within the daemon's limit.
+const MOST_NODES: usize = graph::MAX_NODES / 2;
+
+/// What the program keeps in a tensor's buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// Weights that the daemon can use only in packed form.
+    Packed,
+    /// Weights that the daemon can read where they lie, too.
+    Weight,
+    /// The inputs and results of graphs.
+    Scratch,
+    /// It has not said.
+    Unstated,
+}
+
+/// Why a node is left to ggml.
+#[derive(Clone, Debug)]
+pub enum Decline {
+    /// The daemon cannot compute it.
+    Unsupported(String),
+    /// The daemon did not take its weight or its memory.
+    Refused(ork_client::Error),
+}
+
+/// The daemon's names for the program's tensors.
+pub trait Handles {
+    fn role(&self, tensor: &Tensor) -> Role;
+    /// The region that a tensor lies in, and its offset there.
+    fn locate(&mut self, tensor: &Tensor) -> Result<(RegionId, usize), Decline>;
+    fn weight(&mut self, tensor: &Tensor, spec: WeightSpec) -> Result<WeightId, Decline>;
+}
+
+/// What the daemon can do, and what the user asks of it.
+#[derive(Clone, Copy)]
+pub struct Target<'a> {
+    pub operators: &'a [String],
+    /// Where every product must run, if the daemon is not to choose.
+    pub backend: Option<Backend>,
+    /// The precision of products that do not ask for `high` themselves.
+    pub precision: Precision,
+}
+
+/// Consecutive nodes that run in one place.
+#[derive(Debug)]
+pub struct Segment {
+    pub nodes: Range<usize>,
+    /// A graph for the daemon, or the reasons for which each node, by its index, is left to ggml.
+    pub work: Result<Graph, Vec<(usize, Decline)>>,
+}
+
+/// A node whose views all lie in regions, and the tensors that they belong to.
+struct Placed<'graph> {
+    node: graph::Node,
+    reading: Reading<'graph>,
+}
+
+impl Target<'_> {
+    /// Whether the daemon can run a node, wherever its operands come to lie.
+    pub fn supports(&self, node: &Node, role: impl Fn(&Tensor) -> Role) -> bool {
+        self.read(node, role).is_ok_and(|Reading { operator, inputs, output, weight }| {
+            let inputs: Vec<_> = inputs.iter().map(|input| input.layout).collect();
+            check::layouts(&operator, &inputs, &output.layout, weight.map(|(_, spec)| spec)).is_ok()
+        })
+    }
+
+    /// Cuts nodes into segments, as few as the daemon's abilities allow. `may_be_watched` is whether
+    /// an evaluation callback may follow the last node.
+    pub fn translate(
+        &self,
+        nodes: &[Node],
+        may_be_watched: bool,
+        handles: &mut impl Handles,
+    ) -> Vec<Segment> {
+        let work = nodes.iter().enumerate().filter(|(_, node)| node.has_work());
+        let mut work = work.map(|(index, node)| (index, self.place(node, handles))).peekable();
+        let (mut segments, mut start) = (Vec::new(), 0);
+        while let Some((_, first)) = work.peek() {
+            let (is_declined, mut placed, mut declines) = (first.is_err(), Vec::new(), Vec::new());
+            while placed.len() < MOST_NODES
+                && let Some((index, next)) = work.next_if(|(_, next)| next.is_err() == is_declined)
+            {
+                match next {
+                    Ok(next) => placed.push(next),
+                    Err(decline) => declines.push((index, decline)),
+                }
+            }
+            let end = work.peek().map_or(nodes.len(), |(index, _)| *index);
+            let is_watched = may_be_watched && end == nodes.len();
+            let work = match is_declined {
+                true => Err(declines),
+                false => Ok(with_temporaries(placed, &nodes[start..end], is_watched)),
+            };
+            segments.push(Segment { nodes: start..end, work });
+            start = end;
+        }
+        segments
+    }
+
+    fn read<'graph>(
+        &self,
+        node: &Node<'graph>,
+        role: impl Fn(&Tensor) -> Role,
+    ) -> Result<Reading<'graph>, Decline> {
+        let reading =
+            operators::read(node.operator, node.tensor, role).map_err(Decline::Unsupported)?;
+        let name = reading.operator.name();
+        match self.operators.iter().any(|known| known == name) {
+            true => Ok(reading),
+            false => Err(Decline::Unsupported(format!("this daemon has no operator {name}"))),
+        }
+    }
+
+    fn place<'graph>(
+        &self,
+        node: &Node<'graph>,
+        handles: &mut impl Handles,
+    ) -> Result<Placed<'graph>, Decline> {
+        let reading = self.read(node, |tensor| handles.role(tensor))?;
+        let mut view = |&Operand { tensor, offset, layout }: &Operand| {
+            let (region, start) = handles.locate(tensor)?;
+            Ok(View { memory: Memory::Region(region), offset: start + offset, layout })
+        };
+        let inputs = reading.inputs.iter().map(&mut view).collect::<Result<_, _>>()?;
+        let mut node =
+            graph::Node { operator: reading.operator, inputs, output: view(&reading.output)? };
+        check::node(&node, reading.weight.map(|(_, spec)| spec)).map_err(Decline::Unsupported)?;
+        if let Some((tensor, spec)) = reading.weight {
+            self.bind(&mut node.operator, handles.weight(tensor, spec)?);
+        }
+        Ok(Placed { node, reading })
+    }
+
+    /// Gives a product its weight, and the user's choices. A look-up may run anywhere.
+    fn bind(&self, operator: &mut Operator, weight: WeightId) {
+        match operator {
+            Operator::Matmul(product) | Operator::MatmulId(product) => {
+                let is_high = product.precision == Precision::High;
+                let precision = if is_high { Precision::High } else { self.precision };
+                *product = Product { weight, precision, backend: self.backend };
+            }
+            Operator::GetRows(product) => product.weight = weight,
+            _ => {}
+        }
+    }
+}
+
+/// Makes a graph of `placed`, which are the work in `nodes`, with a temporary for each dead result.
+fn with_temporaries(placed: Vec<Placed>, nodes: &[Node], may_be_watched: bool) -> Graph {
+    let dead = liveness::dead_results(nodes, may_be_watched);
+    let mut temporaries = HashMap::<usize, usize>::default();
+    temporaries.reserve(dead.len());
+    let mut graph = Graph { temporaries: Vec::new(), nodes: Vec::with_capacity(placed.len()) };
+    let relocate = |view: &mut View, operand: &Operand, temporaries: &HashMap<usize, usize>| {
+        let owner = operand.tensor.owner();
+        if let Some(&temporary) = temporaries.get(&owner.id()) {
+            view.memory = Memory::Temporary(temporary);
+            view.offset = operand.tensor.address() - owner.address() + operand.offset;
+        }
+    };
+    for Placed { mut node, reading } in placed {
+        for (view, operand) in node.inputs.iter_mut().zip(&reading.inputs) {
+            relocate(view, operand, &temporaries);
+        }
+        // A node that works in place gets a new temporary too, if it leaves nothing of the old.
+        let (output, owner) = (reading.output, reading.output.tensor.owner());
+        let replaces_all = || {
+            let has_same_elements = (output.tensor.ty, output.tensor.ne) == (owner.ty, owner.ne);
+            has_same_elements && output.layout.is_dense() && node.operator != Operator::Scatter
+        };
+        if dead.contains(&owner.id()) && (!output.tensor.is_view() || replaces_all()) {
+            temporaries.insert(owner.id(), graph.temporaries.len());
+            graph.temporaries.push(output.layout.span());
+        }
+        relocate(&mut node.output, &output, &temporaries);
+        graph.nodes.push(node);
+    }
+    graph
+}

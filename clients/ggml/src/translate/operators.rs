@@ -1,0 +1,377 @@
+//! Reads one of ggml's nodes as one of Ork's.
+//!
+//! ggml extends an operator by giving it another source, or a meaning for a parameter word that was
+//! zero. So each operator here states how many of both it knows, and a node with more is declined.
+//! Whether the shapes suit the daemon is for `ork_graph::check` to say.
+
+use ork_client::graph::{
+    Arithmetic, Attention, DataType, Function, Gate, Layout, Norm, Operator, Product, Softmax,
+    WeightId,
+};
+use ork_tensor::{Precision, WeightSpec, WeightType};
+
+use super::{Role, rope};
+use crate::abi::Tensor;
+
+/// Why a node has no translation.
+pub type Unknown = String;
+
+/// A node in Ork's terms, before its memory is known.
+pub struct Reading<'graph> {
+    pub operator: Operator,
+    pub inputs: Vec<Operand<'graph>>,
+    pub output: Operand<'graph>,
+    /// What the daemon must hold packed. The operator's own id for it is a placeholder.
+    pub weight: Option<(&'graph Tensor, WeightSpec)>,
+}
+
+/// Some of a tensor's elements.
+#[derive(Clone, Copy)]
+pub struct Operand<'graph> {
+    pub tensor: &'graph Tensor,
+    /// Bytes after the tensor's first.
+    pub offset: usize,
+    pub layout: Layout,
+}
+
+impl<'graph> Operand<'graph> {
+    fn of(tensor: &'graph Tensor) -> Result<Self, Unknown> {
+        let ty =
+            data_type(tensor).ok_or_else(|| format!("an operand is of GGUF type {}", tensor.ty))?;
+        Ok(Self { tensor, offset: 0, layout: Layout { ty, sizes: tensor.ne, strides: tensor.nb } })
+    }
+
+    /// No more than the first `count` along an axis.
+    pub(super) fn first(mut self, axis: usize, count: usize) -> Self {
+        self.layout.sizes[axis] = self.layout.sizes[axis].min(count);
+        self
+    }
+
+    pub(super) fn reshaped(self, sizes: &[usize]) -> Result<Self, Unknown> {
+        let layout = Layout::dense(self.layout.ty, sizes);
+        match self.layout.is_dense() && self.layout.elements() == layout.elements() {
+            true => Ok(Self { layout, ..self }),
+            false => Err(format!("an operand is {}, not {layout} end to end", self.layout)),
+        }
+    }
+
+    /// The two halves of each row.
+    fn halves(self) -> [Self; 2] {
+        let first = self.first(0, self.layout.sizes[0] / 2);
+        [first, Self { offset: first.layout.sizes[0] * first.layout.strides[0], ..first }]
+    }
+}
+
+/// A node, with ways to read its sources and parameters.
+#[derive(Clone, Copy)]
+pub(super) struct Reader<'graph>(pub &'graph Tensor);
+
+impl<'graph> Reader<'graph> {
+    /// Declines a node that has more than this many sources or parameter words.
+    pub fn known(self, sources: usize, words: usize) -> Result<Self, Unknown> {
+        if self.0.sources_from(sources).next().is_some() {
+            return Err(format!("it has more than {sources} sources"));
+        }
+        match (words..self.0.op_params.len()).find(|&word| self.integer(word) != 0) {
+            Some(word) => Err(self.unknown(word)),
+            None => Ok(self),
+        }
+    }
+
+    pub fn unknown(self, word: usize) -> Unknown {
+        format!("its parameter {word} is {}", self.integer(word))
+    }
+
+    pub fn integer(self, word: usize) -> i32 {
+        self.0.op_params[word]
+    }
+
+    pub fn count(self, word: usize) -> Result<usize, Unknown> {
+        usize::try_from(self.integer(word)).map_err(|_| self.unknown(word))
+    }
+
+    pub fn float(self, word: usize) -> f32 {
+        f32::from_bits(self.integer(word).cast_unsigned())
+    }
+
+    fn tensor(self, source: usize) -> Result<&'graph Tensor, Unknown> {
+        self.0.source(source).ok_or_else(|| format!("it has no source {source}"))
+    }
+
+    pub fn operand(self, source: usize) -> Result<Operand<'graph>, Unknown> {
+        Operand::of(self.tensor(source)?)
+    }
+
+    pub fn optional(self, source: usize) -> Result<Option<Operand<'graph>>, Unknown> {
+        self.0.source(source).map(Operand::of).transpose()
+    }
+
+    fn operands(self, count: usize) -> Result<Vec<Operand<'graph>>, Unknown> {
+        (0..count).map(|source| self.operand(source)).collect()
+    }
+
+    pub fn with(
+        self,
+        operator: Operator,
+        inputs: Vec<Operand<'graph>>,
+    ) -> Result<Reading<'graph>, Unknown> {
+        Ok(Reading { operator, inputs, output: Operand::of(self.0)?, weight: None })
+    }
+
+    /// For an operator whose inputs are the node's sources as they stand.
+    fn plain(
+        self,
+        operator: Operator,
+        sources: usize,
+        words: usize,
+    ) -> Result<Reading<'graph>, Unknown> {
+        self.known(sources, words)?.with(operator, self.operands(sources)?)
+    }
+}
+
+/// Reads a node whose operator ggml calls `name`. `role` says what a leaf's memory is for.
+pub fn read<'graph>(
+    name: &str,
+    node: &'graph Tensor,
+    role: impl Fn(&Tensor) -> Role,
+) -> Result<Reading<'graph>, Unknown> {
+    let node = Reader(node);
+    let arithmetic = |kind| node.plain(Operator::Arithmetic(kind), 2, 0);
+    let norm = |kind| node.plain(Operator::Norm { kind, epsilon: node.float(0) }, 1, 1);
+    let function = |function| node.plain(Operator::Apply(function), 1, 0);
+    // These are all one operator to ggml, whose first word says which.
+    let unary = |function| node.plain(Operator::Apply(function), 1, 1);
+    let gated = |function| gate(node.known(2, 2)?, Gate::Plain(function));
+    match name {
+        "MUL_MAT" => matmul(node.known(2, 4)?, role),
+        "MUL_MAT_ID" => matmul_id(node.known(3, 4)?, role),
+        "GET_ROWS" => get_rows(node.known(2, 0)?, role),
+        "FLASH_ATTN_EXT" => attention(node.known(5, 5)?),
+        "SOFT_MAX" => softmax(node.known(3, 2)?),
+        "ROPE" => rope::read(node.known(3, 16)?),
+        "ADD" => arithmetic(Arithmetic::Add),
+        "SUB" => arithmetic(Arithmetic::Subtract),
+        "MUL" => arithmetic(Arithmetic::Multiply),
+        "DIV" => arithmetic(Arithmetic::Divide),
+        "ADD_ID" => node.plain(Operator::AddId, 3, 0),
+        "SCALE" => {
+            node.plain(Operator::Scale { factor: node.float(0), offset: node.float(1) }, 1, 2)
+        }
+        "CLAMP" => node.plain(Operator::Clamp { min: node.float(0), max: node.float(1) }, 1, 2),
+        "RMS_NORM" => norm(Norm::Rms),
+        "NORM" => norm(Norm::Layer),
+        "L2_NORM" => norm(Norm::L2),
+        "SQR" => function(Function::Square),
+        "SQRT" => function(Function::Sqrt),
+        "LOG" => function(Function::Log),
+        "SILU" => unary(Function::Silu),
+        "GELU" => unary(Function::Gelu),
+        "GELU_QUICK" => unary(Function::GeluQuick),
+        "GELU_ERF" => unary(Function::GeluErf),
+        "SOFTPLUS" => unary(Function::Softplus),
+        "STEP" => unary(Function::Step),
+        "RELU" => unary(Function::Relu),
+        "SIGMOID" => unary(Function::Sigmoid),
+        "TANH" => unary(Function::Tanh),
+        "EXP" => unary(Function::Exp),
+        "NEG" => unary(Function::Negate),
+        "REGLU" => gated(Function::Relu),
+        "GEGLU" => gated(Function::Gelu),
+        "GEGLU_ERF" => gated(Function::GeluErf),
+        "GEGLU_QUICK" => gated(Function::GeluQuick),
+        "SWIGLU" => gated(Function::Silu),
+        "SWIGLU_OAI" => {
+            gate(node.known(2, 4)?, Gate::Shifted { alpha: node.float(2), limit: node.float(3) })
+        }
+        "SWIGLU_CLAMP" => gate(node.known(2, 4)?, Gate::Clamped { limit: node.float(3) }),
+        "CONT" | "DUP" => node.plain(Operator::Copy, 1, 0),
+        // The last source of these two is the destination.
+        "CPY" => node.known(2, 0)?.with(Operator::Copy, node.operands(1)?),
+        "SET_ROWS" => node.known(3, 0)?.with(Operator::Scatter, node.operands(2)?),
+        "CONCAT" => node.plain(Operator::Concat { axis: node.count(0)? }, 2, 1),
+        "REPEAT" => node.plain(Operator::Repeat, 1, 0),
+        "PAD" => {
+            let before = [node.count(0)?, node.count(2)?, node.count(4)?, node.count(6)?];
+            node.plain(Operator::Pad { before }, 1, 8)
+        }
+        "SUM_ROWS" => node.plain(Operator::SumRows, 1, 0),
+        "ARGSORT" => match node.integer(0) {
+            order @ (0 | 1) => node.plain(Operator::Argsort { descending: order == 1 }, 1, 1),
+            _ => Err(node.unknown(0)),
+        },
+        "TOP_K" => node.plain(Operator::Argsort { descending: true }, 1, 0),
+        "SSM_CONV" => node.plain(Operator::SsmConv, 2, 0),
+        "SSM_SCAN" => with_one_snapshot(node)?.plain(Operator::SsmScan, 7, 1),
+        "GATED_DELTA_NET" => gated_delta(with_one_snapshot(node)?.known(6, 1)?),
+        _ => Err("Ork has no such operator".to_owned()),
+    }
+}
+
+fn data_type(tensor: &Tensor) -> Option<DataType> {
+    Some(match tensor.ty {
+        0 => DataType::F32,
+        1 => DataType::F16,
+        2 => DataType::Q4_0,
+        8 => DataType::Q8_0,
+        24 => DataType::I8,
+        26 => DataType::I32,
+        27 => DataType::I64,
+        30 => DataType::BF16,
+        _ => return None,
+    })
+}
+
+/// A tensor as a matrix, or a stack of them, that the daemon can pack.
+pub fn weight_spec(tensor: &Tensor) -> Result<WeightSpec, Unknown> {
+    let ty = WeightType::from_gguf_id(tensor.ty).filter(|&ty| ty != WeightType::I8);
+    let ty = ty.ok_or_else(|| format!("Ork has no kernel for GGUF type {}", tensor.ty))?;
+    let [k, n, experts, stacks] = tensor.ne;
+    // Comparing strides also catches the forks that have given a type's number to other blocks.
+    let is_dense = |spec: &WeightSpec| {
+        let strides = [ty.block_bytes(), spec.row_bytes(), n * spec.row_bytes()];
+        stacks == 1
+            && (0..3).all(|axis| axis > 1 && experts == 1 || tensor.nb[axis] == strides[axis])
+    };
+    let spec = WeightSpec::stacked(ty, experts, n, k).ok().filter(is_dense);
+    spec.ok_or_else(|| format!("Ork does not take a weight of shape {:?}", tensor.ne))
+}
+
+/// Whether the daemon may keep a packed copy of a tensor: whether it is unlikely to change.
+fn is_constant(tensor: &Tensor, role: Role) -> bool {
+    match role {
+        Role::Packed | Role::Weight => true,
+        // A KV cache has no stated role either, but is only ever read through views.
+        Role::Unstated => tensor.is_leaf() && !tensor.is_view() && !tensor.is_graph_input(),
+        Role::Scratch => false,
+    }
+}
+
+fn packed<'graph>(
+    node: Reader<'graph>,
+    operator: fn(Product) -> Operator,
+    precision: Precision,
+    inputs: Vec<Operand<'graph>>,
+) -> Result<Reading<'graph>, Unknown> {
+    let product = Product { weight: WeightId(0), precision, backend: None };
+    let weight = node.tensor(0)?;
+    Ok(Reading {
+        weight: Some((weight, weight_spec(weight)?)),
+        ..node.with(operator(product), inputs)?
+    })
+}
+
+/// `High` where the graph asks for f32 accumulation, or forbids 8-bit activations.
+fn precision(node: Reader) -> Result<Precision, Unknown> {
+    const ACCUMULATOR: usize = 0;
+    const NARROWEST_X: usize = 3;
+    const F32: i32 = 10;
+    const F16: i32 = 20;
+    let is_high =
+        node.integer(ACCUMULATOR) == F32 || (F32..=F16).contains(&node.integer(NARROWEST_X));
+    match node.integer(2) {
+        0 => Ok(if is_high { Precision::High } else { Precision::Auto }),
+        _ => Err(node.unknown(2)),
+    }
+}
+
+fn matmul<'graph>(
+    node: Reader<'graph>,
+    role: impl Fn(&Tensor) -> Role,
+) -> Result<Reading<'graph>, Unknown> {
+    const HINT: usize = 1;
+    const IS_HADAMARD: i32 = 1;
+    let (matrix, x, precision) = (node.tensor(0)?, node.operand(1)?, precision(node)?);
+    match node.integer(HINT) {
+        0 => {}
+        IS_HADAMARD => return node.with(Operator::Hadamard, vec![x]),
+        _ => return Err(node.unknown(HINT)),
+    }
+    let role = role(matrix);
+    // Floats of no stated role may be set anew for each run, and can be multiplied where they lie.
+    let is_worth_packing =
+        role != Role::Unstated || !data_type(matrix).is_some_and(DataType::is_float);
+    let must_be_packed = role == Role::Packed || data_type(matrix).is_none();
+    if is_constant(matrix, role)
+        && (must_be_packed || is_worth_packing && weight_spec(matrix).is_ok())
+    {
+        packed(node, Operator::Matmul, precision, vec![x])
+    } else {
+        node.with(Operator::MatmulViews, vec![node.operand(0)?, x])
+    }
+}
+
+fn matmul_id<'graph>(
+    node: Reader<'graph>,
+    role: impl Fn(&Tensor) -> Role,
+) -> Result<Reading<'graph>, Unknown> {
+    let experts = node.tensor(0)?;
+    if node.integer(1) != 0 {
+        return Err(node.unknown(1));
+    }
+    if !is_constant(experts, role(experts)) {
+        return Err("its experts are not weights".to_owned());
+    }
+    packed(node, Operator::MatmulId, precision(node)?, vec![node.operand(1)?, node.operand(2)?])
+}
+
+fn get_rows<'graph>(
+    node: Reader<'graph>,
+    role: impl Fn(&Tensor) -> Role,
+) -> Result<Reading<'graph>, Unknown> {
+    let (table, role) = (node.tensor(0)?, role(node.tensor(0)?));
+    if role == Role::Packed || data_type(table).is_none() && is_constant(table, role) {
+        packed(node, Operator::GetRows, Precision::Auto, vec![node.operand(1)?])
+    } else {
+        node.with(Operator::Gather, node.operands(2)?)
+    }
+}
+
+fn gate(node: Reader, gate: Gate) -> Result<Reading, Unknown> {
+    const IS_SWAPPED: usize = 1;
+    let x = node.operand(0)?;
+    let inputs = match (node.optional(1)?, x.halves()) {
+        (Some(b), _) => vec![x, b],
+        (None, [first, second]) if node.integer(IS_SWAPPED) == 0 => vec![first, second],
+        (None, [first, second]) => vec![second, first],
+    };
+    node.with(Operator::Gate(gate), inputs)
+}
+
+/// Reads the parameters that both forms of softmax share. The mask and the sinks follow `inputs`,
+/// the first of which has a row for each token.
+fn softmax_of<'graph>(
+    node: Reader<'graph>,
+    inputs: &mut Vec<Operand<'graph>>,
+) -> Result<Softmax, Unknown> {
+    let (mask, sinks) = (node.optional(inputs.len())?, node.optional(inputs.len() + 1)?);
+    // Before ggml 0.9.5 a mask is padded with spare rows.
+    let tokens = inputs[0].layout.sizes[1];
+    inputs.extend(mask.map(|mask| mask.first(1, tokens)).into_iter().chain(sinks));
+    let (scale, alibi) = (node.float(0), node.float(1));
+    Ok(Softmax { scale, alibi, has_mask: mask.is_some(), has_sinks: sinks.is_some() })
+}
+
+fn softmax(node: Reader) -> Result<Reading, Unknown> {
+    let mut inputs = node.operands(1)?;
+    node.with(Operator::Softmax(softmax_of(node, &mut inputs)?), inputs)
+}
+
+/// Words 3 and 4, the precision and a bound on a row's unmasked cells, change nothing here.
+fn attention(node: Reader) -> Result<Reading, Unknown> {
+    let mut inputs = node.operands(3)?;
+    let attention = Attention { softmax: softmax_of(node, &mut inputs)?, cap: node.float(2) };
+    node.with(Operator::Attention(attention), inputs)
+}
+
+/// Recent recurrent operators can also return the states after earlier tokens. Ork's cannot.
+fn with_one_snapshot(node: Reader) -> Result<Reader, Unknown> {
+    if matches!(node.integer(0), 0 | 1) { Ok(node) } else { Err(node.unknown(0)) }
+}
+
+fn gated_delta(node: Reader) -> Result<Reading, Unknown> {
+    let mut inputs = node.operands(6)?;
+    // Versions of ggml give the same states different shapes.
+    let [size, heads, _, sequences] = inputs[2].layout.sizes;
+    inputs[5] = inputs[5].reshaped(&[size, size, heads, sequences])?;
+    node.with(Operator::GatedDelta, inputs)
+}

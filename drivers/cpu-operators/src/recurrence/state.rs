@@ -1,0 +1,134 @@
+//! The two passes that a token can make over a band of a state.
+
+use ork_simd::Simd;
+
+use crate::memory::{Floats, Grid, for_each_vector};
+
+/// The most rows in a band. With the usual 128 columns it is 16 KiB, which stays in the cache.
+pub const BAND_ROWS: usize = 32;
+
+/// The rows that go through a pass together. They share the loads of the token's vectors, and give
+/// the processor that many independent sums.
+const GROUP: usize = 4;
+
+/// A band of a state.
+pub struct States<'a> {
+    width: usize,
+    /// Where it is read from: an input at first, and `next` after any update.
+    current: Grid<'a>,
+    next: Grid<'a>,
+}
+
+/// What a token does to every row: `row = row * decay + key * amount`, with an amount for each.
+#[derive(Clone, Copy)]
+pub struct Token<'a> {
+    pub decay: Floats<'a>,
+    pub key: Floats<'a>,
+    /// What the new row is multiplied by, to give its result.
+    pub query: Floats<'a>,
+}
+
+impl<'a> States<'a> {
+    /// The band is kept in `place`. It starts as `initial`, or else as what is there.
+    pub fn new(width: usize, initial: Option<Grid<'a>>, place: Floats<'a>) -> Self {
+        let next = Grid::cut_from(place.row(), width, place.len() / width);
+        Self { width, current: initial.unwrap_or(next), next }
+    }
+
+    /// Sets each of `recalled` to `(row * decay) . key`.
+    #[inline(always)]
+    pub fn recall<S: Simd>(&self, s: S, token: Token, recalled: Floats) {
+        let grouped = recalled.len() / GROUP * GROUP;
+        for first in (0..grouped).step_by(GROUP) {
+            self.recall_rows::<S, GROUP>(s, token, first, recalled);
+        }
+        for row in grouped..recalled.len() {
+            self.recall_rows::<S, 1>(s, token, row, recalled);
+        }
+    }
+
+    /// Updates each row with its amount, and sets each of `results` to `row . query`.
+    #[inline(always)]
+    pub fn update<S: Simd>(&mut self, s: S, token: Token, amounts: Floats, results: Floats) {
+        let grouped = results.len() / GROUP * GROUP;
+        for first in (0..grouped).step_by(GROUP) {
+            self.update_rows::<S, GROUP>(s, token, first, amounts, results);
+        }
+        for row in grouped..results.len() {
+            self.update_rows::<S, 1>(s, token, row, amounts, results);
+        }
+        self.current = self.next;
+    }
+
+    #[inline(always)]
+    fn recall_rows<S: Simd, const N: usize>(&self, s: S, token: Token, first: usize, to: Floats) {
+        let [decay, key, _] = token.vectors(self.width);
+        let (rows, mut sums) = (self.group::<N>(self.current, first), [s.splat(0); N]);
+        for_each_vector::<S>(
+            self.width,
+            inlined!(|at| {
+                let weights = s.fmul(decay.load(s, at), key.load(s, at));
+                for row in 0..N {
+                    sums[row] = s.fma(sums[row], rows[row].load(s, at), weights);
+                }
+            }),
+        );
+        store_totals(s, sums, to.part(first..first + N));
+    }
+
+    #[inline(always)]
+    fn update_rows<S: Simd, const N: usize>(
+        &self,
+        s: S,
+        token: Token,
+        first: usize,
+        amounts: Floats,
+        to: Floats,
+    ) {
+        let [decay, key, query] = token.vectors(self.width);
+        let (old, new) = (self.group::<N>(self.current, first), self.group::<N>(self.next, first));
+        let amounts: [f32; N] = std::array::from_fn(|row| amounts.get(first + row));
+        let mut sums = [s.splat(0); N];
+        for_each_vector::<S>(
+            self.width,
+            inlined!(|at| {
+                let (decay, key, query) = (decay.load(s, at), key.load(s, at), query.load(s, at));
+                let mut values = [s.splat(0); N];
+                for row in 0..N {
+                    let decayed = s.fmul(old[row].load(s, at), decay);
+                    values[row] = s.fma(decayed, key, s.splat_float(amounts[row]));
+                }
+                for row in 0..N {
+                    new[row].store(s, at, values[row]);
+                    sums[row] = s.fma(sums[row], values[row], query);
+                }
+            }),
+        );
+        store_totals(s, sums, to.part(first..first + N));
+    }
+
+    #[inline(always)]
+    fn group<const N: usize>(&self, grid: Grid<'a>, first: usize) -> [Floats<'a>; N] {
+        let mut rows = [grid.row(first).floats().nth_part(0, self.width); N];
+        for (offset, row) in rows.iter_mut().enumerate() {
+            *row = grid.row(first + offset).floats().nth_part(0, self.width);
+        }
+        rows
+    }
+}
+
+impl<'a> Token<'a> {
+    /// With their lengths known to be one number, loads from them need no checks.
+    #[inline(always)]
+    fn vectors(self, width: usize) -> [Floats<'a>; 3] {
+        [self.decay.nth_part(0, width), self.key.nth_part(0, width), self.query.nth_part(0, width)]
+    }
+}
+
+/// Sets each of `to` to the sum of one vector's lanes.
+#[inline(always)]
+fn store_totals<S: Simd, const N: usize>(s: S, sums: [S::Vector; N], to: Floats) {
+    for (row, sums) in sums.into_iter().enumerate() {
+        to.set(row, s.sum_of_floats(sums));
+    }
+}

@@ -1,0 +1,257 @@
+//! Cases for the row operators that compute.
+
+use ork_driver_api::BadIndex;
+use ork_graph::DataType::{F16, F32, I32};
+use ork_graph::{
+    Arithmetic, Function, Gate, Norm, Operator, Pairing, Rope, Sections, Softmax, Yarn,
+};
+
+use crate::case::{PLAIN, Spacing, Suite};
+
+/// Rows that are less than a vector, ragged, whole vectors, and longer than a conversion's buffer.
+const SHAPES: [[usize; 4]; 5] =
+    [[1, 5, 2, 1], [3, 2, 3, 2], [83, 3, 2, 1], [128, 4, 1, 2], [2101, 2, 1, 1]];
+
+const FUNCTIONS: [Function; 14] = {
+    use Function::*;
+    [
+        Silu, Gelu, GeluQuick, GeluErf, Softplus, Step, Relu, Sigmoid, Tanh, Exp, Log, Negate,
+        Square, Sqrt,
+    ]
+};
+
+const INFINITY: f64 = f64::INFINITY;
+
+/// Checks an operator whose `N - 1` inputs have the output's sizes, in every shape and form.
+fn in_all_shapes<const N: usize>(suite: &mut Suite, operator: Operator) {
+    for sizes in SHAPES {
+        for forms in suite.forms::<N>() {
+            forms[1..].iter().for_each(|&form| _ = suite.input(form, &sizes));
+            suite.check(operator, forms[0], &sizes);
+        }
+    }
+}
+
+#[test]
+fn functions_of_one_element() {
+    let suite = &mut Suite::new();
+    for function in FUNCTIONS {
+        in_all_shapes::<2>(suite, Operator::Apply(function));
+    }
+    in_all_shapes::<2>(suite, Operator::Scale { factor: -1.5, offset: 0.25 });
+    for (min, max) in [(-1.0, 2.0), (f32::NEG_INFINITY, 0.5), (1.0, -1.0)] {
+        in_all_shapes::<2>(suite, Operator::Clamp { min, max });
+    }
+    assert_eq!(suite.count, 360);
+}
+
+#[test]
+fn functions_over_their_whole_range() {
+    let suite = &mut Suite::new();
+    let special = [0.0, 1e-40, 1e-30, 1.0, 20.0, 87.0, 88.72, 88.73, 150.0, 1e30, 3e38, INFINITY];
+    for operator in FUNCTIONS.map(Operator::Apply) {
+        for limit in [1e-3, 1.0, 12.0, 150.0] {
+            suite.input_in(PLAIN, &[999], -limit..limit).check(operator, PLAIN, &[999]);
+        }
+        // Each is a case of its own, so that no large result hides an error in a small one.
+        for value in special.into_iter().flat_map(|value| [value, -value]).chain([f64::NAN]) {
+            suite.input_with(PLAIN, &[1], |_, _| value).check(operator, PLAIN, &[1]);
+        }
+    }
+    assert_eq!(suite.count, 406);
+}
+
+#[test]
+fn gates() {
+    let suite = &mut Suite::new();
+    let plain =
+        [Function::Silu, Function::Gelu, Function::GeluErf, Function::Relu].map(Gate::Plain);
+    let limited = [Gate::Shifted { alpha: 1.702, limit: 3.0 }, Gate::Clamped { limit: 2.0 }];
+    for operator in plain.into_iter().chain(limited).map(Operator::Gate) {
+        in_all_shapes::<3>(suite, operator);
+        suite.input_in(PLAIN, &[500], -150.0..150.0).input_in(PLAIN, &[500], -150.0..150.0);
+        suite.check(operator, PLAIN, &[500]);
+    }
+    assert_eq!(suite.count, 126);
+}
+
+#[test]
+fn arithmetic_with_tiling() {
+    use Arithmetic::{Add, Divide, Multiply, Subtract};
+    let suite = &mut Suite::new();
+    for operator in [Add, Subtract, Multiply, Divide].map(Operator::Arithmetic) {
+        in_all_shapes::<3>(suite, operator);
+        for (sizes, tile) in [
+            ([40, 4, 6, 2], [40, 1, 1, 1]),
+            ([40, 4, 6, 2], [1, 4, 6, 2]),
+            ([40, 4, 6, 2], [5, 2, 3, 1]),
+            ([2200, 2, 1, 1], [1, 1, 1, 1]),
+            ([2200, 2, 1, 1], [1100, 1, 1, 1]),
+        ] {
+            for [x, b, y] in suite.forms() {
+                suite.input(x, &sizes).input(b, &tile).check(operator, y, &sizes);
+            }
+        }
+    }
+    assert_eq!(suite.count, 160);
+}
+
+#[test]
+fn added_rows_of_a_table() {
+    let suite = &mut Suite::new();
+    for len in [1, 37, 1500] {
+        for [x, table, y] in suite.forms() {
+            suite.input(x, &[len, 3, 4]).input(table, &[len, 5]).indices(&[3, 4], -1..5);
+            suite.check(Operator::AddId, y, &[len, 3, 4]);
+        }
+    }
+    for index in [-2, 5] {
+        suite.input(PLAIN, &[8, 2]).input(PLAIN, &[8, 5]).indices(&[2], index..index + 1);
+        let bad = BadIndex { index: index.into(), allowed: -1..5 };
+        suite.check_refused(Operator::AddId, &[8, 2], bad);
+    }
+    assert_eq!(suite.count, 14);
+}
+
+#[test]
+fn norms_and_sums() {
+    let suite = &mut Suite::new();
+    for kind in [Norm::Rms, Norm::Layer, Norm::L2] {
+        for epsilon in [1e-6, 10.0] {
+            in_all_shapes::<2>(suite, Operator::Norm { kind, epsilon });
+        }
+        // Zeros, and a mean that is large beside the spread.
+        for range in [0.0..0.0, 20.0..28.0] {
+            suite.input_in(PLAIN, &[77], range);
+            suite.check(Operator::Norm { kind, epsilon: 1e-6 }, PLAIN, &[77]);
+        }
+    }
+    for sizes @ [_, a, b, c] in SHAPES {
+        for [x, y] in suite.forms() {
+            suite.input(x, &sizes).check(Operator::SumRows, y, &[1, a, b, c]);
+        }
+    }
+    assert_eq!(suite.count, 146);
+}
+
+#[test]
+fn softmax() {
+    let suite = &mut Suite::new();
+    for (has_mask, has_sinks, alibi) in
+        [(false, false, 0.0), (true, false, 0.0), (false, true, 0.0), (true, true, 8.0)]
+    {
+        let operator = Operator::Softmax(Softmax { scale: 0.7, alibi, has_mask, has_sinks });
+        for len in [1, 5, 83, 128, 2101] {
+            for [x, y] in suite.forms() {
+                let sizes = [len, 2, 6, if len < 1000 { 2 } else { 1 }];
+                suite.input_in(x, &sizes, -20.0..20.0);
+                if has_mask {
+                    // The first row is all masked.
+                    let form = (suite.choose(&[F32, F16]), suite.choose(&Spacing::DENSE_ROWS));
+                    suite.input_with(form, &[len, 2, 3], |rng, n| {
+                        if n < len || rng.bool() { -INFINITY } else { -10.0 * rng.f64() }
+                    });
+                }
+                if has_sinks {
+                    suite.input_in(PLAIN, &[6], 0.0..20.0);
+                }
+                suite.check(operator, y, &sizes);
+            }
+        }
+    }
+    // Logits whose exponentials overflow, and ones whose exponentials all vanish.
+    let plain = Softmax { scale: 1.0, alibi: 0.0, has_mask: false, has_sinks: false };
+    for range in [9000.0..9010.0, -9010.0..-9000.0] {
+        suite.input_in(PLAIN, &[50], range).check(Operator::Softmax(plain), PLAIN, &[50]);
+    }
+    assert_eq!(suite.count, 82);
+}
+
+const ROPE: Rope = Rope {
+    first: 0,
+    channels: 128,
+    pairing: Pairing::Halves,
+    base: 1e6,
+    scale: 1.0,
+    magnitude: 1.0,
+    has_factors: false,
+    yarn: None,
+    sections: None,
+};
+
+#[test]
+fn rope() {
+    let suite = &mut Suite::new();
+    let yarn = Some(Yarn { mix: 0.75, low: 8.0, high: 18.0 });
+    let sections = |sizes, interleaved| Some(Sections { sizes, interleaved });
+    for (len, rope) in [
+        (128, ROPE),
+        (2, Rope { channels: 2, ..ROPE }),
+        (80, Rope { channels: 38, base: 1e4, ..ROPE }),
+        (1200, Rope { first: 7, channels: 1102, ..ROPE }),
+        (128, Rope { has_factors: true, scale: 0.25, ..ROPE }),
+        (64, Rope { channels: 64, yarn, scale: 0.031_25, magnitude: 1.35, ..ROPE }),
+        (128, Rope { sections: sections([16, 24, 24, 0], false), ..ROPE }),
+        (128, Rope { sections: sections([3, 0, 5, 2], false), ..ROPE }),
+        (256, Rope { channels: 64, sections: sections([11, 11, 8, 2], true), ..ROPE }),
+    ] {
+        for pairing in [Pairing::Halves, Pairing::Adjacent] {
+            for [x, y] in suite.forms() {
+                let form = (I32, suite.choose(&Spacing::ALL));
+                let (runs, limit) = (rope.sections.map_or(1, |_| 4), suite.choose(&[4, 1 << 20]));
+                suite.input(x, &[len, 3, 4, 2]);
+                suite.input_with(form, &[4, runs], |rng, _| rng.i32(-limit / 4..limit).into());
+                if rope.has_factors {
+                    suite.input_in(PLAIN, &[rope.channels / 2], 1.0..8.0);
+                }
+                suite.check(Operator::Rope(Rope { pairing, ..rope }), y, &[len, 3, 4, 2]);
+            }
+        }
+    }
+    assert_eq!(suite.count, 72);
+}
+
+#[test]
+fn rope_keeps_no_stale_angles() {
+    let suite = &mut Suite::new();
+    // A change of set would discard them anyway.
+    suite.sets.truncate(1);
+    let with_factors = Rope { has_factors: true, ..ROPE };
+    for rope in [ROPE, Rope { base: 1e4, ..ROPE }, with_factors, with_factors, ROPE] {
+        suite.input(PLAIN, &[128]).input_with((I32, Spacing::Dense), &[1], |_, _| 77.0);
+        if rope.has_factors {
+            suite.input_in(PLAIN, &[64], 1.0..8.0);
+        }
+        suite.check(Operator::Rope(rope), PLAIN, &[128]);
+    }
+    assert_eq!(suite.count, 5);
+}
+
+#[test]
+fn hadamard() {
+    let suite = &mut Suite::new();
+    for len in [1, 2, 4, 8, 16, 64, 128, 4096] {
+        for [x, y] in suite.forms() {
+            suite.input(x, &[len, 3]).check(Operator::Hadamard, y, &[len, 3]);
+        }
+    }
+    assert_eq!(suite.count, 32);
+}
+
+#[test]
+fn sorts() {
+    let suite = &mut Suite::new();
+    let ties = [0.0, -0.0, 1.0, -1.0, INFINITY, -INFINITY, f64::NAN];
+    for operator in [false, true].map(|descending| Operator::Argsort { descending }) {
+        for (len, kept) in
+            [(1, 1), (32, 4), (128, 8), (128, 128), (300, 40), (1500, 1), (1500, 1499)]
+        {
+            for [x, (_, spacing)] in suite.forms() {
+                suite.input(x, &[len, 3, 2]).check(operator, (I32, spacing), &[kept, 3, 2]);
+            }
+            suite.input_with(PLAIN, &[len, 2], |rng, _| rng.choice(ties).unwrap());
+            suite.check(operator, (I32, Spacing::Dense), &[kept, 2]);
+        }
+    }
+    assert_eq!(suite.count, 70);
+}

@@ -1,0 +1,21 @@
+//! Every operator, on every instruction set that this machine has, against the f64 reference.
+//!
+//! The other files list cases. `case.rs` says what is checked of each.
+
+mod arithmetic;
+mod case;
+mod guarded;
+mod movement;
+mod recurrences;
+
+use ork_cpu_operators::Operators;
+
+#[test]
+fn sets_are_found_by_name() {
+    let names = Vec::from_iter(Operators::all().iter().map(Operators::name));
+    assert_eq!((names[0], names[names.len() - 1]), (Operators::best().name(), "portable"));
+    for name in names {
+        assert_eq!(Operators::named(name).map(|found| found.name()), Some(name));
+    }
+    assert!(Operators::named("mmx").is_none());
+}

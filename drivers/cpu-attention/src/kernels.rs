@@ -1,0 +1,104 @@
+//! The choice of an instruction set, and the way in.
+
+use std::fmt;
+
+use ork_driver_api::{Cancelled, Pacer, Tensor};
+use ork_graph::Operator;
+use ork_simd::Portable;
+
+use crate::routines::{Routines, Tiles};
+use crate::{attention, matmul};
+
+/// Attention and products of views, for one instruction set that this CPU has.
+#[derive(Clone, Copy)]
+pub struct Kernels {
+    name: &'static str,
+    pub(crate) routines: &'static dyn Routines,
+    /// The lanes of a panel.
+    pub(crate) panel: usize,
+    /// A rough count of one core's multiply-adds in a nanosecond. It only sizes jobs.
+    pub(crate) rate: f32,
+}
+
+impl Kernels {
+    /// Every set that this CPU has, the fastest first.
+    pub fn all() -> Vec<Self> {
+        let sets = [
+            #[cfg(target_arch = "x86_64")]
+            Self::of::<ork_simd::Avx512<false>>(50.0),
+            #[cfg(target_arch = "x86_64")]
+            Self::of::<ork_simd::Avx2>(25.0),
+            #[cfg(target_arch = "aarch64")]
+            Self::neon_dotprod(),
+            #[cfg(target_arch = "aarch64")]
+            Self::of::<ork_simd::Neon<false>>(4.0),
+            Self::of::<Portable>(2.0),
+        ];
+        sets.into_iter().flatten().collect()
+    }
+
+    /// The fastest set.
+    pub fn best() -> Self {
+        Self::all()[0]
+    }
+
+    /// The set with this [name](Kernels::name), if this CPU has it.
+    pub fn named(name: &str) -> Option<Self> {
+        Self::all().into_iter().find(|kernels| kernels.name == name)
+    }
+
+    /// The name that `ork-simd` gives the set.
+    pub fn name(&self) -> &'static str {
+        self.name
+    }
+
+    fn of<S: Tiles + Routines + 'static>(rate: f32) -> Option<Self> {
+        // A set has no size, so its box allocates nothing.
+        let routines = Box::leak(Box::new(S::detect()?));
+        Some(Self { name: S::NAME, routines, panel: S::PANEL, rate })
+    }
+
+    /// Nothing here uses `sdot`, but the cores that have it are faster.
+    #[cfg(target_arch = "aarch64")]
+    fn neon_dotprod() -> Option<Self> {
+        use ork_simd::{Neon, Simd};
+        Neon::<true>::detect()?;
+        Some(Self { name: Neon::<true>::NAME, ..Self::of::<Neon<false>>(12.0)? })
+    }
+
+    /// Runs a node of [`Operator::Attention`] or [`Operator::MatmulViews`]. The result has the same
+    /// bits on any number of threads.
+    ///
+    /// # Safety
+    /// The node has passed [`ork_graph::check::node`], and all rows of its tensors are valid.
+    ///
+    /// # Panics
+    /// For any other operator.
+    pub unsafe fn run(
+        &self,
+        operator: &Operator,
+        inputs: &[Tensor],
+        output: &Tensor,
+        pacer: &mut Pacer,
+    ) -> Result<(), Cancelled> {
+        match *operator {
+            Operator::Attention(parameters) => {
+                // SAFETY: the caller vouches for the node.
+                let node = unsafe { attention::Node::new(parameters, inputs, output) };
+                attention::run(self, &node, pacer)
+            }
+            Operator::MatmulViews => {
+                // SAFETY: as above.
+                let node = unsafe { matmul::Node::new(inputs, output) };
+                matmul::run(self, &node, pacer)
+            }
+            _ => panic!("{} is neither attention nor a product of views", operator.name()),
+        }
+    }
+}
+
+impl fmt::Debug for Kernels {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(self.name)
+    }
+}

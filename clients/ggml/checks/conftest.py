@@ -1,12 +1,17 @@
 """LLAMA_CPP_BUILDS lists the `bin` folders of the builds to test, oldest first, as PATH does."""
 
 import os
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
 
-import models
-from harness import Daemon, execute
+pytest.register_assert_rewrite("comparison")
+
+import models  # noqa: E402
+from driver import Driver  # noqa: E402
+from harness import Daemon, compile_against  # noqa: E402
+from model_files import ModelFiles  # noqa: E402
 
 BUILDS = [Path(folder) for folder in os.environ["LLAMA_CPP_BUILDS"].split(os.pathsep)]
 
@@ -22,26 +27,54 @@ def build():
 
 
 @pytest.fixture(scope="session")
-def make_model(build, tmp_path_factory):
-    def make(write, quantisation=None):
-        f16 = tmp_path_factory.mktemp("model") / "F16.gguf"
-        write(f16)
-        if quantisation is None:
-            return f16
-        quantised = f16.with_stem(quantisation)
-        execute([build / "llama-quantize", f16, quantised, quantisation, 1])
-        f16.unlink()
-        return quantised
+def driver_for(tmp_path_factory):
+    @cache
+    def compile_for(build):
+        program = compile_against(build.parent, "driver", tmp_path_factory.mktemp("driver"))
+        return partial(Driver, program)
 
-    return make
+    return compile_for
+
+
+@pytest.fixture
+def load(driver_for, build):
+    """Makes a `Driver` of the newest build."""
+    return driver_for(build)
+
+
+@pytest.fixture
+def each_load(driver_for, each_build):
+    return driver_for(each_build)
 
 
 @pytest.fixture(scope="session")
-def smollm2(make_model):
-    return make_model(models.smollm2, "Q8_0")
+def files(build, tmp_path_factory):
+    return ModelFiles(tmp_path_factory.mktemp("models"), build)
+
+
+@pytest.fixture(scope="session")
+def smollm2(files):
+    original = files.folder / "smollm2.gguf"
+    models.smollm2(original)
+    quantised = files.convert(original, "Q8_0")
+    original.unlink()
+    return quantised
 
 
 @pytest.fixture
 def daemon(tmp_path):
+    """A daemon for one test, which may restart it or read its counts."""
     with Daemon(tmp_path) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def ork(tmp_path_factory):
+    """The options of `ork-client run` for a daemon that many tests share."""
+    with Daemon(tmp_path_factory.mktemp("daemon")) as running:
+        yield running.options
+
+
+@pytest.fixture(scope="session")
+def precise(ork):
+    return [*ork, "--precision", "high"]

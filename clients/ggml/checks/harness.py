@@ -1,7 +1,11 @@
-"""Starts Ork's release build, and llama.cpp's programs with and without it."""
+"""Starts Ork's programs, and llama.cpp's with and without them.
+
+Ork's are those of the release build, or those in the folder that ORK_BINARIES names.
+"""
 
 import json
 import os
+import re
 import socket
 import subprocess
 import time
@@ -13,9 +17,12 @@ from tempfile import TemporaryDirectory
 from typing import Any
 from urllib.request import ProxyHandler, Request, build_opener
 
-RELEASE = Path(__file__).resolve().parents[3] / "target/release"
+RELEASE = Path(
+    os.environ.get("ORK_BINARIES") or Path(__file__).resolve().parents[3] / "target/release"
+)
 CLIENT = RELEASE / "ork-client"
 PLUGIN = RELEASE / "libggml_ork.so"
+TIMEOUT_SECONDS = 600
 
 Words = Sequence[str | int | Path]
 
@@ -31,10 +38,23 @@ def execute(
         capture_output=True,
         encoding="utf-8",
         errors="backslashreplace",
-        timeout=1800,
+        timeout=TIMEOUT_SECONDS,
     )
     assert done.returncode == 0 or not check, f"{command} failed:\n{done.stderr[-4000:]}"
     return done
+
+
+def compile_against(prefix: Path, name: str, folder: Path, strict: bool = True) -> Path:
+    """Builds one of the checks' C programs with the llama.cpp in `prefix`/include and /lib."""
+    flags = ["-Wall", "-Wextra", "-Wpedantic", "-Werror", "-fanalyzer"] if strict else []
+    # Newer builds deprecate the only way to decode that older ones have.
+    flags.append("-Wno-deprecated-declarations")
+    if "enum llama_load_mode" in (prefix / "include/llama.h").read_text(encoding="utf-8"):
+        flags.append("-DHAS_LOAD_MODE")
+    libraries = [f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lllama", "-lggml", "-pthread"]
+    source, program = Path(__file__).with_name(f"{name}.c"), folder / name
+    execute(["cc", *flags, "-isystem", prefix / "include", source, *libraries, "-o", program])
+    return program
 
 
 def wait_until(ready: Callable[[], bool], process: subprocess.Popen[bytes]) -> None:
@@ -42,7 +62,15 @@ def wait_until(ready: Callable[[], bool], process: subprocess.Popen[bytes]) -> N
     while not ready():
         assert process.poll() is None, f"{process.args!r} ended"
         assert time.monotonic() < deadline, f"{process.args!r} did not start"
-        time.sleep(0.05)
+        time.sleep(0.02)
+
+
+def proportional_size(pid: int) -> int:
+    """The PSS of a process and its children, in bytes."""
+    process = Path(f"/proc/{pid}")
+    own = int(re.findall(r"^Pss:\s+(\d+)", (process / "smaps_rollup").read_text(), re.M)[0]) << 10
+    children = (process / f"task/{pid}/children").read_text().split()
+    return own + sum(proportional_size(int(child)) for child in children)
 
 
 @dataclass(frozen=True)
@@ -51,8 +79,20 @@ class Outcome:
 
     stdout: str
     stderr: str
-    ops: dict[str, int]
-    tactics: dict[str, int]
+    report: dict[str, Any]
+
+    @property
+    def products(self) -> int:
+        return int(sum(self.report["ops"].values()))
+
+    @property
+    def messages(self) -> list[str]:
+        return plugin_messages(self.stderr)
+
+
+def plugin_messages(log: str) -> list[str]:
+    """The plug-in's lines. One may begin after the dots that llama.cpp prints as it loads."""
+    return re.findall(r"\bork: .*", log)
 
 
 def through_ork(options: Words, program: Words, **variables: str) -> Outcome:
@@ -61,7 +101,7 @@ def through_ork(options: Words, program: Words, **variables: str) -> Outcome:
         done = execute(
             [CLIENT, "run", *options, "--report", report, "--", *program], True, **variables
         )
-        return Outcome(done.stdout, done.stderr, **json.loads(report.read_text()))
+        return Outcome(done.stdout, done.stderr, json.loads(report.read_text()))
 
 
 class Daemon:
@@ -91,6 +131,13 @@ class Daemon:
     def kill(self) -> None:
         self.process.kill()
         self.process.wait()
+
+    def restart(self) -> None:
+        self.kill()
+        self.start()
+
+    def products(self) -> int:
+        return int(sum(backend["ops"] for backend in self.status()["backends"]))
 
     def status(self) -> Any:
         return json.loads(execute([CLIENT, *self.options, "status", "--json"]).stdout)

@@ -1,4 +1,4 @@
-"""Makes the GGUF files that the checks run: two real models, and random ones of chosen shapes.
+"""Downloads a real model, and converts it to an F16 GGUF file.
 
 python models.py smollm2|gpt2 OUTPUT.gguf
 """
@@ -6,14 +6,13 @@ python models.py smollm2|gpt2 OUTPUT.gguf
 import argparse
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import gguf
 import ml_dtypes  # noqa: F401  (teaches numpy the bfloat16 of SmolLM2's file)
 import numpy as np
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
 from safetensors.numpy import load_file
 
@@ -23,7 +22,9 @@ Tensors = Iterator[tuple[str, Array]]
 
 def download(repository: str) -> Path:
     files = ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
-    return Path(snapshot_download(repository, allow_patterns=files))
+    # By name, since not every mirror of the hub can list a repository's files.
+    [folder] = {Path(hf_hub_download(repository, file)).parent for file in files}
+    return folder
 
 
 def read_json(path: Path) -> Any:
@@ -48,7 +49,7 @@ def finish(writer: gguf.GGUFWriter, tensors: Tensors) -> None:
     """Writes matrices as F16, and as F32 what llama.cpp's own converter keeps so."""
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
     for name, tensor in tensors:
-        exact = tensor.ndim == 1 or "position_embd" in name or "ffn_gate_inp" in name
+        exact = tensor.ndim == 1 or "position_embd" in name
         writer.add_tensor(name, np.ascontiguousarray(tensor, np.float32 if exact else np.float16))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -109,75 +110,6 @@ def gpt2(output: Path) -> None:
     # Its layers are Conv1D modules, which store the matrix transposed.
     tensors = renamed(folder, gguf.MODEL_ARCH.GPT2, config["n_layer"])
     finish(writer, ((name, t.T if name.startswith("blk.") else t) for name, t in tensors))
-
-
-@dataclass(frozen=True)
-class RandomModel:
-    """A llama-architecture model with seeded random weights, whose tokens are bytes."""
-
-    width: int
-    feed_forward: int
-    layers: int = 2
-    experts: int = 0
-    experts_used: int = 0
-    seed: int = 0
-
-    def write(self, output: Path) -> None:
-        tokens = ["<unk>", "<s>", "</s>"] + [f"<0x{byte:02X}>" for byte in range(256)]
-        types = [gguf.TokenType.UNKNOWN] + 2 * [gguf.TokenType.CONTROL]
-        writer = gguf.GGUFWriter(output, "llama")
-        writer.add_block_count(self.layers)
-        writer.add_context_length(2048)
-        writer.add_embedding_length(self.width)
-        writer.add_feed_forward_length(self.feed_forward)
-        writer.add_head_count(self.width // 128)
-        writer.add_head_count_kv(self.width // 256)
-        writer.add_layer_norm_rms_eps(1e-5)
-        if self.experts:
-            writer.add_expert_count(self.experts)
-            writer.add_expert_used_count(self.experts_used)
-        writer.add_tokenizer_model("llama")
-        writer.add_token_list(tokens)
-        writer.add_token_types(types + 256 * [gguf.TokenType.BYTE])
-        finish(writer, self._tensors(len(tokens)))
-
-    def write_adapter(self, output: Path) -> None:
-        """A LoRA adapter of rank 8 for the first layer's query and output projections."""
-        generator = np.random.default_rng(self.seed + 1)
-        writer = gguf.GGUFWriter(output, "llama")
-        writer.add_type(gguf.GGUFType.ADAPTER)
-        writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
-        writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, 8)
-        factors = (
-            (f"blk.0.{name}.weight.lora_{factor}", generator.standard_normal(shape) / 8)
-            for name in ["attn_q", "attn_output"]
-            for factor, shape in [("a", (8, self.width)), ("b", (self.width, 8))]
-        )
-        finish(writer, factors)
-
-    def _tensors(self, vocabulary: int) -> Tensors:
-        generator = np.random.default_rng(self.seed)
-        width, norm = self.width, np.ones(self.width)
-
-        def matrix(*shape: int) -> Array:
-            return generator.standard_normal(shape, np.float32) * np.float32(shape[-1] ** -0.5)
-
-        yield "token_embd.weight", matrix(vocabulary, width) * width**0.5
-        yield "output_norm.weight", norm
-        yield "output.weight", matrix(vocabulary, width)
-        stack, suffix = ((self.experts,), "_exps") if self.experts else ((), "")
-        for layer in (f"blk.{index}" for index in range(self.layers)):
-            yield f"{layer}.attn_norm.weight", norm
-            yield f"{layer}.attn_q.weight", matrix(width, width)
-            yield f"{layer}.attn_k.weight", matrix(width // 2, width)
-            yield f"{layer}.attn_v.weight", matrix(width // 2, width)
-            yield f"{layer}.attn_output.weight", matrix(width, width)
-            yield f"{layer}.ffn_norm.weight", norm
-            if self.experts:
-                yield f"{layer}.ffn_gate_inp.weight", matrix(self.experts, width)
-            yield f"{layer}.ffn_gate{suffix}.weight", matrix(*stack, self.feed_forward, width)
-            yield f"{layer}.ffn_up{suffix}.weight", matrix(*stack, self.feed_forward, width)
-            yield f"{layer}.ffn_down{suffix}.weight", matrix(*stack, width, self.feed_forward)
 
 
 if __name__ == "__main__":

@@ -47,6 +47,15 @@ def test_the_plugin_is_found_under_a_prefix(tmp_path):
     assert done.stdout == f"{plugin}\n"
 
 
+def test_no_thread_setting_is_put_in_the_programs_environment():
+    added = set(execute([*RUN, "env"]).stdout.splitlines()) - set(
+        execute(["env"]).stdout.splitlines()
+    )
+
+    assert any(line.startswith("GGML_BACKEND_PATH=") for line in added)
+    assert [line for line in added if line.startswith(("OMP_", "GOMP_", "KMP_"))] == []
+
+
 @pytest.mark.parametrize(
     ("version", "cause"),
     [

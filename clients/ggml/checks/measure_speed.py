@@ -105,8 +105,8 @@ class Benchmark:
         self, title: str, unit: str, alone: list[float], ork: list[float], note: str
     ) -> None:
         def summary(values: list[float]) -> str:
-            spread = f" ({min(values):.4g}-{max(values):.4g})" if len(values) > 1 else ""
-            return f"{median(values):.4g}{spread}"
+            spread = f" ({min(values):.5g}-{max(values):.5g})" if len(values) > 1 else ""
+            return f"{median(values):.5g}{spread}"
 
         print(
             f"{self.model.stem} -t {self.threads}, {title}: {median(ork) / median(alone):.2f}x;"

@@ -3,6 +3,8 @@
 //!     cargo bench --bench sharing
 #![allow(dead_code, reason = "the tests use the rest of their helpers")]
 
+#[path = "../tests/daemon/known_layer.rs"]
+mod known_layer;
 #[path = "../tests/daemon/process.rs"]
 mod process;
 #[path = "../tests/daemon/support.rs"]
@@ -16,7 +18,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
-use ork_client::{Client, Op, Precision, Region, Weight, WeightSpec, WeightType};
+use known_layer::Sizes;
+use ork_client::{Client, Op, Options, Precision, Region, Weight, WeightSpec, WeightType};
 use ork_tensor::{reference, synthetic};
 use process::Home;
 use support::Known;
@@ -24,6 +27,9 @@ use support::Known;
 const CONFIG: &str = "npu.enabled = false\nvulkan.enabled = false";
 const SPELL: Duration = Duration::from_secs(3);
 const PROMPT: [usize; 3] = [2048, 4096, 4096];
+/// The last 1,024 tokens of a long prompt, in a layer of Qwen3-1.7B's width.
+const PROMPT_LAYER: Sizes =
+    Sizes { heads: 32, kv_heads: 16, hidden: 6144, context: 8192, tokens: 1024 };
 const DECODE: [usize; 3] = [1, 2048, 2048];
 
 /// SmolLM2-135M's matrices, as count, N and K.
@@ -41,16 +47,26 @@ fn main() -> Result<()> {
     [1, 2, 5, 10].into_iter().try_for_each(|scale| load(&home, scale))
 }
 
+/// One call to the daemon.
+type Call<'a> = &'a (dyn Fn() -> Result<()> + Sync);
+
 fn latency(home: &Home) -> Result<()> {
     let (mut prompt, mut decode) = (Product::new(home, PROMPT)?, Product::new(home, DECODE)?);
+    let client = home.connect();
+    let mut layer = known_layer::layer(&client, PROMPT_LAYER);
+    layer.seek(7168);
+    let graph = client.prepare(&layer.graph(Options::default()))?;
+    let (product, graph): (Call, Call) =
+        (&|| prompt.run(), &|| Ok(graph.run(&layer.regions()).map(drop)?));
     // After a pause, every call finds the prompt running and has to overtake it.
-    for (label, beside, pause) in [
-        ("alone", false, 0),
-        ("beside a prompt, back to back", true, 0),
-        ("beside a prompt, 2 ms apart", true, 2),
+    for (label, rival, pause) in [
+        ("alone", None, 0),
+        ("beside a product, back to back", Some(product), 0),
+        ("beside a product, 2 ms apart", Some(product), 2),
+        ("beside a graph, back to back", Some(graph), 0),
+        ("beside a graph, 2 ms apart", Some(graph), 2),
     ] {
-        let (mut times, _) =
-            race(&decode, beside.then_some(&prompt), Duration::from_millis(pause))?;
+        let (mut times, _) = race(&|| decode.run(), rival, Duration::from_millis(pause))?;
         times.sort_unstable();
         let [median, p99, worst] = [50, 99, 100].map(|rank| times[(times.len() - 1) * rank / 100]);
         println!(
@@ -64,7 +80,7 @@ fn latency(home: &Home) -> Result<()> {
 fn shares(home: &Home) -> Result<()> {
     for shape @ [m, k, n] in [[128, 2048, 2048], DECODE] {
         let (mut first, mut second) = (Product::new(home, shape)?, Product::new(home, shape)?);
-        let (times, others) = race(&first, Some(&second), Duration::ZERO)?;
+        let (times, others) = race(&|| first.run(), Some(&|| second.run()), Duration::ZERO)?;
         let clients = first.client.status()?.clients;
         let [.., a, b] = &clients[..] else { bail!("the clients are not in the status") };
         let apart = |a: f64, b: f64| 100.0 * (a - b).abs() / a.min(b);
@@ -82,23 +98,20 @@ fn shares(home: &Home) -> Result<()> {
 }
 
 /// The times of one client's calls for a spell, and how many calls its rival finished meanwhile.
-fn race(
-    timed: &Product,
-    rival: Option<&Product>,
-    pause: Duration,
-) -> Result<(Vec<Duration>, usize)> {
+fn race(timed: Call, rival: Option<Call>, pause: Duration) -> Result<(Vec<Duration>, usize)> {
     let over = AtomicBool::new(false);
     thread::scope(|scope| {
         let rival = scope.spawn(|| {
-            let calls = std::iter::from_fn(|| rival.map(Product::run));
+            let calls = std::iter::from_fn(|| rival.map(|call| call()));
             calls
                 .take_while(|_| !over.load(Relaxed))
-                .try_fold(0, |count, call| call.map(|_| count + 1))
+                .try_fold(0, |count, call| call.map(|()| count + 1))
         });
         let start = Instant::now();
         let call = || {
             thread::sleep(pause);
-            (start.elapsed() < SPELL).then(|| timed.run())
+            let began = Instant::now();
+            (began - start < SPELL).then(|| timed().map(|()| began.elapsed()))
         };
         let times: Result<_> = std::iter::from_fn(call).collect();
         over.store(true, Relaxed);
@@ -158,14 +171,14 @@ impl Product {
         x.as_mut_slice().copy_from_slice(&synthetic::floats(m * k, 1));
         let product =
             Self { known: Known::load(&client, WeightType::Q8_0, n, k, 1), client, m, x, y };
-        product.run().map(|_| product)
+        product.run().map(|()| product)
     }
 
-    fn run(&self) -> Result<Duration> {
-        let (Self { client, known: Known { weight, .. }, m, x, y }, start) = (self, Instant::now());
+    fn run(&self) -> Result<()> {
+        let Self { client, known: Known { weight, .. }, m, x, y } = self;
         let (k, n) = (weight.spec().k, weight.spec().n);
         client.run(&[Op::matmul(weight, x.matrix::<f32>(0, *m, k), y.matrix::<f32>(0, *m, n))])?;
-        Ok(start.elapsed())
+        Ok(())
     }
 
     /// Checks the last row of the latest result.

@@ -64,7 +64,7 @@ pub struct CpuConfig {
 pub struct Limits {
     /// Weights and the devices' copies of them. By default 70% of the machine or the cgroup.
     pub memory: Option<ByteSize>,
-    /// Shared regions, at their full size. By default 25% of the machine or the cgroup.
+    /// Shared regions and graphs' temporaries. By default 25% of the machine or the cgroup.
     pub region_memory: Option<ByteSize>,
     /// The daemon's copies of long lists of ids, in batches that are waiting or running.
     pub id_memory: ByteSize,
@@ -91,7 +91,9 @@ pub struct UserLimits {
     pub weights: usize,
     /// Their total size, shared or not. By default only the overall limit applies.
     pub weight_memory: Option<ByteSize>,
-    /// Multiply-adds in batches that are waiting or running.
+    /// Nodes in prepared graphs.
+    pub graph_nodes: usize,
+    /// Multiply-adds in batches and graphs that are waiting or running.
     pub queued_work: usize,
 }
 
@@ -116,6 +118,7 @@ impl Default for UserLimits {
             region_memory: None,
             weights: 32_768,
             weight_memory: None,
+            graph_nodes: 131_072,
             queued_work: 100_000_000_000_000,
         }
     }
@@ -160,9 +163,18 @@ impl Config {
             ("limits.id_memory", Some(id_memory).filter(|&it| it != Limits::default().id_memory)),
             ("limits.per_user.region_memory", per_user.region_memory),
             ("limits.per_user.weight_memory", per_user.weight_memory),
-            ("npu.memory", self.npu.memory),
         ];
-        let sizes = sizes.into_iter().filter_map(|(key, size)| match size? {
+        let counts = [
+            ("limits.sessions", sessions),
+            ("limits.per_user.sessions", per_user.sessions),
+            ("limits.per_user.regions", per_user.regions),
+            ("limits.per_user.weights", per_user.weights),
+            ("limits.per_user.graph_nodes", per_user.graph_nodes),
+            ("limits.per_user.queued_work", per_user.queued_work),
+        ];
+        // An NPU with no memory for copies still works, so 0 is no mistake there.
+        let all_sizes = sizes.into_iter().chain([("npu.memory", self.npu.memory)]);
+        let odd_sizes = all_sizes.filter_map(|(key, size)| match size? {
             ByteSize(count @ 1..MIB) => Some(format!(
                 "{key} is only {count} bytes, so nearly everything would be refused; write the size \
                  with its unit, such as \"4096 MiB\""
@@ -173,22 +185,12 @@ impl Config {
             )),
             _ => None,
         });
-        let amounts = [
-            ("limits.memory", memory.map_or(1, to_usize)),
-            ("limits.region_memory", region_memory.map_or(1, to_usize)),
-            ("limits.id_memory", to_usize(id_memory)),
-            ("limits.sessions", sessions),
-            ("limits.per_user.sessions", per_user.sessions),
-            ("limits.per_user.regions", per_user.regions),
-            ("limits.per_user.region_memory", per_user.region_memory.map_or(1, to_usize)),
-            ("limits.per_user.weights", per_user.weights),
-            ("limits.per_user.weight_memory", per_user.weight_memory.map_or(1, to_usize)),
-            ("limits.per_user.queued_work", per_user.queued_work),
-        ];
-        let zeros = amounts.into_iter().filter(|&(_, amount)| amount == 0).map(|(key, _)| {
+        let amounts =
+            sizes.map(|(key, size)| (key, size.map_or(1, to_usize))).into_iter().chain(counts);
+        let zeros = amounts.filter(|&(_, amount)| amount == 0).map(|(key, _)| {
             format!("{key} is 0, which allows nothing and does not mean no limit; leave it out")
         });
-        sizes.chain(zeros).collect()
+        odd_sizes.chain(zeros).collect()
     }
 }
 

@@ -1,7 +1,8 @@
 //! The Ork daemon. Programs that want matrices multiplied use the `ork-client` library instead.
 //!
-//! A request's way: `session` validates it, `router` finds the cheapest plan, `scheduler` decides
-//! whose turn it is, and a `backend`'s driver runs it on a weight from the `store`.
+//! A request's way: `session` checks it and plans it as a graph. For each step, `router` finds the
+//! cheapest device, `scheduler` decides whose turn it is, and a `backend`'s driver runs it on weights
+//! from the `store`.
 
 mod allocator;
 mod backend;
@@ -10,6 +11,7 @@ mod config;
 mod daemon;
 mod devices;
 mod memory;
+mod profile;
 mod quota;
 mod router;
 mod scheduler;

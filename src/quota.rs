@@ -66,6 +66,11 @@ impl Charge {
     pub fn amount(&self) -> usize {
         self.amount
     }
+
+    /// Takes over another charge on the same meter.
+    pub fn absorb(&mut self, mut other: Self) {
+        self.amount += std::mem::take(&mut other.amount);
+    }
 }
 
 impl Drop for Charge {
@@ -82,6 +87,7 @@ pub struct User {
     pub region_bytes: Meter,
     pub weights: Meter,
     pub weight_bytes: Meter,
+    pub graph_nodes: Meter,
     pub queued_work: Meter,
     pub share: Arc<UserShare>,
 }

@@ -8,6 +8,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use ork_cpu::Cpu;
+use ork_cpu_operators::Operators;
 use ork_driver_api::Kernel;
 use ork_tensor::Backend;
 use parking_lot::{Mutex, RwLock};
@@ -15,7 +16,8 @@ use tracing::warn;
 
 use crate::backend::Lane;
 use crate::memory::SystemMemory;
-use crate::quota::{Limit, Meter, User, to_usize};
+use crate::profile::Profile;
+use crate::quota::{Meter, User, to_usize};
 use crate::session::{Peer, RetiredMemory};
 use crate::store::Store;
 use crate::{Board, Config, Limits, allocator};
@@ -26,12 +28,17 @@ pub struct Service {
     pub stand_in: Option<Arc<dyn Kernel>>,
     pub started: Instant,
     pub cpu: Arc<Cpu>,
+    pub operators: Operators,
+    pub attention: ork_cpu_attention::Kernels,
+    pub profile: Mutex<Profile>,
     pub store: Arc<Store>,
     /// The NPU's, Vulkan's and the CPU's.
     pub lanes: [Lane; 3],
     pub memory: SystemMemory,
     pub sessions: Meter,
     pub region_bytes: Meter,
+    /// The full sizes of sparse regions, which take address space.
+    pub sparse_bytes: Meter,
     pub id_bytes: Meter,
     pub retired_memory: RetiredMemory,
     /// What is doubtful in the configuration.
@@ -59,10 +66,14 @@ impl Service {
             started: Instant::now(),
             store: Store::new(Arc::clone(&cpu), memory.clone()),
             cpu,
+            operators: Operators::best(),
+            attention: ork_cpu_attention::Kernels::best(),
+            profile: Mutex::default(),
             lanes,
             sessions: memory.sessions.clone(),
             memory,
             region_bytes: Meter::default(),
+            sparse_bytes: Meter::default(),
             id_bytes: Meter::default(),
             retired_memory: RetiredMemory::default(),
             warnings: Mutex::default(),
@@ -90,11 +101,9 @@ impl Service {
         *self.limits.write() = limits;
     }
 
-    pub fn region_limit(&self) -> Limit {
-        Limit::Bytes(
-            "limits.region_memory",
-            self.limits().region_memory.map_or(self.memory.capacity / 4, to_usize),
-        )
+    /// The value of `limits.region_memory`.
+    pub fn region_budget(&self) -> usize {
+        self.limits().region_memory.map_or(self.memory.capacity / 4, to_usize)
     }
 
     pub fn lane(&self, backend: Backend) -> &Lane {

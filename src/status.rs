@@ -36,7 +36,7 @@ pub fn status(service: &Service, viewer: &Peer) -> Status {
             id_bytes: service.id_bytes.used(),
         },
         refusals: service.refusals.load(Relaxed),
-        operators: Vec::new(),
+        operators: service.profile.lock().report(),
         warnings: service.warnings.lock().clone(),
     }
 }

@@ -1,4 +1,4 @@
-//! One client: it loads, multiplies, checks and releases until it is killed.
+//! One client: it loads, multiplies, runs graphs, checks and releases until it is killed.
 
 use std::io::{self, Write};
 use std::path::Path;
@@ -6,10 +6,12 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use fastrand::Rng;
 use ork_client::{
-    Backend, Client, ElementType, ErrorKind, Op, Options, Precision, Priority, Region, WeightType,
+    Backend, Client, ElementType, ErrorKind, Op, Options, Precision, PreparedGraph, Priority,
+    Region, WeightType,
 };
 use ork_tensor::{reference, synthetic};
 
+use crate::known_layer::{self, Layer, Sizes};
 use crate::support::Known;
 
 pub const OPS_PER_BYTE: usize = 8;
@@ -39,6 +41,13 @@ struct Case {
     y_rows: Vec<f64>,
 }
 
+/// A transformer layer, as a graph that may run anywhere and as one that names the NPU.
+struct LayerCase {
+    layer: Layer,
+    graphs: [PreparedGraph; 2],
+    expected: Vec<f64>,
+}
+
 pub fn work(socket: &Path, seed: u64) -> Result<()> {
     let mut rng = Rng::with_seed(seed);
     let priority = [Priority::Interactive, Priority::Normal, Priority::Batch][rng.usize(..3)];
@@ -47,8 +56,9 @@ pub fn work(socket: &Path, seed: u64) -> Result<()> {
     let mut cases: Vec<Case> =
         (0..WEIGHTS.len()).map(|i| Case::load(&client, i, &mut rng)).collect();
     let mut region = new_region(&client, &mut rng)?;
+    let mut layer = LayerCase::load(&client, &mut rng)?;
     loop {
-        let mut checked = 0;
+        let mut checked = usize::from(layer.check(&mut rng)?);
         while checked < OPS_PER_BYTE {
             let index = if rng.u16(..500) == 0 { LARGE } else { rng.usize(..LARGE) };
             let m = if index == LARGE { LARGE_M } else { rng.usize(1..5) };
@@ -56,6 +66,7 @@ pub fn work(socket: &Path, seed: u64) -> Result<()> {
             match rng.u8(..) {
                 0 => cases[index] = Case::load(&client, index, &mut rng),
                 1 => region = new_region(&client, &mut rng)?,
+                2 if rng.u8(..8) == 0 => layer = LayerCase::load(&client, &mut rng)?,
                 _ => {}
             }
         }
@@ -132,6 +143,34 @@ impl Case {
         };
         let is_right = error <= tolerance && named.is_none_or(|backend| backend == report.backend);
         ensure!(is_right, "error {error} for {m} rows of {spec}: {report:?}");
+        Ok(true)
+    }
+}
+
+impl LayerCase {
+    fn load(client: &Client, rng: &mut Rng) -> Result<Self> {
+        let sizes =
+            Sizes { heads: 2, kv_heads: 1, hidden: 96, context: 32, tokens: rng.usize(1..4) };
+        let layer = known_layer::layer(client, sizes);
+        let high = Options::default().precision(Precision::High);
+        let [anywhere, on_npu] = [high, high.backend(Backend::Npu)].map(|it| layer.graph(it));
+        let graphs = [client.prepare(&anywhere)?, client.prepare(&on_npu)?];
+        Ok(Self { expected: known_layer::expected(&layer, &anywhere), layer, graphs })
+    }
+
+    /// As [`Case::check`].
+    fn check(&mut self, rng: &mut Rng) -> Result<bool> {
+        let is_named = rng.u16(..500) == 0;
+        let report = match self.graphs[usize::from(is_named)].run(&self.layer.regions()) {
+            Err(why)
+                if is_named && matches!(why.kind(), ErrorKind::Declined | ErrorKind::Fault) =>
+            {
+                return Ok(false);
+            }
+            report => report?,
+        };
+        let error = known_layer::error(&mut self.layer, &self.expected);
+        ensure!(error <= Precision::High.tolerance(), "error {error} for a layer: {report:?}");
         Ok(true)
     }
 }

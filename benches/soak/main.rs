@@ -1,4 +1,4 @@
-//! Runs 64 client processes through a million checked operations, while it kills them and injects
+//! Runs 64 client processes through a million checked products and graphs, while it kills them and injects
 //! faults into a simulated NPU. It fails on a wrong result, a hang or a leak.
 //!
 //!     cargo bench --bench soak [-- --simulate rk3588-rocket]
@@ -7,6 +7,8 @@
 
 mod client;
 mod crowd;
+#[path = "../../tests/daemon/known_layer.rs"]
+mod known_layer;
 #[allow(dead_code, reason = "the tests use the rest")]
 #[path = "../../tests/daemon/support.rs"]
 mod support;

@@ -2,5 +2,6 @@
 
 mod choices;
 pub mod frames;
+pub mod graphs;
 pub mod mailbox;
 pub mod requests;

@@ -1,12 +1,16 @@
-//! The regions and weights that one session holds, and their cost against its user's quotas.
+//! The regions, weights and graphs that one session holds, and their cost against its user's quotas.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 
-use ork_protocol::{ErrorKind, MAX_CHUNK_BYTES, Refusal, RegionId, WeightId};
+use ork_driver_api::{SharedSlice, WeightSource};
+use ork_graph::{Graph, check};
+use ork_protocol::{ErrorKind, GraphId, MAX_CHUNK_BYTES, Refusal, RegionId, WeightId};
 use ork_tensor::WeightSpec;
 
 use super::Peer;
+use super::program::Program;
 use super::region::Region;
 use crate::quota::{Charge, Limit};
 use crate::service::Service;
@@ -19,6 +23,7 @@ pub struct Handles<'a> {
     last: u64,
     regions: BTreeMap<u64, Region<'a>>,
     weights: BTreeMap<u64, (WeightState, [Charge; 3])>,
+    graphs: BTreeMap<u64, (Program, Charge)>,
 }
 
 enum WeightState {
@@ -28,11 +33,12 @@ enum WeightState {
 
 impl<'a> Handles<'a> {
     pub fn new(service: &'a Service, peer: &'a Peer) -> Self {
-        Self { service, peer, last: 0, regions: BTreeMap::new(), weights: BTreeMap::new() }
+        let (regions, weights, graphs) = Default::default();
+        Self { service, peer, last: 0, regions, weights, graphs }
     }
 
-    pub fn register(&mut self, fd: OwnedFd) -> Result<RegionId, Refusal> {
-        let region = Region::new(self.service, self.peer, fd)?;
+    pub fn register(&mut self, fd: OwnedFd, sparse: bool) -> Result<RegionId, Refusal> {
+        let region = Region::new(self.service, self.peer, fd, sparse)?;
         self.last += 1;
         self.regions.insert(self.last, region);
         Ok(RegionId(self.last))
@@ -44,6 +50,21 @@ impl<'a> Handles<'a> {
 
     pub fn region(&self, RegionId(id): RegionId) -> Result<&Region<'a>, Refusal> {
         self.regions.get(&id).ok_or_else(|| unknown("region", id))
+    }
+
+    /// Counts bytes of a region against the quotas, if it is sparse.
+    pub fn touch(&self, region: RegionId, bytes: Range<usize>) -> Result<(), Refusal> {
+        self.region(region)?.touch(bytes, self.service, self.peer)
+    }
+
+    /// Some bytes of a region, made fit to read.
+    pub fn read(
+        &self,
+        region: RegionId,
+        offset: usize,
+        len: usize,
+    ) -> Result<SharedSlice<'_, u8>, Refusal> {
+        readable(self.region(region)?, offset, len, self.service, self.peer)
     }
 
     pub fn reserve(&mut self, spec: WeightSpec) -> Result<WeightId, Refusal> {
@@ -75,8 +96,7 @@ impl<'a> Handles<'a> {
             )));
         }
         let region = self.regions.get(&region).ok_or_else(|| unknown("region", region))?;
-        let rows = region.bytes(region.range(offset, len)?);
-        region.acquire();
+        let rows = readable(region, offset, len, self.service, self.peer)?;
         // Taken out meanwhile, so that a panic cannot leave rows that were packed but not hashed.
         let (mut state, charges) = self.weights.remove(&id).ok_or_else(|| unknown("weight", id))?;
         let result = match &mut state {
@@ -108,6 +128,58 @@ impl<'a> Handles<'a> {
             }
         }
     }
+
+    /// Counts the nodes of a graph that is about to be prepared.
+    pub fn charge_graph(&self, graph: &Graph) -> Result<Charge, Refusal> {
+        let limit =
+            Limit::Count("limits.per_user.graph_nodes", self.service.limits().per_user.graph_nodes);
+        self.peer
+            .user
+            .graph_nodes
+            .charge(graph.nodes.len().max(graph.temporaries.len()).max(1), limit)
+    }
+
+    pub fn add_graph(&mut self, program: Program, charge: Charge) -> GraphId {
+        self.last += 1;
+        self.graphs.insert(self.last, (program, charge));
+        GraphId(self.last)
+    }
+
+    pub fn release_graph(&mut self, GraphId(id): GraphId) -> Result<(), Refusal> {
+        self.graphs.remove(&id).map(drop).ok_or_else(|| unknown("graph", id))
+    }
+
+    pub fn graph(&self, GraphId(id): GraphId) -> Result<&Program, Refusal> {
+        self.graphs.get(&id).map(|(program, _)| program).ok_or_else(|| unknown("graph", id))
+    }
+
+    /// The arena that the most demanding graph needs.
+    pub fn arena_bytes(&self) -> usize {
+        self.graphs.values().map(|(program, _)| program.plan.arena_bytes).max().unwrap_or(0)
+    }
+}
+
+impl check::Handles for Handles<'_> {
+    fn region_bytes(&self, region: RegionId) -> Result<usize, String> {
+        self.region(region).map(Region::size).map_err(|refusal| refusal.message)
+    }
+
+    fn weight_spec(&self, weight: WeightId) -> Result<WeightSpec, String> {
+        self.weight(weight).map(|held| held.master.spec()).map_err(|refusal| refusal.message)
+    }
+}
+
+fn readable<'r>(
+    region: &'r Region,
+    offset: usize,
+    len: usize,
+    service: &Service,
+    peer: &Peer,
+) -> Result<SharedSlice<'r, u8>, Refusal> {
+    let bytes = region.range(offset, len)?;
+    region.touch(bytes.clone(), service, peer)?;
+    region.acquire();
+    Ok(region.bytes(bytes))
 }
 
 fn unknown(kind: &str, id: u64) -> Refusal {

@@ -1,12 +1,16 @@
-//! One client's session. It has a thread of its own, which also computes its batches.
+//! One client's session. It has a thread of its own, which also computes.
+//!
+//! A graph is checked and planned into a `program`, which `execute` runs. A `batch` of products is
+//! turned into a graph first.
 
-mod calls;
+mod batch;
 mod execute;
+mod graphs;
 mod handles;
 mod peer;
+mod program;
 mod region;
 mod seat;
-mod validate;
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -14,22 +18,36 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use execute::{Executor, Failure};
+use batch::PreparedBatch;
+use execute::Executor;
 use handles::Handles;
+use ork_graph::Operator;
 use ork_protocol::mailbox::{End, Mailbox};
 use ork_protocol::{
     Channel, ChannelError, ErrorKind, Hello, Refusal, Reply, Request, VERSION, Welcome, plain_text,
 };
 pub use peer::{Admission, Peer};
 pub use region::RetiredMemory;
-use seat::Seat;
 use tracing::debug;
 
 use crate::service::Service;
 use crate::status;
 
 const HELLO_DEADLINE: Duration = Duration::from_secs(10);
-const CAPABILITIES: [&str; 5] = ["matmul", "matmul_id", "get_rows", "mailbox", "dma_buf"];
+const CAPABILITIES: [&str; 6] = ["matmul", "matmul_id", "get_rows", "mailbox", "dma_buf", "graph"];
+
+/// Why a request has no result.
+enum Failure {
+    Refused(Refusal),
+    /// The session must end without a reply.
+    Hangup,
+}
+
+impl From<Refusal> for Failure {
+    fn from(refusal: Refusal) -> Self {
+        Self::Refused(refusal)
+    }
+}
 
 struct Session<'a> {
     service: &'a Service,
@@ -37,7 +55,8 @@ struct Session<'a> {
     channel: Channel,
     handles: Handles<'a>,
     executor: Executor<'a>,
-    seat: Seat,
+    /// Programs often send one batch again and again, so the latest stays prepared.
+    last_batch: Option<PreparedBatch>,
 }
 
 /// Serves one client until it leaves, breaks the framing, or the daemon stops.
@@ -52,7 +71,7 @@ pub fn serve(admission: &Admission) {
     peer.introduce(&hello);
     let executor = Executor::new(service, peer, hello.priority);
     let handles = Handles::new(service, peer);
-    Session { service, peer, channel, handles, executor, seat: Seat::default() }.run();
+    Session { service, peer, channel, handles, executor, last_batch: None }.run();
     debug!(session = peer.id, "closed");
 }
 
@@ -88,7 +107,7 @@ fn greet(channel: &mut Channel) -> Result<Hello, Refusal> {
         version: hello.version.min(VERSION),
         daemon: env!("CARGO_PKG_VERSION").into(),
         capabilities: CAPABILITIES.map(String::from).into(),
-        operators: Vec::new(),
+        operators: Operator::NAMES.iter().map(|&name| name.into()).collect(),
     };
     channel.send(&Reply::Welcome(welcome), None).map_err(broken)?;
     Ok(hello)
@@ -142,20 +161,16 @@ impl Session<'_> {
         };
         let done = |()| Reply::Done {};
         Ok(match request {
-            Request::Run(batch) => {
-                let checked = validate::batch(&batch, &self.handles, self.service)?;
-                self.seat.prepare(&self.service.cpu, self.channel.peer_core(), &checked.ops);
-                let reports = self.executor.run(&checked.ops, batch.declines);
-                checked.publish_outputs();
-                Reply::Ran { ops: reports? }
+            Request::Run(batch) => Reply::Ran { ops: self.run_batch(batch)? },
+            Request::PrepareGraph { region, offset, bytes } => {
+                Reply::Prepared { graph: self.prepare_graph(region, offset, bytes)? }
             }
-            Request::PrepareGraph { .. }
-            | Request::RunGraph { .. }
-            | Request::ReleaseGraph { .. } => {
-                return Err(ErrorKind::Declined.because("this daemon has no operators").into());
+            Request::RunGraph { graph, control } => {
+                Reply::RanGraph(self.run_graph(graph, control)?)
             }
-            Request::Register { .. } => {
-                Reply::Registered { region: self.handles.register(attached()?)? }
+            Request::ReleaseGraph { graph } => done(self.release_graph(graph)?),
+            Request::Register { sparse } => {
+                Reply::Registered { region: self.handles.register(attached()?, sparse)? }
             }
             Request::Unregister { region } => done(self.handles.unregister(region)?),
             Request::Reserve(spec) => Reply::Reserved { weight: self.handles.reserve(spec)? },
@@ -165,7 +180,7 @@ impl Session<'_> {
             Request::Release { weight } => done(self.handles.release(weight)?),
             Request::OpenMailbox {} => done(self.open_mailbox(attached()?)?),
             Request::Explain(question) => {
-                Reply::Explanation(status::explain(self.service, &validate::question(question)?))
+                Reply::Explanation(status::explain(self.service, &batch::question(question)?))
             }
             Request::Status {} => Reply::Status(Box::new(status::status(self.service, self.peer))),
             Request::SelfTest { backend, switch_on } => {

@@ -119,8 +119,11 @@ impl Peer {
         self.hang_up();
     }
 
-    pub fn count(&self, ops: usize, busy: Duration) {
-        self.ops.fetch_add(ops as u64, Relaxed);
+    pub fn count_products(&self, products: usize) {
+        self.ops.fetch_add(products as u64, Relaxed);
+    }
+
+    pub fn count_time(&self, busy: Duration) {
         self.busy_nanoseconds.fetch_add(busy.as_nanos().try_into().unwrap_or(u64::MAX), Relaxed);
     }
 

@@ -1,5 +1,6 @@
 //! Memory that a client shares with the daemon.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
@@ -7,6 +8,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use ork_driver_api::{DmaBufRange, Kernel, SharedSlice};
+use ork_planner::ByteSet;
 use ork_protocol::{Access, ErrorKind, MemoryId, Refusal, Shareable, SharedMemory};
 use parking_lot::Mutex;
 
@@ -14,13 +16,54 @@ use super::Peer;
 use crate::quota::{Charge, Limit};
 use crate::service::Service;
 
+const BUDGET_KEY: &str = "limits.region_memory";
+/// Sparse regions may together be this many times the budget. More could use up the address space,
+/// which is 512 GiB under Rockchip's kernel.
+const SPARSE_FACTOR: usize = 32;
+/// A sparse region is charged in pieces of this size.
+const GRANULE: usize = 64 << 10;
+
 /// A session's view of shared memory. Safe code reaches its contents only through [`SharedSlice`]
 /// and the drivers' views.
 pub struct Region<'a> {
     mapping: Arc<Mapping>,
     /// A memfd's descriptor is closed at once, so only dma-bufs cost one.
     dma_buf: Option<DmaBuf<'a>>,
-    _charges: [Charge; 3],
+    _count: Charge,
+    charge: RefCell<MemoryCharge>,
+    /// For a sparse region, the bytes that `charge` covers.
+    touched: Option<RefCell<ByteSet>>,
+}
+
+/// Memory that counts against the quotas for regions: the daemon's, the user's and the session's.
+pub struct MemoryCharge([Charge; 3]);
+
+impl MemoryCharge {
+    /// Also makes sure that the machine has `new_bytes` to give.
+    pub fn new(
+        service: &Service,
+        peer: &Peer,
+        bytes: usize,
+        new_bytes: usize,
+    ) -> Result<Self, Refusal> {
+        let per_user = service.limits().per_user.region_memory;
+        let per_user = Limit::optional_bytes("limits.per_user.region_memory", per_user);
+        let user = peer.user.region_bytes.charge(bytes, per_user)?;
+        let all = service
+            .region_bytes
+            .charge(bytes, Limit::Bytes(BUDGET_KEY, service.region_budget()))?;
+        service.store.make_room_for_pages(new_bytes)?;
+        Ok(Self([all, user, peer.region_bytes.add(bytes)]))
+    }
+
+    fn absorb(&mut self, Self(more): Self) {
+        self.0.iter_mut().zip(more).for_each(|(charge, more)| charge.absorb(more));
+    }
+
+    /// Takes out the daemon's part, for memory that may outlive its user's sessions.
+    fn split_off_overall(&mut self, service: &Service) -> Charge {
+        std::mem::replace(&mut self.0[0], service.region_bytes.add(0))
+    }
 }
 
 /// Shared memory in the daemon's address space, which may have to outlive its session.
@@ -64,28 +107,63 @@ impl RetiredMemory {
 
 impl<'a> Region<'a> {
     /// Maps what a client sent, within its quotas.
-    pub fn new(service: &'a Service, peer: &Peer, fd: OwnedFd) -> Result<Self, Refusal> {
-        let (user, limits) = (&peer.user, service.limits().per_user);
+    pub fn new(
+        service: &'a Service,
+        peer: &Peer,
+        fd: OwnedFd,
+        sparse: bool,
+    ) -> Result<Self, Refusal> {
         let invalid = |error| ErrorKind::Invalid.because(error);
         let shareable = Shareable::inspect(fd.as_fd()).map_err(invalid)?;
         service.retired_memory.check(std::iter::once(shareable.id))?;
-        let size = shareable.size();
-        let _charges = [
-            user.regions.charge(1, Limit::Count("limits.per_user.regions", limits.regions))?,
-            user.region_bytes.charge(
-                size,
-                Limit::optional_bytes("limits.per_user.region_memory", limits.region_memory),
-            )?,
-            peer.region_bytes.add(size),
-        ];
-        let _charge = service.region_bytes.charge(size, service.region_limit())?;
-        service.store.make_room_for_region(size, shareable.sparse_bytes)?;
+        let (size, most) = (shareable.size(), service.limits().per_user.regions);
+        let _count = peer.user.regions.charge(1, Limit::Count("limits.per_user.regions", most))?;
+        let (bytes, new_bytes) = if sparse { (0, 0) } else { (size, shareable.sparse_bytes) };
+        let mut charge = MemoryCharge::new(service, peer, bytes, new_bytes)?;
+        let _charge = if sparse {
+            let most = service.region_budget().saturating_mul(SPARSE_FACTOR);
+            service.sparse_bytes.charge(size, Limit::Bytes(BUDGET_KEY, most))?
+        } else {
+            charge.split_off_overall(service)
+        };
+        service.store.make_room_for_mapping(size)?;
         let memory = shareable.map().map_err(invalid)?;
         // A simulated board's dma-bufs are memfds that it agrees to sync.
         let syncs = |kernel: &dyn Kernel| ork_npu::flush_dma_buf(kernel, fd.as_fd()).is_ok();
         let is_dma_buf = memory.is_dma_buf() || service.stand_in.as_deref().is_some_and(syncs);
         let dma_buf = is_dma_buf.then(|| DmaBuf { id: service.new_id(), fd, service });
-        Ok(Self { mapping: Arc::new(Mapping { memory, _charge }), dma_buf, _charges })
+        let (mapping, touched) =
+            (Arc::new(Mapping { memory, _charge }), sparse.then(RefCell::default));
+        Ok(Self { mapping, dma_buf, _count, charge: RefCell::new(charge), touched })
+    }
+
+    pub fn size(&self) -> usize {
+        self.mapping.memory.size()
+    }
+
+    /// Whether the quotas count all of these bytes already.
+    pub fn is_charged_for(&self, bytes: &Range<usize>) -> bool {
+        self.touched
+            .as_ref()
+            .is_none_or(|touched| bytes.is_empty() || touched.borrow().contains(bytes))
+    }
+
+    /// Counts bytes of a sparse region against the quotas. The daemon must do so before it reads or
+    /// writes them, since either gives them pages.
+    pub fn touch(
+        &self,
+        bytes: Range<usize>,
+        service: &Service,
+        peer: &Peer,
+    ) -> Result<(), Refusal> {
+        let Some(touched) = self.touched.as_ref().filter(|_| !self.is_charged_for(&bytes)) else {
+            return Ok(());
+        };
+        let granules = bytes.start / GRANULE * GRANULE..bytes.end.next_multiple_of(GRANULE);
+        let more = touched.borrow().missing(&granules);
+        self.charge.borrow_mut().absorb(MemoryCharge::new(service, peer, more, more)?);
+        touched.borrow_mut().insert(granules);
+        Ok(())
     }
 
     /// Which memory it is. A client may have registered the same memory twice.
@@ -93,12 +171,8 @@ impl<'a> Region<'a> {
         self.mapping.memory.id()
     }
 
-    pub fn mapping(&self) -> Arc<Mapping> {
-        Arc::clone(&self.mapping)
-    }
-
-    pub fn is_dma_buf(&self) -> bool {
-        self.dma_buf.is_some()
+    pub fn mapping(&self) -> &Arc<Mapping> {
+        &self.mapping
     }
 
     pub fn range(&self, offset: usize, len: usize) -> Result<Range<usize>, Refusal> {

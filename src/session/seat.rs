@@ -9,9 +9,7 @@ use std::time::{Duration, Instant};
 use nix::sched::sched_getcpu;
 use ork_cpu::Cpu;
 
-use super::validate::CheckedOp;
-
-/// A smaller product needs no workers, and is answered soonest from another core.
+/// Less work needs no workers, and is answered soonest from another core.
 const WORTH_WORKERS: usize = 1 << 16;
 /// A move costs tens of microseconds, and the kernel may have its reasons to undo it.
 const BETWEEN_MOVES: Duration = Duration::from_millis(2);
@@ -22,11 +20,11 @@ pub struct Seat {
 }
 
 impl Seat {
-    /// Moves the calling thread to the client's core, if this batch gains by it.
-    pub fn prepare(&mut self, cpu: &Cpu, client_core: Option<usize>, ops: &[CheckedOp]) {
+    /// Moves the calling thread to the client's core, if this many multiply-adds gain by it.
+    pub fn prepare(&mut self, cpu: &Cpu, client_core: Option<usize>, work: usize) {
         if let Some(core) = client_core
             && sched_getcpu() != Ok(core)
-            && ops.iter().any(|op| op.multiply_adds() >= WORTH_WORKERS)
+            && work >= WORTH_WORKERS
             && self.moved.is_none_or(|moved| moved.elapsed() > BETWEEN_MOVES)
             && cpu.take_over_core(core)
         {

@@ -92,9 +92,13 @@ impl Store {
         }
     }
 
-    /// Makes sure that mapping a client's region, and touching its holes, exhausts nothing.
-    pub fn make_room_for_region(&self, size: usize, sparse_bytes: usize) -> Result<(), Refusal> {
-        self.make_room(sparse_bytes, || self.memory.available())?;
+    /// Makes sure that touching this many new bytes of a client's memory exhausts nothing.
+    pub fn make_room_for_pages(&self, size: usize) -> Result<(), Refusal> {
+        self.make_room(size, || self.memory.available())
+    }
+
+    /// Makes sure that there is address space for a client's memory.
+    pub fn make_room_for_mapping(&self, size: usize) -> Result<(), Refusal> {
         self.make_room(size, || self.memory.address_space().saturating_sub(self.promised.used()))
     }
 

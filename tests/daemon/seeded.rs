@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 
-use crate::properties::{frames, mailbox, requests};
+use crate::properties::{frames, graphs, mailbox, requests};
 
 fn inputs(count: u64) -> impl Iterator<Item = Vec<u8>> {
     (0..count).map(|seed| {
@@ -44,4 +44,21 @@ fn a_batch_is_refused_whole_or_matches_the_model() {
     let mut session = requests::Session::open();
     let ran = inputs(3000).filter(|input| session.check(input)).count();
     assert!((500..2500).contains(&ran), "{ran} ran, so one side is barely tried");
+}
+
+#[test]
+fn a_graph_gives_the_same_bytes_fused_as_node_by_node_and_matches_the_reference() {
+    let mut session = graphs::Session::open(3);
+    let (mut fused, mut compared) = (0, 0);
+    for coverage in inputs(500).map(|input| session.check_valid(&input)) {
+        (fused, compared) = (fused + coverage.fused, compared + coverage.compared_with_reference);
+    }
+    assert!(fused > 300 && compared > 2500, "only {fused} fused and {compared} compared");
+}
+
+#[test]
+fn a_graph_with_mistakes_is_refused_whole_or_stays_in_bounds() {
+    let mut session = graphs::Session::open(1);
+    let ran = inputs(2000).filter(|input| session.check_spoiled(input)).count();
+    assert!((200..1500).contains(&ran), "{ran} ran, so one side is barely tried");
 }

@@ -4,6 +4,7 @@
 //! some [`View`]s of memory and writes one more. There are no edges: a node depends on another when
 //! their views share bytes. The daemon and its clients judge a node by the same [`check`].
 
+mod bounded;
 pub mod check;
 mod layout;
 mod operator;
@@ -21,6 +22,8 @@ pub use view::{Memory, RegionId, View, WeightId};
 
 /// The most nodes in a graph, and the most temporaries.
 pub const MAX_NODES: usize = 1 << 15;
+/// The most inputs that any operator has.
+pub const MAX_INPUTS: usize = 7;
 /// The most bytes in a graph's encoded description.
 pub const MAX_DESCRIPTION_BYTES: usize = 8 << 20;
 
@@ -29,14 +32,16 @@ pub const MAX_DESCRIPTION_BYTES: usize = 8 << 20;
 #[serde(deny_unknown_fields)]
 pub struct Graph {
     /// The size in bytes of each [`Memory::Temporary`].
+    #[serde(deserialize_with = "bounded::temporaries")]
     pub temporaries: Vec<usize>,
     /// The nodes, in order.
+    #[serde(deserialize_with = "bounded::nodes")]
     pub nodes: Vec<Node>,
 }
 
 /// One use of an operator. On the wire it is an array of its three fields.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(from = "(Operator, Vec<View>, View)", into = "(Operator, Vec<View>, View)")]
+#[serde(from = "EncodedNode", into = "EncodedNode")]
 pub struct Node {
     /// What it computes.
     pub operator: Operator,
@@ -87,14 +92,17 @@ impl Node {
     }
 }
 
-impl From<(Operator, Vec<View>, View)> for Node {
-    fn from((operator, inputs, output): (Operator, Vec<View>, View)) -> Self {
+#[derive(Serialize, Deserialize)]
+struct EncodedNode(Operator, #[serde(deserialize_with = "bounded::inputs")] Vec<View>, View);
+
+impl From<EncodedNode> for Node {
+    fn from(EncodedNode(operator, inputs, output): EncodedNode) -> Self {
         Self { operator, inputs, output }
     }
 }
 
-impl From<Node> for (Operator, Vec<View>, View) {
+impl From<Node> for EncodedNode {
     fn from(node: Node) -> Self {
-        (node.operator, node.inputs, node.output)
+        Self(node.operator, node.inputs, node.output)
     }
 }

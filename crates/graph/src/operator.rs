@@ -256,14 +256,12 @@ parameters! {
 }
 
 impl Operator {
+    /// Every operator's name.
+    pub const NAMES: &[&str] = <Self as strum::VariantNames>::VARIANTS;
+
     /// Its name on the wire, in the greeting and in profiles.
     pub fn name(&self) -> &'static str {
         self.into()
-    }
-
-    /// Every operator's name.
-    pub fn names() -> &'static [&'static str] {
-        <Self as strum::VariantNames>::VARIANTS
     }
 
     /// Its weight, if it has one.

@@ -100,8 +100,13 @@ impl Channel {
             Some(mailbox) if mailbox.collect(&mut self.message)? => None,
             _ => frame::receive(socket, &mut self.message)?,
         };
-        let mut decoder = rmp_serde::Deserializer::from_read_ref(&self.message);
-        decoder.set_max_depth(MAX_DEPTH);
-        Ok((T::deserialize(&mut decoder)?, fd))
+        Ok((decode(&self.message)?, fd))
     }
+}
+
+/// Reads a message or a graph's description, which may be nested only so deep.
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, rmp_serde::decode::Error> {
+    let mut decoder = rmp_serde::Deserializer::from_read_ref(bytes);
+    decoder.set_max_depth(MAX_DEPTH);
+    T::deserialize(&mut decoder)
 }

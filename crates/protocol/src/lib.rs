@@ -11,7 +11,7 @@ mod report;
 mod socket;
 mod text;
 
-pub use channel::{Channel, ChannelError};
+pub use channel::{Channel, ChannelError, decode};
 pub use memory::{Access, MemoryError, MemoryId, Shareable, SharedMemory};
 pub use message::{
     Batch, ControlWords, ErrorKind, GraphId, Hello, Op, Operand, Priority, Question, Refusal,

@@ -4,8 +4,9 @@
 //! which is how tokens are gathered by expert without a copy.
 
 use std::ops::Range;
+use std::slice::ChunksExactMut;
 
-use ork_driver_api::{Input, SharedSlice, Workers};
+use ork_driver_api::{Cancelled, Input, Pacer, SharedSlice};
 use ork_simd::BIAS;
 use parking_lot::Mutex;
 
@@ -13,11 +14,12 @@ use crate::kernels::Kernels;
 use crate::kernels::quantise::{GROUP, Group, Row};
 use crate::kernels::ternary::Coefficients;
 use crate::tactic::Form;
+use crate::{RowSource, cost};
 
 /// A row of integers starts with the i32 that undoes the weights' [`BIAS`], padded to this.
 pub const INTEGER_HEADER: usize = 64;
-/// Elements that one job converts: some microseconds' worth.
-const JOB_ELEMENTS: usize = 32 << 10;
+/// The nanoseconds that one job of converting should take.
+const JOB_TIME: f32 = 6_000.0;
 
 /// Some consecutive rows of X.
 pub struct Activations<'a> {
@@ -43,41 +45,56 @@ impl Form {
     }
 }
 
-impl<'a> Activations<'a> {
-    /// Converts `rows` of `x` into `scratch`, which starts on a cache line.
-    pub fn convert(
-        x: &Input,
+/// X, and what to make of it.
+pub struct Conversion<'a> {
+    /// With a source, this gives only the shape.
+    pub x: Input<'a>,
+    pub source: Option<&'a dyn RowSource>,
+    pub form: Form,
+    pub kernels: &'a Kernels,
+}
+
+impl Conversion<'_> {
+    /// Converts some rows into `scratch`, which starts on a cache line. Each row is converted once.
+    pub fn run<'s>(
+        &self,
         rows: Range<usize>,
-        form: Form,
-        kernels: &Kernels,
-        workers: &dyn Workers,
-        scratch: &'a mut [u8],
-    ) -> Self {
-        let k = x.layout().columns;
+        pacer: &mut Pacer,
+        scratch: &'s mut [u8],
+    ) -> Result<Activations<'s>, Cancelled> {
+        let (form, k) = (self.form, self.x.layout().columns);
         let stride = form.stride(k);
         let bytes = &mut scratch[..rows.len() * stride];
-        let convert = |first: usize, out: &mut [u8]| {
-            let mut widened = Vec::new();
-            for (row, out) in (first..).zip(out.chunks_exact_mut(stride)) {
-                match form {
+        let row_time = k as f32 * cost::ELEMENT + self.source.map_or(0.0, RowSource::row_time);
+        let rows_per_job = Pacer::count(JOB_TIME / row_time).min(rows.len());
+        let jobs = Mutex::new(bytes.chunks_mut(rows_per_job * stride).enumerate());
+        pacer.run(rows.len().div_ceil(rows_per_job), rows_per_job as f32 * row_time, &|_| {
+            let (job, out) = jobs.lock().next().expect("there is a chunk for each job");
+            let first = rows.start + job * rows_per_job;
+            self.convert(first..first + out.len() / stride, out.chunks_exact_mut(stride));
+        })?;
+        Ok(Activations { form, k, bytes, first: rows.start, pass_bytes: stride / form.passes() })
+    }
+
+    fn convert(&self, rows: Range<usize>, mut outs: ChunksExactMut<u8>) {
+        let mut widened = Vec::new();
+        let mut take = |x: &Input, rows: Range<usize>| {
+            for (row, out) in rows.zip(&mut outs) {
+                match self.form {
                     Form::Integers => copy_integers(x.row(row), out),
-                    _ => convert_floats(x.floats(row, &mut widened), form, kernels, out),
+                    form => convert_floats(x.floats(row, &mut widened), form, self.kernels, out),
                 }
             }
         };
-        let rows_per_job = JOB_ELEMENTS.div_ceil(k);
-        if rows.len() <= rows_per_job {
-            convert(rows.start, bytes);
-        } else {
-            let jobs = Mutex::new(bytes.chunks_mut(rows_per_job * stride).enumerate());
-            workers.run(rows.len().div_ceil(rows_per_job), &|_| {
-                let (job, out) = jobs.lock().next().expect("there is a chunk for each job");
-                convert(rows.start + job * rows_per_job, out);
-            });
+        match self.source {
+            // SAFETY: each row belongs to one job of one band.
+            Some(source) => unsafe { source.produce(rows, &mut |x| take(x, 0..x.layout().rows)) },
+            None => take(&self.x, rows),
         }
-        Self { form, k, bytes, first: rows.start, pass_bytes: stride / form.passes() }
     }
+}
 
+impl Activations<'_> {
     /// What a row of X gives to one pass.
     #[inline]
     pub fn row(&self, row: usize, pass: usize) -> &[u8] {

@@ -12,7 +12,7 @@ use crate::tactic::{Form, Method, spread};
 /// A call with nothing to do.
 const CALL: f32 = 300.0;
 /// Converting an element of X, or writing one of Y.
-const ELEMENT: f32 = 0.2;
+pub const ELEMENT: f32 = 0.2;
 /// Decoding an element for `get_rows`.
 pub const DECODE: f32 = 2.0;
 

@@ -17,6 +17,7 @@ mod pool;
 mod product;
 mod run;
 mod self_test;
+mod source;
 mod tactic;
 mod weight;
 
@@ -33,6 +34,7 @@ pub use crate::kernels::KernelSet;
 use crate::kernels::Kernels;
 use crate::memory::{Arena, Memory, Scratch};
 use crate::pool::Pool;
+pub use crate::source::RowSource;
 use crate::tactic::{Form, spread};
 pub use crate::weight::{PackedWeight, Packer};
 
@@ -83,6 +85,27 @@ impl Cpu {
     pub fn take_over_core(&self, core: usize) -> bool {
         let cores = self.pool.cores();
         self.pool.threads() >= cores.big.len() && cores.big.contains(&core) && cores::visit(core)
+    }
+
+    /// Whether products of these shapes all want X in the same form.
+    pub fn can_share_x(&self, mut shapes: impl Iterator<Item = Shape>) -> bool {
+        let form = |shape: Shape| Form::of(&shape, self.kernels.has_dot);
+        let first = shapes.next().map(form);
+        shapes.all(|shape| Some(form(shape)) == first)
+    }
+
+    /// As [`Driver::run`], but the rows of X come from `source`, which is asked for each of them
+    /// once. Returns the time that computing and converting them took.
+    ///
+    /// # Panics
+    /// Unless the tasks have the same X, and [`Cpu::can_share_x`].
+    pub fn run_from(
+        &self,
+        source: &dyn RowSource,
+        tasks: &mut [Task],
+        host: &Host,
+    ) -> Result<Duration, Fault> {
+        self.run_tasks(tasks, Some(source), host)
     }
 
     /// The size of a packed weight.
@@ -172,7 +195,7 @@ impl Driver for Cpu {
     }
 
     fn run(&self, tasks: &mut [Task], host: &Host) -> Result<(), Fault> {
-        self.run_tasks(tasks, host)
+        self.run_tasks(tasks, None, host).map(drop)
     }
 
     fn self_test(&self, _thorough: bool, host: &Host) -> SelfTest {

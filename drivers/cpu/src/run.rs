@@ -2,14 +2,15 @@
 
 use std::any::Any;
 use std::ops::Range;
+use std::time::{Duration, Instant};
 
 use ork_driver_api::{Fault, Host, Input, Op, Pacer, Routes, Task};
 use ork_tensor::WeightType;
 
-use crate::activations::Activations;
+use crate::activations::{Activations, Conversion};
 use crate::product::{Product, Rows};
 use crate::tactic::Form;
-use crate::{Cpu, PackedWeight};
+use crate::{Cpu, PackedWeight, RowSource};
 
 /// Elements that one job of `get_rows` decodes.
 const ROWS_JOB_ELEMENTS: usize = 16 << 10;
@@ -22,18 +23,26 @@ fn input<'a>(task: &Task<'a>) -> Option<Input<'a>> {
 }
 
 impl Cpu {
-    pub(crate) fn run_tasks(&self, tasks: &mut [Task], host: &Host) -> Result<(), Fault> {
+    /// Returns the time spent on the rows of a source.
+    pub(crate) fn run_tasks(
+        &self,
+        tasks: &mut [Task],
+        source: Option<&dyn RowSource>,
+        host: &Host,
+    ) -> Result<Duration, Fault> {
         let form = |task: &Task| Form::of(&task.shape, self.kernels.has_dot);
         let share = |a: &Task, b: &Task| {
             input(a).zip(input(b)).is_some_and(|(x, other)| x.is_same(&other)) && form(a) == form(b)
         };
-        let mut pacer = Pacer::new(host);
+        assert!(source.is_none() || tasks.chunk_by(share).count() == 1);
+        let (mut pacer, mut source_time) = (Pacer::new(host), Duration::ZERO);
         for tasks in tasks.chunk_by_mut(share) {
             let Some(x) = input(&tasks[0]) else {
                 get_rows(&mut tasks[0], &mut pacer)?;
                 continue;
             };
             let (form, rows) = (form(&tasks[0]), x.layout().rows);
+            let conversion = Conversion { x, source, form, kernels: &self.kernels };
             let stride = form.stride(x.layout().columns);
             // X is converted in even bands of rows, each of at least one row.
             let most_rows = (self.scratch.allowance() / stride).max(1);
@@ -41,13 +50,14 @@ impl Cpu {
             self.scratch.with(band * stride, |scratch| {
                 (0..rows).step_by(band).try_for_each(|first| {
                     let band = first..(first + band).min(rows);
-                    let (kernels, workers) = (&self.kernels, host.workers);
-                    let x = Activations::convert(&x, band.clone(), form, kernels, workers, scratch);
+                    let start = source.map(|_| Instant::now());
+                    let x = conversion.run(band.clone(), &mut pacer, scratch)?;
+                    source_time += start.map_or(Duration::ZERO, |start| start.elapsed());
                     run_products(self.products(tasks, &x, band)?, &mut pacer)
                 })
             })??;
         }
-        Ok(())
+        Ok(source_time)
     }
 
     /// The products for a band of X, each with its time on one thread.

@@ -4,11 +4,11 @@ use std::hint::black_box;
 use std::time::Instant;
 
 use ork_driver_api::{
-    Fault, Inline, Input, Output, SelfTest, SelfTestStep, Shape, WeightSource, Workers,
+    Fault, Host, Inline, Input, Output, Pacer, SelfTest, SelfTestStep, Shape, WeightSource, Workers,
 };
 use ork_tensor::{ElementType, OpKind, Precision, WeightSpec, WeightType, reference, synthetic};
 
-use crate::activations::Activations;
+use crate::activations::Conversion;
 use crate::memory::Memory;
 use crate::product::{Product, Rows};
 use crate::tactic::{Form, Method};
@@ -106,12 +106,15 @@ impl Cpu {
     fn time(&self, weight: &PackedWeight, form: Form, x: Input, y: Output) -> Result<(), Fault> {
         let (ty, m) = (weight.spec().ty, x.layout().rows);
         self.scratch.with(m * form.stride(K), |scratch| {
-            let x = Activations::convert(&x, 0..m, form, &self.kernels, &Inline, scratch);
+            let conversion = Conversion { x, source: None, form, kernels: &self.kernels };
+            let x =
+                conversion.run(0..m, &mut Pacer::new(&Host::uninterrupted(&Inline)), scratch)?;
             let product = Product::new(&x, (weight, 0), &y, Rows::All(0..m), &self.kernels);
             // SAFETY: this function owns the output.
             let time = best_time(|| unsafe { product.run(0) });
             self.costs.rate(ty, form.method(ty, m)).set(time / (m * form.passes() * N * K) as f32);
-        })
+            Ok(())
+        })?
     }
 
     fn time_reading(&self, mut memory: Memory, workers: &dyn Workers) {

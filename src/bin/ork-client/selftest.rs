@@ -56,9 +56,7 @@ pub fn run(global: &Global, args: &Selftest) -> Result<()> {
     if is_first_contact {
         FIRST_CONTACT.lines().for_each(output::complain);
     }
-    let mut backends = test_with_progress(&service, args.backend, is_first_contact)?;
-    // A daemon of an earlier release tests every backend, whichever is named.
-    backends.retain(|report| args.backend.is_none_or(|named| named == report.backend));
+    let backends = test_with_progress(&service, args.backend, is_first_contact)?;
     let report_file = args.report.as_deref().or(is_first_contact.then_some(Path::new(REPORT_FILE)));
 
     let timed: Vec<Backend> = match args.backend {

@@ -12,11 +12,14 @@ macro_rules! require {
     };
 }
 
+mod parameters;
 mod shapes;
 
 use ork_tensor::{MAX_ROWS, WeightSpec};
 
-use crate::{Graph, Layout, MAX_NODES, Memory, Node, Operator, RegionId, View, WeightId};
+use crate::{
+    Graph, Layout, MAX_INPUTS, MAX_NODES, Memory, Node, Operator, RegionId, View, WeightId,
+};
 
 /// The most elements along one axis.
 pub const MAX_SIZE: usize = MAX_ROWS;
@@ -31,8 +34,8 @@ pub const MAX_WHOLE_ROW: usize = 1 << 18;
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[allow(missing_docs, reason = "the messages say it")]
 pub enum Error {
-    #[error("the graph has {0} nodes or temporaries, over the limit of {MAX_NODES}")]
-    TooLarge(usize),
+    #[error("the graph has more than {MAX_NODES} nodes or temporaries")]
+    TooLarge,
     #[error("temporary {index} has {bytes} bytes, over the limit of {MAX_ELEMENTS}")]
     HugeTemporary { index: usize, bytes: usize },
     #[error("node {index} ({operator}): {cause}")]
@@ -58,7 +61,7 @@ pub trait Handles {
 pub fn graph(graph: &Graph, handles: &impl Handles) -> Result<(), Error> {
     let Graph { temporaries, nodes } = graph;
     if nodes.len().max(temporaries.len()) > MAX_NODES {
-        return Err(Error::TooLarge(nodes.len().max(temporaries.len())));
+        return Err(Error::TooLarge);
     }
     if let Some(index) = temporaries.iter().position(|&bytes| bytes > MAX_ELEMENTS) {
         return Err(Error::HugeTemporary { index, bytes: temporaries[index] });
@@ -90,8 +93,8 @@ pub fn graph(graph: &Graph, handles: &impl Handles) -> Result<(), Error> {
 /// `weight` is that of a product.
 pub fn node(node: &Node, weight: Option<WeightSpec>) -> Result<(), String> {
     let Node { operator, inputs, output } = node;
-    require!(inputs.len() <= shapes::MAX_INPUTS, "it has {} inputs", inputs.len());
-    let mut all = [output.layout; shapes::MAX_INPUTS];
+    require!(inputs.len() <= MAX_INPUTS, "it has more than {MAX_INPUTS} inputs");
+    let mut all = [output.layout; MAX_INPUTS];
     all.iter_mut().zip(inputs).for_each(|(layout, input)| *layout = input.layout);
     layouts(operator, &all[..inputs.len()], &output.layout, weight)?;
     for (operand, View { offset, layout, .. }) in node.views().enumerate() {
@@ -121,6 +124,7 @@ pub fn layouts(
         layout_alone(layout).map_err(|cause| format!("{name} is {layout}, but {cause}"))?;
     }
     require!(!output.may_overlap_itself(), "the output overlaps itself: {:?}", output.strides);
+    parameters::check(operator)?;
     shapes::check(operator, inputs, output, weight)
 }
 

@@ -6,9 +6,6 @@ use super::{MAX_HEAD_SIZE, MAX_WHOLE_ROW};
 use crate::DataType::{self, BF16, F16, F32, I8, I32, I64, Q4_0, Q8_0};
 use crate::{Attention, Layout, Operator, Rope, Softmax};
 
-/// The most inputs that any operator has.
-pub const MAX_INPUTS: usize = 7;
-
 const FLOATS: &[DataType] = &[F32, F16, BF16];
 const CACHE_TYPES: &[DataType] = &[F32, F16, BF16, Q8_0, Q4_0];
 const INDICES: &[DataType] = &[I32, I64];

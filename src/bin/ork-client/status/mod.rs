@@ -17,7 +17,11 @@ pub fn run(global: &Global, args: &args::Status) -> Result<()> {
     }
     output::report(global.json, &status, |status| {
         let text = summary(status) + &backends(status) + &notes(status) + &clients(status);
-        if args.profile { text + &profile(status) + &declines(status) } else { text }
+        if args.profile {
+            text + &profile(status) + &operators(status) + &declines(status)
+        } else {
+            text
+        }
     })
 }
 
@@ -110,6 +114,17 @@ fn profile(status: &Status) -> String {
     let headings = ["BACKEND", "TACTIC", ">CALLS", ">TIME", ">SHARE", ">ON DEVICE", ">GOP/s"];
     let simulated = tactics.iter().any(|(backend, _)| backend.simulated);
     output::section(headings, rows) + output::simulation_note(simulated)
+}
+
+fn operators(status: &Status) -> String {
+    let mut operators = Vec::from_iter(&status.operators);
+    operators.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
+    let total: f64 = operators.iter().map(|it| it.seconds).sum();
+    let rows = operators.iter().map(|it| {
+        let share = format!("{:.1}%", 100.0 * output::ratio(it.seconds, total));
+        [plain_text(&it.operator), it.calls.to_string(), output::seconds(it.seconds), share]
+    });
+    output::section(["OPERATOR", ">CALLS", ">TIME", ">SHARE"], rows)
 }
 
 fn declines(status: &Status) -> String {

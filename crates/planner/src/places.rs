@@ -1,0 +1,166 @@
+//! Where temporaries lie.
+//!
+//! Most are needed for a step or two, so they share one arena, and a model of thirty layers needs
+//! no more of it than a model of one. Those that never leave a chain are *fused away*: a thread
+//! keeps the rows that it is working on in scratch memory of its own.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use ork_graph::{Graph, Memory};
+
+use crate::Step;
+use crate::access::Accesses;
+
+/// Every place starts on a cache line.
+const ALIGNMENT: usize = 64;
+/// The most scratch memory for one unit of a chain.
+const MAX_UNIT_BYTES: usize = 256 << 10;
+
+/// Where a temporary lies. One that no node uses has no place.
+///
+/// A source's X may have both kinds. The slot serves when the CPU multiplies it row by row, and the
+/// arena when another device wants it whole.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Place {
+    /// Its offset in the arena.
+    pub arena: Option<usize>,
+    /// Its part of a thread's scratch memory.
+    pub slot: Option<Slot>,
+}
+
+/// Room for some units' share of a temporary. For `n` units, it starts at `n * offset`.
+///
+/// Every node that uses it goes through all of it in order, and the first writes it. So no node
+/// reads what the scratch memory held before.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Slot {
+    /// The chain's bytes for one unit that come before it.
+    pub offset: usize,
+    /// The temporary's bytes for one unit.
+    pub unit_bytes: usize,
+}
+
+/// How the steps use a temporary.
+#[derive(Clone, Copy)]
+struct Usage {
+    first_step: usize,
+    last_step: usize,
+    /// Each use is of all of it: by a chain, in order, or as the X that the chain computes.
+    is_by_unit: bool,
+    is_multiplied: bool,
+}
+
+/// Places every temporary, and returns the size of the arena too.
+pub fn assign(graph: &Graph, accesses: &Accesses, steps: &mut [Step]) -> (Vec<Place>, usize) {
+    let mut places = vec![Place::default(); graph.temporaries.len()];
+    let mut events = Vec::new();
+    for (temporary, usage) in usages(graph, accesses, steps).into_iter().enumerate() {
+        let Some(Usage { first_step, last_step, is_by_unit, is_multiplied }) = usage else {
+            continue;
+        };
+        if let Step::Rows(chain) | Step::Products { source: Some(chain), .. } =
+            &mut steps[first_step]
+            && is_by_unit
+            && first_step == last_step
+            && let unit_bytes = graph.temporaries[temporary] / chain.units
+            && chain.unit_bytes + unit_bytes <= MAX_UNIT_BYTES
+        {
+            places[temporary].slot = Some(Slot { offset: chain.unit_bytes, unit_bytes });
+            chain.unit_bytes += unit_bytes.next_multiple_of(ALIGNMENT);
+        }
+        if places[temporary].slot.is_none() || is_multiplied {
+            events.push((first_step, Event::Begin, temporary));
+            events.push((last_step, Event::End, temporary));
+        }
+    }
+    events.sort_unstable();
+    let mut arena = Arena::default();
+    for (_, event, temporary) in events {
+        let bytes = graph.temporaries[temporary].next_multiple_of(ALIGNMENT);
+        match places[temporary].arena {
+            Some(offset) if event == Event::End => arena.free(offset, bytes),
+            _ => places[temporary].arena = Some(arena.allocate(bytes)),
+        }
+    }
+    (places, arena.bytes)
+}
+
+/// Within a step, everything is placed before anything is freed.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Event {
+    Begin,
+    End,
+}
+
+fn usages(graph: &Graph, accesses: &Accesses, steps: &[Step]) -> Vec<Option<Usage>> {
+    let mut usages = vec![None; graph.temporaries.len()];
+    for (index, step) in steps.iter().enumerate() {
+        for node in step.nodes() {
+            let has_source =
+                step.chain().is_some() && graph.nodes[node].operator.product().is_some();
+            for (operand, access) in accesses[node].iter().enumerate() {
+                let Memory::Temporary(temporary) = access.memory else { continue };
+                let usage = usages[temporary].get_or_insert(Usage {
+                    first_step: index,
+                    last_step: index,
+                    is_by_unit: true,
+                    is_multiplied: false,
+                });
+                let is_x = has_source && operand == 0;
+                usage.last_step = index;
+                usage.is_multiplied |= is_x;
+                usage.is_by_unit &= (access.is_in_order || is_x)
+                    && access.bytes == (0..graph.temporaries[temporary]);
+            }
+        }
+    }
+    usages
+}
+
+/// A best-fit allocator of offsets.
+#[derive(Default)]
+struct Arena {
+    bytes: usize,
+    /// The size of each gap, by its offset. No two gaps touch.
+    gaps: BTreeMap<usize, usize>,
+    /// The same, as sizes and offsets.
+    gaps_by_size: BTreeSet<(usize, usize)>,
+}
+
+impl Arena {
+    fn allocate(&mut self, bytes: usize) -> usize {
+        let best = self.gaps_by_size.range((bytes, 0)..).next().map(|&(_, offset)| offset);
+        // If no gap is large enough, the arena grows, and a gap at its end grows with it.
+        let offset = best.or_else(|| self.gap_before(self.bytes)).unwrap_or(self.bytes);
+        let gap = self.take_gap(offset);
+        if gap > bytes {
+            self.add_gap(offset + bytes, gap - bytes);
+        }
+        self.bytes = self.bytes.max(offset + bytes);
+        offset
+    }
+
+    fn free(&mut self, offset: usize, bytes: usize) {
+        let start = self.gap_before(offset).unwrap_or(offset);
+        let joined = self.take_gap(start) + bytes + self.take_gap(offset + bytes);
+        self.add_gap(start, joined);
+    }
+
+    /// The start of the gap that ends at an offset.
+    fn gap_before(&self, end: usize) -> Option<usize> {
+        let (&start, &size) = self.gaps.range(..end).next_back()?;
+        (start + size == end).then_some(start)
+    }
+
+    /// Removes the gap at an offset, and returns its size: 0 if there is none.
+    fn take_gap(&mut self, offset: usize) -> usize {
+        let size = self.gaps.remove(&offset).unwrap_or(0);
+        self.gaps_by_size.remove(&(size, offset));
+        size
+    }
+
+    fn add_gap(&mut self, offset: usize, size: usize) {
+        self.gaps.insert(offset, size);
+        self.gaps_by_size.insert((size, offset));
+    }
+}

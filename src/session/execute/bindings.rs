@@ -1,0 +1,130 @@
+//! The addresses of a program's views during one run.
+
+use std::ops::Range;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use ork_driver_api::{DmaBufRange, Layout, Tensor};
+use ork_graph::{DataType, MAX_INPUTS, Memory, View};
+use ork_planner::Slot;
+
+use super::arena::Arena;
+use super::indices::Indices;
+use crate::session::program::Program;
+use crate::session::region::{Mapping, Region};
+
+pub struct Bindings<'r> {
+    program: &'r Program,
+    /// In the order of the program's.
+    regions: Vec<BoundRegion<'r>>,
+    arena: *mut u8,
+}
+
+struct BoundRegion<'r> {
+    start: *mut u8,
+    dma_buf: Option<DmaBufRange<'r>>,
+    mapping: &'r Arc<Mapping>,
+}
+
+// SAFETY: it only computes addresses. Whoever goes through one vouches for that.
+unsafe impl Sync for Bindings<'_> {}
+
+/// Some consecutive units of a chain, and the scratch memory for their slots.
+pub struct Band {
+    pub units: Range<usize>,
+    pub scratch: *mut u8,
+    /// The chain's X is multiplied row by row, so it need not be stored either.
+    pub is_source: bool,
+}
+
+impl<'r> Bindings<'r> {
+    pub fn new(program: &'r Program, regions: &[&'r Region], arena: &'r Arena) -> Self {
+        assert!(arena.size() >= program.plan.arena_bytes && regions.len() == program.regions.len());
+        let bind = |region: &&'r Region| BoundRegion {
+            start: region.start_of(&(0..0)).as_ptr(),
+            dma_buf: region.dma_buf_at(0),
+            mapping: region.mapping(),
+        };
+        Self { program, regions: regions.iter().map(bind).collect(), arena: arena.start() }
+    }
+
+    fn region(&self, view: &View) -> Option<&BoundRegion<'r>> {
+        let Memory::Region(id) = view.memory else { return None };
+        Some(&self.regions[self.program.regions.partition_point(|&(other, _)| other < id)])
+    }
+
+    /// The client's memory in which a view lies, unless it is a temporary.
+    pub fn mapping(&self, view: &View) -> Option<Arc<Mapping>> {
+        self.region(view).map(|region| Arc::clone(region.mapping))
+    }
+
+    /// The view's slot, if its temporary is fused away.
+    pub fn slot(&self, view: &View, is_source: bool) -> Option<Slot> {
+        let Memory::Temporary(index) = view.memory else { return None };
+        let place = self.program.plan.places[index];
+        place.slot.filter(|_| is_source || place.arena.is_none())
+    }
+
+    /// A view of a temporary that is fused away is valid only for the rows of the band.
+    #[inline]
+    pub fn tensor(&self, view: &View, band: Option<&Band>) -> Tensor<'r> {
+        let slot = band.and_then(|band| Some((band, self.slot(view, band.is_source)?)));
+        let start = match (view.memory, slot) {
+            (_, Some((Band { units, scratch, .. }, Slot { offset, unit_bytes }))) => {
+                scratch.wrapping_add(units.len() * offset).wrapping_sub(units.start * unit_bytes)
+            }
+            (Memory::Temporary(index), None) => {
+                let offset = self.program.plan.places[index].arena;
+                self.arena
+                    .wrapping_add(offset.expect("a temporary without a slot lies in the arena"))
+            }
+            (Memory::Region(_), None) => self.region(view).expect("it is a region").start,
+        };
+        Tensor::new(start.wrapping_add(view.offset), view.layout)
+    }
+
+    /// Lends a node's inputs and output. Its indices are the private copy.
+    #[inline]
+    pub fn with_operands<T>(
+        &self,
+        index: usize,
+        indices: &Indices,
+        band: Option<&Band>,
+        work: impl FnOnce(&[Tensor], &Tensor) -> T,
+    ) -> T {
+        let node = &self.program.graph.nodes[index];
+        let output = self.tensor(&node.output, band);
+        let mut inputs = [output; MAX_INPUTS];
+        inputs
+            .iter_mut()
+            .zip(&node.inputs)
+            .for_each(|(input, view)| *input = self.tensor(view, band));
+        if let Some(input) = node.operator.index_input() {
+            let layout = ork_graph::Layout::dense(DataType::I32, &node.inputs[input].layout.sizes);
+            inputs[input] = Tensor::new(indices.of(index).as_ptr().cast_mut().cast(), layout);
+        }
+        work(&inputs[..node.inputs.len()], &output)
+    }
+
+    /// Evenly spaced rows of a product's operand, as the parts of a driver's matrix.
+    pub fn matrix(
+        &self,
+        view: &View,
+        rows: Range<usize>,
+        band: Option<&Band>,
+    ) -> (NonNull<u8>, Layout, Option<DmaBufRange<'r>>) {
+        let (layout, columns) = (&view.layout, view.layout.sizes[0]);
+        let element = layout.ty.element().expect("a product's types are checked");
+        let position = layout.row_position(rows.start);
+        let stride = match layout.row_stride() {
+            Some(stride) => stride,
+            None if rows.len() == 1 => columns * element.bytes(),
+            None => layout.strides[1],
+        };
+        let start = NonNull::new(self.tensor(view, band).row_at(position)).expect("the row exists");
+        let offset = view.offset + layout.row_offset(position);
+        let dma_buf = self.region(view).and_then(|region| region.dma_buf);
+        let dma_buf = dma_buf.map(|whole| DmaBufRange { offset, ..whole });
+        (start, Layout { element, rows: rows.len(), columns, stride }, dma_buf)
+    }
+}

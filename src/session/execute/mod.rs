@@ -1,0 +1,260 @@
+//! Runs a program, step by step.
+
+mod arena;
+mod bindings;
+mod calls;
+mod indices;
+mod product;
+mod products;
+mod rows;
+mod turns;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use arena::Arena;
+use bindings::Bindings;
+use indices::Indices;
+use ork_driver_api::{Fault, Inline, Pacer};
+use ork_graph::Operator;
+use ork_planner::{Chain, Step};
+use ork_protocol::{BackendWork, GraphReport, OpReport, Priority, Refusal};
+use ork_tensor::Backend;
+use rows::ChainRunner;
+pub use turns::Control;
+use turns::Turns;
+
+use super::handles::Handles;
+use super::program::Program;
+use super::region::Region;
+use super::seat::Seat;
+use super::{Failure, Peer};
+use crate::profile::Profile;
+use crate::quota::Limit;
+use crate::router::Router;
+use crate::scheduler::Share;
+use crate::service::Service;
+
+/// What a session keeps between runs.
+pub struct Executor<'a> {
+    service: &'a Service,
+    peer: &'a Peer,
+    share: Arc<Share>,
+    router: Router<'a>,
+    arena: Arena,
+    seat: Seat,
+}
+
+pub struct RunOptions<'r> {
+    pub control: Option<Control<'r>>,
+    /// The core on which the client waits, if that is known.
+    pub client_core: Option<usize>,
+    pub reports: Option<&'r mut Reports>,
+}
+
+/// How each product ran.
+pub struct Reports {
+    pub by_node: Vec<Option<OpReport>>,
+    /// Whether each should list why other backends did not run it.
+    pub declines: bool,
+}
+
+/// Why a run did not reach its end.
+pub enum Halt {
+    /// The client asked for that.
+    Stopped,
+    BadIndex {
+        node: usize,
+        cause: String,
+    },
+    Failed(Failure),
+}
+
+impl From<Refusal> for Halt {
+    fn from(refusal: Refusal) -> Self {
+        Self::Failed(refusal.into())
+    }
+}
+
+/// One run. What `'a` borrows lasts for the session.
+struct Run<'r, 'a> {
+    service: &'a Service,
+    peer: &'a Peer,
+    router: &'r mut Router<'a>,
+    handles: &'r Handles<'r>,
+    program: &'r Program,
+    bindings: &'r Bindings<'r>,
+    turns: Turns<'r>,
+    reports: Option<&'r mut Reports>,
+    summary: GraphReport,
+    profile: Profile,
+    /// A failed device may still write to the arena.
+    has_lost_arena: &'r mut bool,
+}
+
+impl<'a> Executor<'a> {
+    pub fn new(service: &'a Service, peer: &'a Peer, priority: Priority) -> Self {
+        Self {
+            service,
+            peer,
+            share: Share::new(peer.id, Arc::clone(&peer.user.share), priority),
+            router: Router::new(service, peer.id),
+            arena: Arena::default(),
+            seat: Seat::default(),
+        }
+    }
+
+    pub fn grow_arena(&mut self, bytes: usize) -> Result<(), Refusal> {
+        self.arena.grow(bytes, self.service, self.peer)
+    }
+
+    pub fn shrink_arena(&mut self, bytes: usize) {
+        self.arena.shrink(bytes);
+    }
+
+    pub fn run(
+        &mut self,
+        program: &Program,
+        handles: &Handles,
+        RunOptions { control, client_core, mut reports }: RunOptions,
+    ) -> Result<GraphReport, Halt> {
+        let Self { service, peer, .. } = *self;
+        let regions = program.regions.iter().map(|&(region, _)| handles.region(region));
+        let regions: Vec<&Region> = regions.collect::<Result<_, _>>()?;
+        let mut products = program.graph.nodes.iter().filter_map(|node| node.operator.product());
+        products.try_for_each(|product| handles.weight(product.weight).map(drop))?;
+        // Another session may have registered the same memory, and lost it to a failed device.
+        service.retired_memory.check(regions.iter().map(|region| region.memory_id()))?;
+        let limit =
+            Limit::Count("limits.per_user.queued_work", service.limits().per_user.queued_work);
+        let _queued = peer.user.queued_work.charge(program.work, limit)?;
+        self.grow_arena(program.plan.arena_bytes)?;
+
+        // A sync covers a whole dma-buf and takes about 80 µs for each megabyte, so it is done once
+        // for a run, however many operands lie in it.
+        regions.iter().for_each(|region| region.acquire());
+        let bindings = Bindings::new(program, &regions, &self.arena);
+        let mut indices = Indices::of_client(program, &bindings, service)?;
+        for scatter in &program.sparse_scatters {
+            scatter.charge(&program.graph, indices.of(scatter.node), handles)?;
+        }
+
+        if let Some(reports) = &mut reports {
+            reports.by_node.resize(program.graph.nodes.len(), None);
+        }
+        self.seat.prepare(&service.cpu, client_core, program.work);
+        let mut has_lost_arena = false;
+        let run = Run {
+            service,
+            peer,
+            router: &mut self.router,
+            handles,
+            program,
+            bindings: &bindings,
+            turns: Turns::new(service, peer, &self.share, control),
+            reports,
+            summary: GraphReport { steps: program.plan.steps.len(), ..GraphReport::default() },
+            profile: Profile::default(),
+            has_lost_arena: &mut has_lost_arena,
+        };
+        let result = run.complete(&mut indices);
+        let written =
+            regions.iter().zip(&program.regions).filter(|(_, (_, is_written))| *is_written);
+        written.for_each(|(region, _)| region.publish());
+        if has_lost_arena {
+            self.arena.abandon();
+        }
+        result
+    }
+}
+
+impl Run<'_, '_> {
+    fn complete(mut self, indices: &mut Indices) -> Result<GraphReport, Halt> {
+        let result = self.all_steps(indices);
+        self.service.profile.lock().add(&self.profile);
+        result.map(|()| self.summary)
+    }
+
+    fn all_steps(&mut self, indices: &mut Indices) -> Result<(), Halt> {
+        for (index, step) in self.program.plan.steps.iter().enumerate() {
+            indices.copy_computed(index, step, self.bindings)?;
+            self.turns.begin_step(self.program.plan.commit == Some(index))?;
+            match step {
+                Step::Rows(chain) => self.chain(chain, indices)?,
+                Step::Products { source, nodes } => {
+                    self.products(source.as_ref(), nodes, indices)?
+                }
+                Step::Single(node) => self.single(*node, indices)?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs a chain whose results, apart from those that are fused away, are stored whole.
+    fn chain(&mut self, chain: &Chain, indices: &Indices) -> Result<(), Halt> {
+        let runner =
+            ChainRunner::new(chain, self.program, self.bindings, indices, self.service.operators);
+        // Of rows that are scattered to one place the last must win, which takes a single thread.
+        let must_keep_order = chain.nodes.iter().any(|&node| indices.has_repeats(node));
+        let busy = self.turns.on_cpu(|mut host| {
+            if must_keep_order {
+                host.workers = &Inline;
+            }
+            Ok(runner.run(&mut Pacer::new(&host))?)
+        })?;
+        self.count_chain(chain, busy, false);
+        Ok(())
+    }
+
+    fn count_chain(&mut self, chain: &Chain, busy: Duration, is_source: bool) {
+        let Program { graph, costs, .. } = self.program;
+        let total: f32 = chain.nodes.iter().map(|&node| costs[node].time).sum();
+        for &node in &chain.nodes {
+            let share = f64::from(costs[node].time / total);
+            self.profile.count(costs[node].profile_row, busy.as_secs_f64() * share);
+            self.summary.fused +=
+                usize::from(self.bindings.slot(&graph.nodes[node].output, is_source).is_some());
+        }
+    }
+
+    fn single(&mut self, index: usize, indices: &Indices) -> Result<(), Halt> {
+        let (service, operator) = (self.service, &self.program.graph.nodes[index].operator);
+        let is_recurrence = matches!(operator, Operator::SsmScan | Operator::GatedDelta);
+        let busy = self.turns.on_cpu(|host| {
+            let pacer = &mut Pacer::new(&host);
+            self.bindings.with_operands(index, indices, None, |inputs, output| {
+                // SAFETY: the node was checked, its views are bound to memory that is borrowed for
+                // the run, and no other step is running.
+                unsafe {
+                    match is_recurrence {
+                        true => service
+                            .operators
+                            .run_recurrence(operator, inputs, output, pacer)?
+                            .map_err(|bad| Fault::Device(bad.to_string())),
+                        false => Ok(service.attention.run(operator, inputs, output, pacer)?),
+                    }
+                }
+            })
+        })?;
+        let cost = self.program.costs[index];
+        self.profile.count(cost.profile_row, busy.as_secs_f64());
+        self.count_work(Backend::Cpu, false, 0, cost.work);
+        Ok(())
+    }
+
+    fn count_work(
+        &mut self,
+        backend: Backend,
+        simulated: bool,
+        products: u64,
+        multiply_adds: usize,
+    ) {
+        let all = &mut self.summary.backends;
+        let index = all.iter().position(|work| work.backend == backend).unwrap_or_else(|| {
+            all.push(BackendWork { backend, products: 0, arithmetic: 0, simulated });
+            all.len() - 1
+        });
+        all[index].products += products;
+        all[index].arithmetic += multiply_adds as u64;
+    }
+}

@@ -1,0 +1,179 @@
+//! A run's turns on the devices, and the moments at which it can be ended early.
+
+use std::cell::Cell;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::{Duration, Instant};
+
+use ork_driver_api::{Cancelled, Fault, Host};
+use ork_protocol::{ControlWords, ErrorKind, Refusal};
+use ork_tensor::Backend;
+use parking_lot::RwLockReadGuard;
+
+use super::Halt;
+use crate::backend::{Lane, contain};
+use crate::scheduler::{Share, Turn};
+use crate::service::Service;
+use crate::session::handles::Handles;
+use crate::session::{Failure, Peer};
+
+/// A token is some 170 steps, many of a few microseconds. So the CPU's turn is kept from one to the
+/// next, and offered to others this often.
+const KEPT_TURN: Duration = Duration::from_millis(1);
+/// How long steps that are too short for checkpoints run on for a client that has left.
+const UNWATCHED: Duration = Duration::from_millis(2);
+
+/// The words in a client's memory through which it stops a run, and learns how far that came.
+pub struct Control<'r> {
+    stop: &'r AtomicU32,
+    committed: &'r AtomicU32,
+}
+
+impl<'r> Control<'r> {
+    pub fn new(
+        ControlWords { region: id, offset }: ControlWords,
+        handles: &'r Handles,
+    ) -> Result<Self, Refusal> {
+        let region = handles.region(id)?;
+        let bytes = region.range(offset, size_of::<[u32; 2]>())?;
+        let words = region.start_of(&bytes).cast::<[AtomicU32; 2]>();
+        if !words.is_aligned() {
+            return Err(ErrorKind::Invalid
+                .because("the offset of the control words must be a multiple of 4"));
+        }
+        handles.touch(id, bytes)?;
+        // SAFETY: the words are aligned and lie in the region, which is borrowed.
+        let [stop, committed] = unsafe { words.as_ref() };
+        Ok(Self { stop, committed })
+    }
+}
+
+/// Why work on a device was not finished.
+pub enum Setback {
+    /// The device went out of service after the work was routed, through no fault of the work's.
+    DeviceLeft,
+    Stopped,
+    Fault(Fault),
+}
+
+impl Setback {
+    /// Ends the run, where there is nothing to fall back to.
+    pub fn into_halt(self) -> Halt {
+        match self {
+            Self::Stopped => Halt::Stopped,
+            Self::Fault(Fault::Cancelled | Fault::Runaway(_)) => Halt::Failed(Failure::Hangup),
+            Self::Fault(fault @ Fault::Memory(_)) => ErrorKind::Limit.because(fault).into(),
+            Self::Fault(fault) => ErrorKind::Fault.because(fault).into(),
+            Self::DeviceLeft => ErrorKind::Fault.because("the CPU is not in service").into(),
+        }
+    }
+}
+
+pub struct Turns<'r> {
+    service: &'r Service,
+    peer: &'r Peer,
+    share: &'r Arc<Share>,
+    /// Dropped at the commit point, after which the run cannot be stopped.
+    control: Option<Control<'r>>,
+    cpu: Option<HeldTurn<'r>>,
+    /// Time on devices since the run began, or the client was last seen to be there.
+    unwatched: Duration,
+}
+
+struct HeldTurn<'r> {
+    turn: Turn<'r>,
+    _in_use: RwLockReadGuard<'r, ()>,
+    used: Duration,
+}
+
+impl<'r> Turns<'r> {
+    pub fn new(
+        service: &'r Service,
+        peer: &'r Peer,
+        share: &'r Arc<Share>,
+        control: Option<Control<'r>>,
+    ) -> Self {
+        Self { service, peer, share, control, cpu: None, unwatched: Duration::ZERO }
+    }
+
+    /// Ends the run if the client asks for that. Otherwise tells it of a step that commits.
+    pub fn begin_step(&mut self, commits: bool) -> Result<(), Halt> {
+        if self.is_asked_to_stop() {
+            return Err(Halt::Stopped);
+        }
+        if let Some(control) = self.control.take_if(|_| commits) {
+            control.committed.store(1, SeqCst);
+        }
+        Ok(())
+    }
+
+    fn is_asked_to_stop(&self) -> bool {
+        self.control.as_ref().is_some_and(|control| control.stop.load(Relaxed) != 0)
+    }
+
+    /// Gives up the CPU's turn, before anything that may wait for another device.
+    pub fn leave_cpu(&mut self) {
+        self.cpu = None;
+    }
+
+    /// As [`Turns::on`], for work that only the CPU can do.
+    pub fn on_cpu(
+        &mut self,
+        work: impl FnOnce(Host) -> Result<(), Fault>,
+    ) -> Result<Duration, Halt> {
+        let work = |host: Host| work(host).map_err(Setback::Fault);
+        self.on(self.service.lane(Backend::Cpu), work).map_err(Setback::into_halt)
+    }
+
+    /// Does some work in a turn on a device. Returns its time, less what others had at checkpoints.
+    pub fn on(
+        &mut self,
+        lane: &'r Lane,
+        work: impl FnOnce(Host) -> Result<(), Setback>,
+    ) -> Result<Duration, Setback> {
+        let is_cpu = lane.backend == Backend::Cpu;
+        let mut held = match self.cpu.take().filter(|held| is_cpu && held.used < KEPT_TURN) {
+            Some(held) => held,
+            None => self.enter(lane)?,
+        };
+        let (paused, was_stopped) = (Cell::new(Duration::ZERO), Cell::new(false));
+        // Whoever overtakes at a checkpoint may leave the device broken.
+        let checkpoint = || {
+            paused.set(paused.get() + held.turn.checkpoint());
+            was_stopped.set(self.is_asked_to_stop());
+            let must_end = was_stopped.get() || self.peer.has_left() || lane.is_quarantined();
+            if must_end { Err(Cancelled) } else { Ok(()) }
+        };
+        let start = Instant::now();
+        let result = contain(|| Ok(work(Host::new(self.service.cpu.workers(), &checkpoint))));
+        let busy = start.elapsed().saturating_sub(paused.get());
+        result.map_err(Setback::Fault).flatten().map_err(|setback| match setback {
+            Setback::Fault(Fault::Cancelled) if was_stopped.get() => Setback::Stopped,
+            Setback::Fault(Fault::Cancelled) if lane.is_quarantined() => Setback::DeviceLeft,
+            Setback::Fault(fault) => {
+                // Reported within the turn, so that nobody else's work starts on a failed device.
+                lane.report(&fault);
+                Setback::Fault(fault)
+            }
+            setback => setback,
+        })?;
+        held.used += busy;
+        self.unwatched += busy;
+        self.cpu = is_cpu.then_some(held);
+        self.peer.count_time(busy);
+        Ok(busy)
+    }
+
+    fn enter(&mut self, lane: &'r Lane) -> Result<HeldTurn<'r>, Setback> {
+        let _in_use = lane.start_using().map_err(|_| Setback::DeviceLeft)?;
+        let (turn, waited) = lane.turnstile.enter(self.share);
+        if waited || self.unwatched > UNWATCHED {
+            self.unwatched = Duration::ZERO;
+            if self.peer.has_left() {
+                return Err(Setback::Fault(Fault::Cancelled));
+            }
+        }
+        Ok(HeldTurn { turn, _in_use, used: Duration::ZERO })
+    }
+}

@@ -1,0 +1,71 @@
+//! The requests that prepare, run and release graphs.
+
+use ork_graph::{Graph, MAX_DESCRIPTION_BYTES, check};
+use ork_protocol::{ControlWords, ErrorKind, GraphId, GraphReport, Refusal, RegionId};
+
+use super::execute::{Control, Halt, RunOptions};
+use super::program::Program;
+use super::region::MemoryCharge;
+use super::{Failure, Session};
+use crate::quota::try_vec;
+
+/// A description up to this size is not charged. The number of sessions bounds those.
+const FREE_DESCRIPTION_BYTES: usize = 256 << 10;
+/// The most memory that a description's copy and its decoded nodes take, for each of its bytes.
+const DECODED_FACTOR: usize = 10;
+
+impl Session<'_> {
+    pub(super) fn prepare_graph(
+        &mut self,
+        region: RegionId,
+        offset: usize,
+        bytes: usize,
+    ) -> Result<GraphId, Refusal> {
+        let graph = self.decode(region, offset, bytes)?;
+        let charge = self.handles.charge_graph(&graph)?;
+        let program = Program::new(graph, &self.handles)?;
+        self.executor.grow_arena(program.plan.arena_bytes)?;
+        Ok(self.handles.add_graph(program, charge))
+    }
+
+    fn decode(&self, region: RegionId, offset: usize, bytes: usize) -> Result<Graph, Refusal> {
+        if bytes > MAX_DESCRIPTION_BYTES {
+            return Err(ErrorKind::Limit.because(format!(
+                "a description of {bytes} bytes is over the limit of {MAX_DESCRIPTION_BYTES}"
+            )));
+        }
+        let shared = self.handles.read(region, offset, bytes)?;
+        let charge = |bytes| MemoryCharge::new(self.service, self.peer, bytes, bytes);
+        let _charge =
+            (bytes > FREE_DESCRIPTION_BYTES).then(|| charge(bytes * DECODED_FACTOR)).transpose()?;
+        let mut description = try_vec(bytes)?;
+        description.resize(bytes, 0);
+        shared.copy_to(&mut description);
+        ork_protocol::decode(&description)
+            .map_err(|why| ErrorKind::Invalid.because(format!("cannot read the graph: {why}")))
+    }
+
+    pub(super) fn run_graph(
+        &mut self,
+        graph: GraphId,
+        control: Option<ControlWords>,
+    ) -> Result<GraphReport, Failure> {
+        let program = self.handles.graph(graph)?;
+        let control = control.map(|words| Control::new(words, &self.handles)).transpose()?;
+        let options = RunOptions { control, client_core: self.channel.peer_core(), reports: None };
+        match self.executor.run(program, &self.handles, options) {
+            Ok(report) => Ok(report),
+            Err(Halt::Stopped) => Ok(GraphReport { stopped: true, ..GraphReport::default() }),
+            Err(Halt::Failed(failure)) => Err(failure),
+            Err(Halt::BadIndex { node, cause }) => Err(ErrorKind::Invalid
+                .because(check::Error::in_node(&program.graph, node, cause))
+                .into()),
+        }
+    }
+
+    pub(super) fn release_graph(&mut self, graph: GraphId) -> Result<(), Refusal> {
+        self.handles.release_graph(graph)?;
+        self.executor.shrink_arena(self.handles.arena_bytes());
+        Ok(())
+    }
+}

@@ -12,7 +12,7 @@ use std::path::Path;
 use memmap2::{MmapMut, MmapOptions};
 use ork_client::GraphReport;
 
-/// Enough for any `u64`.
+/// Enough for any `i64`.
 const DIGITS: usize = 20;
 
 pub struct Tally {
@@ -23,7 +23,7 @@ pub struct Tally {
 struct Line {
     field: &'static str,
     key: String,
-    count: u64,
+    count: i64,
     digits: MmapMut,
 }
 
@@ -42,18 +42,18 @@ impl Tally {
         self.add("calls", "", 1);
         for work in &report.backends {
             let backend = work.backend.to_string();
-            self.add("ops", &backend, work.products);
-            self.add("arithmetic", &backend, work.arithmetic);
+            self.add("ops", &backend, work.products.cast_signed());
+            self.add("arithmetic", &backend, work.arithmetic.cast_signed());
         }
     }
 
-    /// Counts a node that ggml computed.
-    pub fn count_declined(&mut self, operator: &str) {
-        self.add("declined", operator, 1);
+    /// Counts nodes that ggml computed, or takes some off again.
+    pub fn count_declined(&mut self, operator: &str, nodes: i64) {
+        self.add("declined", operator, nodes);
     }
 
     /// A full disk loses counts. That is no reason to fail the program's request.
-    fn add(&mut self, field: &'static str, key: &str, amount: u64) {
+    fn add(&mut self, field: &'static str, key: &str, amount: i64) {
         let known = self.lines.iter().position(|line| line.field == field && line.key == key);
         if let Ok(index) = known.map_or_else(|| self.append(field, key), Ok) {
             let Line { count, digits, .. } = &mut self.lines[index];
@@ -85,7 +85,7 @@ mod tests {
             first.add("ops", "npu", 1);
             second.add("ops", "npu", 3);
         }
-        first.count_declined("SIN");
+        first.count_declined("SIN", 1);
         let text = std::fs::read_to_string(file.path()).unwrap();
         let lines: Vec<_> = text.lines().map(|line| line.trim_start_matches('0')).collect();
         assert_eq!(lines, ["1009 ops npu", "3027 ops npu", "1 declined SIN"]);

@@ -167,7 +167,9 @@ impl Builder<'_, '_> {
 
     fn earlier(&self, ty: DataType, sizes: [usize; 4], skipped: usize) -> Option<View> {
         let fitting = self.results.iter().rev().filter_map(|&view| match view.layout {
-            layout if layout.ty != ty || layout.elements() != sizes.iter().product::<usize>() => None,
+            layout if layout.ty != ty || layout.elements() != sizes.iter().product::<usize>() => {
+                None
+            }
             layout if layout.sizes == sizes => Some(view),
             layout => layout.is_dense().then(|| view.reshaped(&sizes)),
         });

@@ -1,6 +1,7 @@
 //! Runs a split: on the daemon where it can, and otherwise on ggml's own CPU code.
 
 use std::ffi::c_int;
+use std::ptr;
 use std::sync::Arc;
 
 use anyhow::{Error, Result, bail};
@@ -8,10 +9,12 @@ use ork_client::{Client, ErrorKind, GraphReport, PreparedGraph, set_interrupt_ch
 
 use super::Session;
 use super::planning::{accept_refusal, is_embedding};
+use super::plans::PreparedJob;
 use crate::abi::{ABORTED, AbortCallback, CpuBackend, Graph, Node, SUCCESS};
 use crate::buffers::Kind;
 use crate::notices::{Topic, left_to_ggml};
 use crate::plugin;
+use crate::translate::InputCopy;
 
 /// A split that outlives this many daemons may be what ends them.
 const MOST_RESTARTS: usize = 3;
@@ -78,11 +81,11 @@ impl Session {
             if part.nodes.start > 0 {
                 *rest = graph.part(part.nodes.start..graph.len());
             }
-            let ran = part.graph.as_ref().map(|prepared| self.run_on_daemon(prepared, caller));
+            let ran = part.job.as_ref().map(|job| self.run_on_daemon(job, caller));
             status = match ran.transpose()?.flatten() {
                 Some(status) => status,
                 None => {
-                    part.graph = None;
+                    part.job = None;
                     self.run_on_ggml(graph.part(part.nodes.clone()), caller)?
                 }
             };
@@ -91,18 +94,35 @@ impl Session {
             }
         }
         if let Some(tally) = self.tally.as_mut().filter(|_| status == SUCCESS) {
-            plan.elsewhere.iter().for_each(|operator| tally.count_declined(operator));
+            plan.elsewhere
+                .iter()
+                .for_each(|&(operator, count)| tally.count_declined(operator, count));
         }
         self.plans.put(plan);
         Ok(status)
     }
 
     /// Returns no status if the daemon refused, in time for ggml to run the nodes instead.
-    fn run_on_daemon(&mut self, graph: &PreparedGraph, caller: &Caller) -> Result<Option<c_int>> {
+    fn run_on_daemon(&mut self, job: &PreparedJob, caller: &Caller) -> Result<Option<c_int>> {
         if caller.asks_to_stop() {
             return Ok(Some(ABORTED));
         }
-        match self.call(graph, caller.abort) {
+        let spare = self.regions.spare();
+        let copies = job.copies.iter().map(|InputCopy { addresses, offset }| {
+            (
+                ptr::with_exposed_provenance_mut::<u8>(addresses.start),
+                spare.wrapping_add(*offset),
+                addresses.len(),
+            )
+        });
+        // SAFETY: each input lies in a live buffer, and its copy in the spare region.
+        copies.clone().for_each(|(input, copy, len)| unsafe { copy.copy_from(input, len) });
+        let result = self.call(&job.graph, caller.abort);
+        if result.is_err() {
+            // SAFETY: as above. The run may have overwritten the inputs, and the next needs them.
+            copies.for_each(|(input, copy, len)| unsafe { input.copy_from(copy, len) });
+        }
+        match result {
             Ok(report) if report.stopped => Ok(Some(ABORTED)),
             Ok(report) => {
                 self.tally.iter_mut().for_each(|tally| tally.count_call(&report));
@@ -155,7 +175,7 @@ impl Session {
                 self.weights.restore(plugin().host.addresses(source))?;
             }
             if let Some(tally) = self.tally.as_mut().filter(|_| !is_embedding(node)) {
-                tally.count_declined(node.operator);
+                tally.count_declined(node.operator, 1);
             }
         }
         let nodes = work.iter().zip(are_repacked).map(|(node, is_repacked)| {

@@ -43,8 +43,8 @@ impl Session {
     pub fn new(client: Client, settings: &Settings) -> Result<Self> {
         let tally = settings.tally.as_deref().map(Tally::open).transpose();
         Ok(Self {
+            regions: Regions::new(&client)?,
             link: Link::new(client)?,
-            regions: Regions::default(),
             weights: Weights::default(),
             allowance: Allowance::default(),
             plans: Plans::default(),

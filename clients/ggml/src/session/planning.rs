@@ -1,5 +1,6 @@
 //! Makes the plan for a split: sends what it needs, translates it, and has the daemon prepare it.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 
 use anyhow::{Error, Result};
@@ -7,12 +8,12 @@ use ork_client::graph::{self, RegionId, WeightId};
 use ork_client::{Client, ErrorKind, PreparedGraph, WeightSpec};
 
 use super::Session;
-use super::plans::{Key, Part, Plan};
+use super::plans::{Key, Part, Plan, PreparedJob};
 use crate::abi::{Graph, Node, Tensor};
 use crate::buffers::{self, Kind};
 use crate::notices::{Topic, left_to_ggml};
 use crate::plugin;
-use crate::translate::{Decline, Handles, Role, Segment, Target};
+use crate::translate::{Decline, Handles, Job, Role, Segment, Target};
 
 /// A daemon with these operators, and the user's settings.
 pub fn target(operators: &[String]) -> Target<'_> {
@@ -55,8 +56,10 @@ impl Session {
 
         let mut parts = Vec::with_capacity(segments.len());
         for Segment { nodes: range, work } in segments {
-            let graph = match work {
-                Ok(graph) => self.prepare(client, &graph)?,
+            let job = match work {
+                Ok(Job { graph, copies }) => {
+                    self.prepare(client, &graph)?.map(|graph| PreparedJob { graph, copies })
+                }
                 Err(declines) => {
                     declines
                         .into_iter()
@@ -64,7 +67,7 @@ impl Session {
                     None
                 }
             };
-            parts.push(Part { nodes: range, graph });
+            parts.push(Part { nodes: range, job });
         }
         let elsewhere = if self.tally.is_some() { elsewhere(graph, &nodes) } else { Vec::new() };
         Ok(Plan { key, parts, elsewhere })
@@ -103,16 +106,29 @@ fn explain(node: &Node, decline: Decline) -> Result<()> {
     Ok(())
 }
 
-/// The operators of the nodes that ggml's scheduler gave to other backends, as their results' buffers
-/// show. A graph has many splits, so they go to the one with the plug-in's lowest-numbered node.
-fn elsewhere(graph: Graph, split: &[Node]) -> Vec<&'static str> {
-    let is_ours =
+/// This split's share of the count of nodes that ggml's scheduler gave to other backends.
+///
+/// The plug-in sees only its own splits, and the set of the whole graph's tensors. A result in one
+/// of its own buffers is its own work. Any other may be too, where it reuses the memory of its
+/// source. So one split counts all the others, and each split then takes its own off again.
+fn elsewhere(graph: Graph, split: &[Node]) -> Vec<(&'static str, i64)> {
+    let is_surely_ours =
         |node: &Node| matches!(buffers::kind_of(node.tensor), Some(Kind::Device | Kind::Weights));
-    let (ours, theirs): (Vec<_>, Vec<_>) = graph.whole().filter(Node::has_work).partition(is_ours);
+    let (ours, others): (Vec<_>, Vec<_>) =
+        graph.whole().filter(Node::has_work).partition(is_surely_ours);
     let lowest = ours.iter().map(|node| node.tensor.id()).min();
-    let is_counted_here = split.iter().any(|node| Some(node.tensor.id()) == lowest);
-    let counted = theirs.iter().filter(|node| is_counted_here && !is_embedding(node));
-    counted.map(|node| node.operator).collect()
+    let counts_all = split.iter().any(|node| Some(node.tensor.id()) == lowest);
+
+    let added = others.iter().filter(|_| counts_all).map(|node| (node, 1));
+    let own =
+        split.iter().filter(|node| node.has_work() && node.uses.is_some() && !is_surely_ours(node));
+    let mut counts = BTreeMap::new();
+    for (node, change) in
+        added.chain(own.map(|node| (node, -1))).filter(|(node, _)| !is_embedding(node))
+    {
+        *counts.entry(node.operator).or_default() += change;
+    }
+    counts.into_iter().filter(|&(_, count)| count != 0).collect()
 }
 
 /// Gives the daemon each region and weight when the translation first names it.
@@ -152,5 +168,10 @@ impl Handles for Sender<'_> {
             self.failure.get_or_insert(failure);
             Err(Decline::Unsupported("its weight cannot be read".to_owned()))
         })
+    }
+
+    fn spare_region(&mut self) -> Option<RegionId> {
+        let regions = &mut self.session.regions;
+        regions.locate(self.client, regions.spare().addr())?.ok().map(|(region, _)| region)
     }
 }

@@ -6,6 +6,7 @@ use std::ops::Range;
 use ork_client::PreparedGraph;
 
 use crate::abi::Graph;
+use crate::translate::InputCopy;
 
 /// A server alternates between a few shapes, and a model that is partly left to ggml has several
 /// splits a layer.
@@ -17,15 +18,19 @@ const MOST_NODES: usize = 12_000;
 pub struct Plan {
     pub key: Key,
     pub parts: Vec<Part>,
-    /// The operators of the whole graph's nodes that other backends compute, if they are counted
-    /// with this split.
-    pub elsewhere: Vec<&'static str>,
+    /// What a run adds to the count of each operator's nodes that other backends computed.
+    pub elsewhere: Vec<(&'static str, i64)>,
 }
 
-/// Consecutive nodes, and the daemon's graph of them unless they are left to ggml.
+/// Consecutive nodes, and the daemon's job for them unless they are left to ggml.
 pub struct Part {
     pub nodes: Range<usize>,
-    pub graph: Option<PreparedGraph>,
+    pub job: Option<PreparedJob>,
+}
+
+pub struct PreparedJob {
+    pub graph: PreparedGraph,
+    pub copies: Vec<InputCopy>,
 }
 
 /// What a split is recognised by.

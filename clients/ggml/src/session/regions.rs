@@ -8,9 +8,10 @@ use ork_client::{Client, Region};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::buffers::Kind;
+use crate::translate::SPARE_BYTES;
 
-#[derive(Default)]
 pub struct Regions {
+    /// The first is the spare one, for copies of inputs. The rest are ggml's buffers.
     all: Vec<Shared>,
     /// A pipe for each forked child, which hangs up when the child ends or runs another program.
     children: Vec<PipeReader>,
@@ -32,6 +33,17 @@ impl Shared {
 }
 
 impl Regions {
+    pub fn new(client: &Client) -> Result<Self> {
+        let mut regions = Self { all: Vec::new(), children: Vec::new() };
+        regions.allocate(client, Kind::Device, SPARE_BYTES)?;
+        Ok(regions)
+    }
+
+    /// The first byte of the spare region.
+    pub fn spare(&self) -> *mut u8 {
+        self.all[0].region.as_ptr()
+    }
+
     /// llama.cpp asks for a whole context's cache and the largest graph's results, and touches
     /// little of either. So these regions are sparse.
     pub fn allocate(&mut self, client: &Client, kind: Kind, bytes: usize) -> Result<*mut u8> {

@@ -1,8 +1,7 @@
 //! Finds the results that nothing reads once some nodes have run.
 //!
-//! ggml gives every result a place in the compute buffer, and reuses it after its last reader. Kept
-//! that way, results could not be fused away, and a graph would overwrite what it needs in order to
-//! be repeated. So a result becomes a temporary wherever its use counts prove that safe.
+//! ggml counts each tensor's uses in the whole graph. If these nodes account for all of them, no
+//! other split reads it. The program itself might, and the exceptions below are for that.
 
 use foldhash::{HashMap, HashMapExt, HashSet};
 

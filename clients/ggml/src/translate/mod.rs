@@ -2,18 +2,19 @@
 
 mod liveness;
 mod operators;
+mod reuse;
 mod rope;
 #[cfg(test)]
 mod tests;
 
 use std::ops::Range;
 
-use foldhash::HashMap;
 use ork_client::graph::{self, Graph, Memory, Operator, Product, RegionId, View, WeightId, check};
 use ork_client::{Backend, Precision, WeightSpec};
 
 pub use self::operators::weight_spec;
 use self::operators::{Operand, Reading};
+pub use self::reuse::{InputCopy, SPARE_BYTES};
 use crate::abi::{Node, Tensor};
 
 /// Few enough that their description stays within the daemon's limit.
@@ -47,6 +48,8 @@ pub trait Handles {
     /// The region that a tensor lies in, and its offset there.
     fn locate(&mut self, tensor: &Tensor) -> Result<(RegionId, usize), Decline>;
     fn weight(&mut self, tensor: &Tensor, spec: WeightSpec) -> Result<WeightId, Decline>;
+    /// A region of [`SPARE_BYTES`] that holds no tensor.
+    fn spare_region(&mut self) -> Option<RegionId>;
 }
 
 /// What the daemon can do, and what the user asks of it.
@@ -63,11 +66,18 @@ pub struct Target<'a> {
 #[derive(Debug)]
 pub struct Segment {
     pub nodes: Range<usize>,
-    /// A graph for the daemon, or the reasons for which each node, by its index, is left to ggml.
-    pub work: Result<Graph, Vec<(usize, Decline)>>,
+    /// What the daemon does, or the reasons for which each node, by its index, is left to ggml.
+    pub work: Result<Job, Vec<(usize, Decline)>>,
 }
 
-/// A node whose views all lie in regions, and the tensors that they belong to.
+/// A graph for the daemon, and the inputs that it reads from the spare region.
+#[derive(Debug)]
+pub struct Job {
+    pub graph: Graph,
+    pub copies: Vec<InputCopy>,
+}
+
+/// A node, and the tensors that its views belong to.
 struct Placed<'graph> {
     node: graph::Node,
     reading: Reading<'graph>,
@@ -91,7 +101,8 @@ impl Target<'_> {
         handles: &mut impl Handles,
     ) -> Vec<Segment> {
         let work = nodes.iter().enumerate().filter(|(_, node)| node.has_work());
-        let mut work = work.map(|(index, node)| (index, self.place(node, handles))).peekable();
+        let work: Vec<_> = work.map(|(index, node)| (index, self.place(node, handles))).collect();
+        let mut work = work.into_iter().peekable();
         let (mut segments, mut start) = (Vec::new(), 0);
         while let Some((_, first)) = work.peek() {
             let (is_declined, mut placed, mut declines) = (first.is_err(), Vec::new(), Vec::new());
@@ -107,7 +118,7 @@ impl Target<'_> {
             let is_watched = may_be_watched && end == nodes.len();
             let work = match is_declined {
                 true => Err(declines),
-                false => Ok(with_temporaries(placed, &nodes[start..end], is_watched)),
+                false => Ok(job(placed, &nodes[start..end], is_watched, handles)),
             };
             segments.push(Segment { nodes: start..end, work });
             start = end;
@@ -163,35 +174,16 @@ impl Target<'_> {
     }
 }
 
-/// Makes a graph of `placed`, which are the work in `nodes`, with a temporary for each dead result.
-fn with_temporaries(placed: Vec<Placed>, nodes: &[Node], may_be_watched: bool) -> Graph {
-    let dead = liveness::dead_results(nodes, may_be_watched);
-    let mut temporaries = HashMap::<usize, usize>::default();
-    temporaries.reserve(dead.len());
-    let mut graph = Graph { temporaries: Vec::new(), nodes: Vec::with_capacity(placed.len()) };
-    let relocate = |view: &mut View, operand: &Operand, temporaries: &HashMap<usize, usize>| {
-        let owner = operand.tensor.owner();
-        if let Some(&temporary) = temporaries.get(&owner.id()) {
-            view.memory = Memory::Temporary(temporary);
-            view.offset = operand.tensor.address() - owner.address() + operand.offset;
-        }
-    };
-    for Placed { mut node, reading } in placed {
-        for (view, operand) in node.inputs.iter_mut().zip(&reading.inputs) {
-            relocate(view, operand, &temporaries);
-        }
-        // A node that works in place gets a new temporary too, if it leaves nothing of the old.
-        let (output, owner) = (reading.output, reading.output.tensor.owner());
-        let replaces_all = || {
-            let has_same_elements = (output.tensor.ty, output.tensor.ne) == (owner.ty, owner.ne);
-            has_same_elements && output.layout.is_dense() && node.operator != Operator::Scatter
-        };
-        if dead.contains(&owner.id()) && (!output.tensor.is_view() || replaces_all()) {
-            temporaries.insert(owner.id(), graph.temporaries.len());
-            graph.temporaries.push(output.layout.span());
-        }
-        relocate(&mut node.output, &output, &temporaries);
-        graph.nodes.push(node);
-    }
-    graph
+/// `placed` is the work in `nodes`.
+fn job(
+    mut placed: Vec<Placed>,
+    nodes: &[Node],
+    may_be_watched: bool,
+    handles: &mut impl Handles,
+) -> Job {
+    let temporaries =
+        reuse::use_temporaries(&mut placed, &liveness::dead_results(nodes, may_be_watched));
+    let copies = reuse::use_copies(&mut placed, || handles.spare_region());
+    let nodes = placed.into_iter().map(|placed| placed.node).collect();
+    Job { graph: Graph { temporaries, nodes }, copies }
 }

@@ -107,10 +107,14 @@ impl Handles for Daemon {
     fn weight(&mut self, tensor: &Tensor, _: WeightSpec) -> Result<WeightId, Decline> {
         Ok(WeightId(tensor.address() as u64))
     }
+
+    fn spare_region(&mut self) -> Option<RegionId> {
+        Some(RegionId(2))
+    }
 }
 
 fn translate(nodes: &[Node], may_be_watched: bool) -> Vec<Segment> {
-    let operators = Operator::names().iter().filter(|&&name| name != "sum_rows");
+    let operators = Operator::NAMES.iter().filter(|&&name| name != "sum_rows");
     let operators: Vec<_> = operators.map(ToString::to_string).collect();
     let target =
         Target { operators: &operators, backend: Some(Backend::Npu), precision: Precision::Auto };
@@ -119,7 +123,7 @@ fn translate(nodes: &[Node], may_be_watched: bool) -> Vec<Segment> {
 
 fn only_graph(mut segments: Vec<Segment>) -> Graph {
     assert_eq!(segments.len(), 1, "{segments:?}");
-    segments.remove(0).work.unwrap()
+    segments.remove(0).work.unwrap().graph
 }
 
 /// For each node, whether its output is a temporary.
@@ -153,6 +157,20 @@ fn results_that_reuse_an_inputs_memory_get_their_own() {
         [vec![REGION, first], vec![first, REGION, second], vec![second, REGION]]
     );
     assert_eq!(graph.temporaries, [512, 512]);
+}
+
+#[test]
+fn an_input_that_the_logits_overwrite_is_read_from_a_copy() {
+    let (mut program, x) = (Program::default(), leaf(F32, &[8], 64));
+    let squares = program.map("SQR", &[x], 256);
+    let sums = program.map("ADD", &[x, squares], 256);
+    program.add("CONCAT", &[sums, leaf(F32, &[8], 512)], &[16], 16, &[]);
+
+    let Job { graph, copies } = translate(&program.nodes(), false).remove(0).work.unwrap();
+    assert_eq!(copies, [InputCopy { addresses: 64..96, offset: 0 }]);
+    let inputs = graph.nodes.iter().flat_map(|node| &node.inputs).map(|view| view.memory);
+    let (spare, [first, second]) = (Memory::Region(RegionId(2)), [0, 1].map(Memory::Temporary));
+    assert_eq!(Vec::from_iter(inputs), [spare, spare, first, second, REGION]);
 }
 
 #[test]
@@ -229,8 +247,9 @@ fn an_unknown_node_is_a_segment_of_its_own_whose_operands_stay_in_regions() {
     for (index, operator) in ["SQR", "SQRT", "SIN", "COS", "SQR", "SQRT"].into_iter().enumerate() {
         x = program.map(operator, &[x], 64 * (index + 1));
     }
-    let outline =
-        |Segment { nodes, work }| (nodes, work.as_ref().map(are_temporary).map_err(Vec::len));
+    let outline = |Segment { nodes, work }| {
+        (nodes, work.as_ref().map(|job| are_temporary(&job.graph)).map_err(Vec::len))
+    };
     assert_eq!(
         Vec::from_iter(translate(&program.nodes(), false).into_iter().map(outline)),
         [(0..2, Ok(vec![true, false])), (2..4, Err(2)), (4..6, Ok(vec![true, false]))]

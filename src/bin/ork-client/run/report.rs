@@ -6,7 +6,7 @@ use ork_client::Backend;
 use serde::Serialize;
 use strum::VariantNames;
 
-type Counts = BTreeMap<String, u64>;
+type Counts = BTreeMap<String, i64>;
 
 #[derive(Debug, Default, Serialize)]
 pub struct Report {
@@ -15,7 +15,7 @@ pub struct Report {
     /// Products by tactic.
     tactics: Counts,
     /// Runs of graphs.
-    calls: u64,
+    calls: i64,
     /// The nodes that ggml computed, by its name for their operator.
     declined: Counts,
     /// Multiply-adds by backend.
@@ -35,10 +35,12 @@ impl Report {
                 *sum = sum.saturating_add(count);
             }
         }
+        // The plug-in counts some nodes in one split, and takes them off again in another.
+        report.declined.retain(|_, nodes| *nodes > 0);
         report
     }
 
-    fn sum(&mut self, field: &str, key: &str) -> Option<&mut u64> {
+    fn sum(&mut self, field: &str, key: &str) -> Option<&mut i64> {
         let counts = match field {
             "calls" => return Some(&mut self.calls),
             "ops" => &mut self.ops,
@@ -56,7 +58,7 @@ impl Report {
                     ran no model, did not load the plug-in, or was told to use no GPU"
                 .to_owned();
         }
-        let total: u64 = self.ops.values().sum();
+        let total: i64 = self.ops.values().sum();
         let counts = Backend::VARIANTS.iter().map(|&name| format!("{} on {name}", self.ops[name]));
         let (calls, counts) = (self.calls, Vec::from_iter(counts).join(", "));
         let ran = format!("{total} operations ran on Ork in {calls} calls: {counts}");
@@ -75,7 +77,7 @@ mod tests {
     #[test]
     fn the_counts_of_all_processes_add_up() {
         let tally = "007 ops npu\n2 calls \n011 ops npu\n18 tactics full-k\n1 calls \n\
-                     4096 arithmetic npu\n3 declined SIN\n";
+                     4096 arithmetic npu\n3 declined SIN\n2 declined ADD\n-02 declined ADD\n";
         let report = Report::from_tally(tally);
         assert_eq!(
             serde_json::to_value(&report).unwrap(),

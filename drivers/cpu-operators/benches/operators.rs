@@ -41,11 +41,13 @@ fn cases(tokens: usize) -> Vec<Case> {
     let (per_head, state) = (floats(&[1, 16, tokens]), floats(&[128, 128, 16]));
     let (scanned, grouped) = (floats(&[64, 32, tokens]), floats(&[128, 1, tokens]));
     vec![
+        ("rms norm, 576", rms, vec![floats(&[576, tokens]); 2]),
         ("rms norm, 2048", rms, vec![hidden; 2]),
         ("rms norm, 16 x 128", rms, vec![heads; 2]),
         ("multiply, 2048", multiply, vec![hidden, floats(&[2048]), hidden]),
         ("multiply, 16 x 128", multiply, vec![heads, floats(&[128]), heads]),
         ("multiply, 16 x 128 by 1", multiply, vec![heads, per_head, heads]),
+        ("add, 576", Arithmetic(self::Arithmetic::Add), vec![floats(&[576, tokens]); 3]),
         ("add, 2048", Arithmetic(self::Arithmetic::Add), vec![hidden; 3]),
         ("swiglu, 6144", gate(Function::Silu), vec![wide; 3]),
         ("geglu, 6144", gate(Function::Gelu), vec![wide; 3]),

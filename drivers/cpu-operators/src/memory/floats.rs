@@ -34,6 +34,13 @@ impl Lanes {
         Self { first, count: S::LANES }
     }
 
+    /// So many elements, from this one on. They must fit a vector.
+    #[inline(always)]
+    pub fn some<S: Simd>(first: usize, count: usize) -> Self {
+        assert!(count <= S::LANES);
+        Self { first, count }
+    }
+
     /// All ones in the lanes that hold elements.
     #[inline(always)]
     fn mask<S: Simd>(self, s: S) -> S::Vector {
@@ -54,6 +61,21 @@ impl<'a> Floats<'a> {
     pub fn of(slice: &'a mut [f32]) -> Self {
         // SAFETY: they borrow the slice.
         unsafe { Self::new(slice.as_mut_ptr(), slice.len()) }
+    }
+
+    /// # Safety
+    /// As many floats are valid so many bytes further on.
+    #[inline(always)]
+    pub(super) unsafe fn moved(self, bytes: usize) -> Self {
+        Self { start: self.start.wrapping_byte_add(bytes), ..self }
+    }
+
+    /// Asks for them to be brought into the cache.
+    #[inline(always)]
+    pub fn prefetch(self) {
+        for line in 0..self.len.div_ceil(16) {
+            ork_simd::prefetch::<0>(self.start.wrapping_add(16 * line).cast());
+        }
     }
 
     #[inline(always)]
@@ -213,6 +235,32 @@ pub fn transform<S: Simd, const I: usize, const O: usize>(
             for i in 0..O {
                 outputs[i].store_unchecked(s, at, results[i]);
             }
+        }
+    }
+}
+
+/// Sets each pair of neighbours in `y` to a function of that pair in `x`, and of one element of each
+/// of `others`. Those are whole vectors. The function gets and gives first elements, then second.
+#[inline(always)]
+pub fn transform_pairs<S: Simd>(
+    s: S,
+    x: Floats,
+    others: [Floats; 2],
+    y: Floats,
+    function: impl Fn([S::Vector; 2], [S::Vector; 2]) -> [S::Vector; 2],
+) {
+    let pairs = others[0].len;
+    assert!(others[1].len == pairs && x.len == 2 * pairs && y.len == 2 * pairs);
+    for pair in (0..pairs / S::LANES).map(|vector| vector * S::LANES) {
+        let [at, low, high] = [pair, 2 * pair, 2 * pair + S::LANES].map(Lanes::whole::<S>);
+        // SAFETY: the lengths were just checked.
+        unsafe {
+            let apart = s.deinterleave(x.load_unchecked(s, low), x.load_unchecked(s, high));
+            let others = [others[0].load_unchecked(s, at), others[1].load_unchecked(s, at)];
+            let [firsts, seconds] = function(apart, others);
+            let together = s.interleave(firsts, seconds);
+            y.store_unchecked(s, low, together[0]);
+            y.store_unchecked(s, high, together[1]);
         }
     }
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use ork_simd::Simd;
 
-use super::{Floats, Row, transpose};
+use super::{FloatRows, Floats, Row, transpose};
 
 /// Rows shorter than this cost more to start than to move, so a grid of them is moved by column.
 const SHORT_ROW: usize = 8;
@@ -66,6 +66,19 @@ impl<'a> Grid<'a> {
         self.rows
     }
 
+    /// The grid itself, if its rows are dense f32.
+    #[inline(always)]
+    pub fn as_float_rows(self) -> Option<FloatRows<'a>> {
+        // SAFETY: they are the same rows.
+        self.first.as_floats().map(|first| unsafe { FloatRows::new(first, self.rows, self.stride) })
+    }
+
+    /// For rows that are known to be dense f32.
+    #[inline(always)]
+    pub fn float_rows(self) -> FloatRows<'a> {
+        self.as_float_rows().expect("the operator was checked to have dense f32 rows")
+    }
+
     /// All of the rows, if they are f32 and lie end to end.
     #[inline(always)]
     pub fn as_floats(self) -> Option<Floats<'a>> {
@@ -73,6 +86,12 @@ impl<'a> Grid<'a> {
         all.len *= self.rows;
         let are_joined = self.rows == 1 || self.stride == self.first.distance(self.first.len);
         all.as_floats().filter(|_| are_joined)
+    }
+
+    /// The first element of each row, so many times.
+    #[inline]
+    pub fn first_column_repeated(self, len: usize) -> Self {
+        Self { first: self.first.first_repeated(len), ..self }
     }
 
     #[inline]

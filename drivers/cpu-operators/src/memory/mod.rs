@@ -6,10 +6,12 @@
 //! - an [`Operand`] is four-dimensional;
 //! - a [`Grid`] is some evenly spaced rows, and serves to move many short ones at once;
 //! - a [`Row`] has any type and stride;
-//! - [`Floats`] are dense f32, and all arithmetic is done on them.
+//! - [`Floats`] are dense f32, and all arithmetic is done on them;
+//! - [`FloatRows`] are a grid of those.
 
 mod blocks;
 mod convert;
+mod float_rows;
 mod floats;
 mod grid;
 mod operand;
@@ -17,7 +19,8 @@ mod row;
 mod scratch;
 mod transpose;
 
-pub use floats::{Floats, Lanes, fold, for_each_vector, transform};
+pub use float_rows::FloatRows;
+pub use floats::{Floats, Lanes, fold, for_each_vector, transform, transform_pairs};
 pub use grid::Grid;
 pub use operand::{Operand, Operands, Position};
 pub use row::{Buffer, Row, chunks};

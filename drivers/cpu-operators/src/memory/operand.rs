@@ -64,17 +64,21 @@ impl<'a> Operand<'a> {
     /// The row at a position in this operand's endless repetition.
     #[inline(always)]
     pub fn tiled_row(self, at: Position) -> Row<'a> {
-        // Nearly every axis is whole or has one row, and neither needs a division.
-        let wrap = |axis: usize| match self.sizes()[axis + 1] {
-            1 => 0,
-            size if at[axis] < size => at[axis],
-            size => at[axis] % size,
-        };
-        self.row([wrap(0), wrap(1), wrap(2)])
+        self.row(self.wrapped(at))
+    }
+
+    /// Up to so many rows of that repetition along axis 1: as many as are evenly spaced.
+    #[inline(always)]
+    pub fn tiled_grid(self, at: Position, most: usize) -> Grid<'a> {
+        let at = self.wrapped(at);
+        match self.sizes()[1] {
+            1 => Grid::repeating(self.row(at), most),
+            rows => self.grid(at, most.min(rows - at[0])),
+        }
     }
 
     /// So many rows along axis 1, from a position on.
-    #[inline]
+    #[inline(always)]
     pub fn grid(self, at: Position, rows: usize) -> Grid<'a> {
         assert!(at[0] + rows <= self.sizes()[1]);
         // SAFETY: as for each of the rows.
@@ -136,6 +140,17 @@ impl<'a> Operand<'a> {
     #[inline(always)]
     pub fn position(self, row: usize) -> Position {
         if row < self.sizes()[1] { [row, 0, 0] } else { self.layout().row_position(row) }
+    }
+
+    #[inline(always)]
+    fn wrapped(self, at: Position) -> Position {
+        // Nearly every axis is whole or has one row, and neither needs a division.
+        let wrap = |axis: usize| match self.sizes()[axis + 1] {
+            1 => 0,
+            size if at[axis] < size => at[axis],
+            size => at[axis] % size,
+        };
+        [wrap(0), wrap(1), wrap(2)]
     }
 
     /// Moves a position on, at most to the end of axis 1, and returns what it was.

@@ -20,7 +20,7 @@ pub struct Buffer(MaybeUninit<[f32; CHUNK]>);
 impl Buffer {
     /// Clearing it would cost more than most rows do, so each user writes it before reading it.
     #[inline(always)]
-    pub fn new() -> Self {
+    pub const fn new() -> Self {
         Self(MaybeUninit::uninit())
     }
 

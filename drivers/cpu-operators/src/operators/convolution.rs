@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use ork_simd::Simd;
 
-use crate::memory::{Floats, Grid, Operand, Scratch, transform};
+use crate::memory::{FloatRows, Floats, Grid, Operand, Scratch, for_each_vector};
 
 /// The channels and the most tokens of a tile, whose inputs then fill a quarter of an A76's cache.
 const CHANNELS: usize = 64;
@@ -82,8 +82,9 @@ fn in_tiles<S: Simd>(
                 s,
                 for token in token..token + count {
                     let y = y.row([token, sequence, 0]).part(band.clone());
-                    let window = history.rows(token - earliest..token - earliest + width);
-                    weighted_sum(s, window, weights, y.as_floats().unwrap_or(sums));
+                    let window =
+                        history.float_rows().rows(token - earliest..token - earliest + width);
+                    weighted_sum(s, window, weights.float_rows(), y.as_floats().unwrap_or(sums));
                     if y.as_floats().is_none() {
                         y.copy_from(s, sums.row());
                     }
@@ -93,15 +94,38 @@ fn in_tiles<S: Simd>(
     }
 }
 
-/// Sets `y` to the sum of the products of the grids' rows.
+/// Sets `y` to the sum of the products of their rows.
 #[inline(always)]
-fn weighted_sum<S: Simd>(s: S, window: Grid, weights: Grid, y: Floats) {
-    for tap in 0..weights.row_count() {
-        let (x, weight) = (window.row(tap).floats(), weights.row(tap).floats());
-        if tap == 0 {
-            transform(s, [x, weight], [y], inlined!(|[x, weight]| [s.fmul(x, weight)]));
-        } else {
-            transform(s, [y, x, weight], [y], inlined!(|[y, x, weight]| [s.fma(y, x, weight)]));
+fn weighted_sum<S: Simd>(s: S, window: FloatRows, weights: FloatRows, y: Floats) {
+    match weights.count() {
+        3 => add_taps::<S, 3>(s, window, weights, 0, y),
+        4 => add_taps::<S, 4>(s, window, weights, 0, y),
+        width => {
+            for tap in 0..width {
+                add_taps::<S, 1>(s, window, weights, tap, y);
+            }
         }
     }
+}
+
+/// Adds `N` products to `y`, which counts as 0 before the first tap.
+#[inline(always)]
+fn add_taps<S: Simd, const N: usize>(
+    s: S,
+    window: FloatRows,
+    weights: FloatRows,
+    first: usize,
+    y: Floats,
+) {
+    let (window, weights) = (window.group::<N>(first, y.len()), weights.group::<N>(first, y.len()));
+    for_each_vector::<S>(
+        y.len(),
+        inlined!(|at| {
+            let mut sum = if first == 0 { s.splat(0) } else { y.load(s, at) };
+            for tap in 0..N {
+                sum = s.fma(sum, window[tap].load(s, at), weights[tap].load(s, at));
+            }
+            y.store(s, at, sum);
+        }),
+    );
 }

@@ -24,6 +24,14 @@ fn advance<S: Simd>(s: S, recurrence: &Recurrence, operands: Operands, band: &Ba
     let (decay, amounts) = (decay.floats(recurrence.width), amounts.floats(band.rows.len()));
     let (group, scale) = (band.head % q.sizes()[1], (recurrence.width as f32).sqrt().recip());
     for index in band.tokens.clone() {
+        // A head's tokens lie too far apart for the processor to foresee.
+        if index + 1 < band.tokens.end {
+            let next = |head| [head, index + 1, band.sequence];
+            q.row(next(group)).floats().prefetch();
+            k.row(next(group)).floats().prefetch();
+            v.row(next(band.head)).floats().part(band.rows.clone()).prefetch();
+            recurrence.results(output, band, index + 1).prefetch();
+        }
         let (own, shared) = ([band.head, index, band.sequence], [group, index, band.sequence]);
         let (g, beta) = (g.row(own).floats(), s.splat_float(beta.row(own).floats().get(0)));
         if g.len() == 1 {

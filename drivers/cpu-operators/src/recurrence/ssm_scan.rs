@@ -43,6 +43,14 @@ fn advance<S: Simd>(s: S, recurrence: &Recurrence, operands: Operands, band: &Ba
     let (decay, amounts) = (decay.floats(recurrence.width), amounts.floats(band.rows.len()));
     let (a, group) = (a.row([band.head, 0, 0]).floats(), band.head / (x.sizes()[1] / b.sizes()[1]));
     for index in band.tokens.clone() {
+        // A head's tokens lie too far apart for the processor to foresee.
+        if index + 1 < band.tokens.end {
+            x.row([band.head, index + 1, band.sequence])
+                .floats()
+                .part(band.rows.clone())
+                .prefetch();
+            recurrence.results(output, band, index + 1).prefetch();
+        }
         let dt = dt.row([index, band.sequence, 0]).floats().get(band.head);
         let step = s.softplus(s.splat_float(dt));
         if a.len() == 1 {

@@ -2,7 +2,7 @@
 
 use ork_simd::Simd;
 
-use crate::memory::{Floats, Grid, for_each_vector};
+use crate::memory::{FloatRows, Floats, Grid, Lanes, for_each_vector};
 
 /// The most rows in a band. With the usual 128 columns it is 16 KiB, which stays in the cache.
 pub const BAND_ROWS: usize = 32;
@@ -15,8 +15,8 @@ const GROUP: usize = 4;
 pub struct States<'a> {
     width: usize,
     /// Where it is read from: an input at first, and `next` after any update.
-    current: Grid<'a>,
-    next: Grid<'a>,
+    current: FloatRows<'a>,
+    next: FloatRows<'a>,
 }
 
 /// What a token does to every row: `row = row * decay + key * amount`, with an amount for each.
@@ -32,7 +32,7 @@ impl<'a> States<'a> {
     /// The band is kept in `place`. It starts as `initial`, or else as what is there.
     pub fn new(width: usize, initial: Option<Grid<'a>>, place: Floats<'a>) -> Self {
         let next = Grid::cut_from(place.row(), width, place.len() / width);
-        Self { width, current: initial.unwrap_or(next), next }
+        Self { width, current: initial.unwrap_or(next).float_rows(), next: next.float_rows() }
     }
 
     /// Sets each of `recalled` to `(row * decay) . key`.
@@ -63,7 +63,7 @@ impl<'a> States<'a> {
     #[inline(always)]
     fn recall_rows<S: Simd, const N: usize>(&self, s: S, token: Token, first: usize, to: Floats) {
         let [decay, key, _] = token.vectors(self.width);
-        let (rows, mut sums) = (self.group::<N>(self.current, first), [s.splat(0); N]);
+        let (rows, mut sums) = (self.current.group::<N>(first, self.width), [s.splat(0); N]);
         for_each_vector::<S>(
             self.width,
             inlined!(|at| {
@@ -86,8 +86,10 @@ impl<'a> States<'a> {
         to: Floats,
     ) {
         let [decay, key, query] = token.vectors(self.width);
-        let (old, new) = (self.group::<N>(self.current, first), self.group::<N>(self.next, first));
-        let amounts: [f32; N] = std::array::from_fn(|row| amounts.get(first + row));
+        let (old, new) =
+            (self.current.group::<N>(first, self.width), self.next.group::<N>(first, self.width));
+        let amounts = amounts.part(first..first + N);
+        let amounts: [f32; N] = std::array::from_fn(|row| amounts.get(row));
         let mut sums = [s.splat(0); N];
         for_each_vector::<S>(
             self.width,
@@ -106,15 +108,6 @@ impl<'a> States<'a> {
         );
         store_totals(s, sums, to.part(first..first + N));
     }
-
-    #[inline(always)]
-    fn group<const N: usize>(&self, grid: Grid<'a>, first: usize) -> [Floats<'a>; N] {
-        let mut rows = [grid.row(first).floats().nth_part(0, self.width); N];
-        for (offset, row) in rows.iter_mut().enumerate() {
-            *row = grid.row(first + offset).floats().nth_part(0, self.width);
-        }
-        rows
-    }
 }
 
 impl<'a> Token<'a> {
@@ -128,7 +121,22 @@ impl<'a> Token<'a> {
 /// Sets each of `to` to the sum of one vector's lanes.
 #[inline(always)]
 fn store_totals<S: Simd, const N: usize>(s: S, sums: [S::Vector; N], to: Floats) {
+    if let (&[a, b, c, d], 4..) = (&sums[..], S::LANES) {
+        // Each round halves the lanes that a row's sum is spread over, for all four at once.
+        let mut totals = add_neighbours(s, add_neighbours(s, a, b), add_neighbours(s, c, d));
+        for _ in 2..S::LANES.ilog2() {
+            totals = add_neighbours(s, totals, totals);
+        }
+        return to.store(s, Lanes::some::<S>(0, 4), totals);
+    }
     for (row, sums) in sums.into_iter().enumerate() {
         to.set(row, s.sum_of_floats(sums));
     }
+}
+
+/// The sums of the pairs of lanes of `a`, and then of `b`. On Arm it is one instruction.
+#[inline(always)]
+fn add_neighbours<S: Simd>(s: S, a: S::Vector, b: S::Vector) -> S::Vector {
+    let [even, odd] = s.deinterleave(a, b);
+    s.fadd(even, odd)
 }

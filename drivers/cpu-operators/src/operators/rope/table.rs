@@ -69,8 +69,14 @@ impl Table {
             for (angle, factor) in angles.iter_mut().zip(&self.factors) {
                 *angle /= factor;
             }
-            for (pair, angle) in (0u32..).zip(&mut *angles) {
-                *angle = to_turns(scaled(rope, pair, *angle));
+            match rope.yarn {
+                Some(yarn) => (0..).zip(&mut *angles).for_each(|(pair, angle)| {
+                    *angle = scaled_by_yarn(yarn, rope.scale, pair, *angle);
+                }),
+                None => angles.iter_mut().for_each(|angle| *angle *= rope.scale),
+            }
+            for angle in &mut *angles {
+                *angle = to_turns(*angle);
             }
             let (turns, cos) = (Floats::of(angles), Floats::of(&mut self.cos));
             transform(
@@ -91,13 +97,16 @@ impl Table {
 /// ggml does, and at large positions the difference would show.
 fn unscaled_angles(rope: &Rope, positions: [i64; 4], angles: &mut [f32]) {
     let ratio = rope.base.powf(-2.0 / rope.channels as f32);
-    let mut by_section = positions.map(|position| position as f32);
+    let mut powers = positions.map(|position| position as f32);
+    let Some(sections) = rope.sections else {
+        for angle in angles {
+            (*angle, powers[0]) = (powers[0], powers[0] * ratio);
+        }
+        return;
+    };
     for (pair, angle) in angles.iter_mut().enumerate() {
-        *angle = match rope.sections {
-            Some(sections) => by_section[section(sections, pair)],
-            None => by_section[0],
-        };
-        by_section = by_section.map(|angle| angle * ratio);
+        *angle = powers[section(sections, pair)];
+        powers = powers.map(|power| power * ratio);
     }
 }
 
@@ -112,12 +121,9 @@ fn section(Sections { sizes: [a, b, c, d], interleaved }: Sections, pair: usize)
 }
 
 #[inline(always)]
-fn scaled(rope: &Rope, pair: u32, angle: f32) -> f32 {
-    let Some(Yarn { mix, low, high }) = rope.yarn else {
-        return rope.scale * angle;
-    };
+fn scaled_by_yarn(Yarn { mix, low, high }: Yarn, scale: f32, pair: i32, angle: f32) -> f32 {
     let unscaled = mix * (1.0 - ((pair as f32 - low) / (high - low).max(0.001)).clamp(0.0, 1.0));
-    rope.scale * angle * (1.0 - unscaled) + angle * unscaled
+    scale * angle * (1.0 - unscaled) + angle * unscaled
 }
 
 /// An angle in whole turns, from -0.5 to 0.5. It may be millions of radians, and only f64 then has

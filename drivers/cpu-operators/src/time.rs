@@ -9,11 +9,11 @@ use ork_graph::{DataType, Function, Gate, Layout, Operator};
 const SLOWDOWN: f32 = if cfg!(target_arch = "x86_64") { 1.0 } else { 2.5 };
 
 /// Finding a row, and starting a loop over it.
-const ROW: f32 = 12.0;
+const ROW: f32 = 8.0;
 /// For each element: one pass of light arithmetic, an exponential, and a move on its own.
 const PASS: f32 = 0.1;
-const EXPONENTIAL: f32 = 0.4;
-const SINGLE_MOVE: f32 = 0.6;
+const EXPONENTIAL: f32 = 0.5;
+const SINGLE_MOVE: f32 = 0.4;
 
 /// The nanoseconds that [`Operators::run_rows`](crate::Operators::run_rows) takes for one row, which
 /// for a scatter is a row of `x`.
@@ -29,7 +29,7 @@ pub fn row_time(operator: &Operator, inputs: &[Layout], output: &Layout) -> f32 
         Operator::Softmax(_) => EXPONENTIAL + 3.0 * PASS,
         Operator::Norm { .. } | Operator::Rope(_) => 1.5 * PASS,
         Operator::Hadamard => PASS * len.ilog2() as f32 / 2.0,
-        Operator::Argsort { .. } => 2.0 + 1.5 * output.sizes[0].ilog2() as f32,
+        Operator::Argsort { .. } => 2.0 + output.sizes[0].ilog2() as f32,
         Operator::SsmConv => 2.0 * PASS * inputs[1].sizes[0] as f32,
         _ => PASS,
     };
@@ -38,7 +38,8 @@ pub fn row_time(operator: &Operator, inputs: &[Layout], output: &Layout) -> f32 
     let conversions: f32 = data.chain([output]).map(conversion_time).sum();
     // Short rows are moved many at a time.
     let is_batched = match operator {
-        Operator::Copy | Operator::Concat { axis: 0 } => len < 8,
+        Operator::Copy => len.min(inputs[0].sizes[0]) < 8 && !inputs[0].is_dense(),
+        Operator::Concat { axis: 0 } => len < 8,
         Operator::Scatter => len == 1,
         _ => false,
     };
@@ -48,7 +49,7 @@ pub fn row_time(operator: &Operator, inputs: &[Layout], output: &Layout) -> f32 
 
 /// The nanoseconds that one token takes for so many rows of a recurrent state.
 pub(crate) fn band_time(rows: usize, width: usize, passes: usize) -> f32 {
-    SLOWDOWN * (4.0 * ROW + (rows * passes) as f32 * (2.0 + width as f32 * PASS))
+    SLOWDOWN * (6.0 * ROW + (rows * passes) as f32 * (2.0 + width as f32 * PASS))
 }
 
 fn function_time(function: Function) -> f32 {

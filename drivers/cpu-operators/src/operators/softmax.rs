@@ -61,9 +61,8 @@ fn softmax_row<S: Simd>(s: S, logits: &Logits, sink: f32, y: Row) {
         logits.compute(s, chunk, values);
         largest = largest.max(reduce::largest(s, values));
     }
-    if largest == f32::NEG_INFINITY {
-        return y.copy_from(s, Row::zeros(y.len()));
-    }
+    // If all are masked, subtracting the largest would give NaN. This gives zeros.
+    let largest = largest.max(f32::MIN);
 
     let mut total = if sink == f32::NEG_INFINITY { 0.0 } else { (sink - largest).exp() };
     for chunk in chunks(y.len()) {
@@ -75,7 +74,7 @@ fn softmax_row<S: Simd>(s: S, logits: &Logits, sink: f32, y: Row) {
         total += reduce::sum(s, values);
     }
 
-    let factor = s.splat_float(1.0 / total);
+    let factor = s.splat_float(if total == 0.0 { 0.0 } else { 1.0 / total });
     for chunk in chunks(y.len()) {
         y.part(chunk.clone()).write(
             s,

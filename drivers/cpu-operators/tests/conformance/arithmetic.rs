@@ -164,7 +164,12 @@ fn softmax() {
     for range in [9000.0..9010.0, -9010.0..-9000.0] {
         suite.input_in(PLAIN, &[50], range).check(Operator::Softmax(plain), PLAIN, &[50]);
     }
-    assert_eq!(suite.count, 82);
+    // A NaN spoils its row, even among masked cells, and no other.
+    for others in [1.0, -INFINITY] {
+        suite.input_with(PLAIN, &[50, 2], |_, n| if n == 20 { f64::NAN } else { others });
+        suite.check(Operator::Softmax(plain), PLAIN, &[50, 2]);
+    }
+    assert_eq!(suite.count, 84);
 }
 
 const ROPE: Rope = Rope {

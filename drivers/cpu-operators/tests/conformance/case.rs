@@ -8,6 +8,7 @@ use ork_cpu_operators::{Operators, row_time};
 use ork_driver_api::{BadIndex, Host, Inline, Pacer, Workers};
 use ork_graph::{DataType, Graph, Layout, Memory, Operator, RegionId, View};
 
+use crate::allocations;
 use crate::guarded::Guarded;
 
 /// How an operand's elements are placed.
@@ -112,7 +113,8 @@ impl Suite {
     ///
     /// - the result matches the reference, and bytes outside the output's elements stay;
     /// - it has the same bits however the work is cut, and in place;
-    /// - nothing is read past an operand's end, or past the rows that a call was promised.
+    /// - nothing is read past an operand's end, or past the rows that a call was promised;
+    /// - a row operator allocates nothing once it has run.
     #[track_caller]
     pub fn check(&mut self, operator: Operator, form: Form, sizes: &[usize]) {
         let case = self.finish(operator, form, sizes);
@@ -197,7 +199,7 @@ impl Case {
         cuts.sort_unstable();
         let output = whole(&self.output);
         for rows in cuts.windows(2).map(|pair| pair[0]..pair[1]) {
-            self.run_rows(operators, rows.clone(), &output, None).unwrap();
+            assert_eq!(self.run_rows(operators, rows.clone(), &output, None), Ok(0), "{self:?}");
             if self.operator != Operator::Scatter {
                 self.assert_later_rows_stay(output.bytes(), rows.end);
             }
@@ -225,13 +227,14 @@ impl Case {
     }
 
     /// `shared` is an input that is the output. Others get only the memory that they are promised.
+    /// Returns the number of allocations.
     fn run_rows(
         &self,
         operators: Operators,
         rows: Range<usize>,
         output: &Guarded,
         shared: Option<usize>,
-    ) -> Result<(), BadIndex> {
+    ) -> Result<usize, BadIndex> {
         let memories = Vec::from_iter(self.inputs.iter().enumerate().map(|(index, input)| {
             let has_only_rows = match self.operator {
                 Operator::Scatter | Operator::SumRows | Operator::Argsort { .. } => index == 0,
@@ -252,8 +255,10 @@ impl Case {
         if let Some(index) = shared {
             inputs[index] = output;
         }
+        let before = allocations::so_far();
         // SAFETY: the reference has checked the node, and the memory is as promised.
-        unsafe { operators.run_rows(&self.operator, &inputs, &output, rows) }
+        unsafe { operators.run_rows(&self.operator, &inputs, &output, rows) }?;
+        Ok(allocations::so_far() - before)
     }
 
     /// `None` if it is cancelled.
@@ -272,8 +277,8 @@ impl Case {
     }
 
     /// What only moves or rounds elements must match in every bit. Any other element must be within
-    /// one step of its type, and 1e-5 of its own size and the median's. For f32 that is a thousand
-    /// times stricter than the mean square error of 1e-7 that ggml's tests allow.
+    /// one step of its type, and 1e-5 of its own size and the median's. ggml's tests allow an RMS
+    /// error of 3e-4.
     #[track_caller]
     fn compare(&self, found: &[u8], expected: &[u8], context: &str) {
         use Operator::{Argsort, Concat, Copy, Gather, Pad, Repeat, Scatter};

@@ -2,6 +2,7 @@
 //!
 //! The other files list cases. `case.rs` says what is checked of each.
 
+mod allocations;
 mod arithmetic;
 mod case;
 mod guarded;

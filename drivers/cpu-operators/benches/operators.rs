@@ -38,6 +38,8 @@ fn cases(tokens: usize) -> Vec<Case> {
     let softmax =
         |has_mask| Softmax(self::Softmax { scale: 0.1, alibi: 0.0, has_mask, has_sinks: false });
     let (history, scores) = (floats(&[3 + tokens, 6144]), floats(&[1024, tokens, 4]));
+    let kept = floats(&[4, 6144, tokens]);
+    let kept = Layout { sizes: [3, 6144, tokens, 1], ..kept };
     let (per_head, state) = (floats(&[1, 16, tokens]), floats(&[128, 128, 16]));
     let (scanned, grouped) = (floats(&[64, 32, tokens]), floats(&[128, 1, tokens]));
     vec![
@@ -97,11 +99,7 @@ fn cases(tokens: usize) -> Vec<Case> {
             Concat { axis: 0 },
             vec![floats(&[3, 6144]), transposed(tokens, 6144), history],
         ),
-        (
-            "copy, 6144 x 3",
-            Copy,
-            vec![Layout { sizes: [3, 6144, 1, 1], ..history }, floats(&[3 * 6144])],
-        ),
+        ("copy, 6144 x 3", Copy, vec![kept, floats(&[3 * 6144, tokens])]),
         ("convolution, 6144", SsmConv, vec![history, floats(&[4, 6144]), wide]),
         (
             "gated delta, 16 x 128",
@@ -174,7 +172,13 @@ fn time(operators: Operators, (_, operator, layouts): &Case) -> (f32, Option<f32
             operators.run_rows(black_box(operator), xs, y, 0..rows)
         }
     };
-    let calls = (200_000 / output.elements().min(inputs[0].elements())).clamp(1, 100);
+    // Rounds are long enough for the clock, and short enough that some are not interrupted.
+    let time_one = |_| {
+        let start = Instant::now();
+        call().unwrap();
+        start.elapsed().as_nanos()
+    };
+    let calls = 20_000u128.div_ceil((0..3).map(time_one).min().unwrap().max(1));
     let (start, mut least) = (Instant::now(), Duration::MAX);
     while start.elapsed() < Duration::from_millis(60) {
         let round = Instant::now();

@@ -32,6 +32,11 @@ impl<'a> States<'a> {
     /// The band is kept in `place`. It starts as `initial`, or else as what is there.
     pub fn new(width: usize, initial: Option<Grid<'a>>, place: Floats<'a>) -> Self {
         let next = Grid::cut_from(place.row(), width, place.len() / width);
+        if let Some(initial) = initial {
+            // In decoding, a state comes from memory and is used once, so fetching it is the cost.
+            (0..initial.row_count()).for_each(|row| initial.row(row).floats().prefetch());
+            place.prefetch();
+        }
         Self { width, current: initial.unwrap_or(next).float_rows(), next: next.float_rows() }
     }
 

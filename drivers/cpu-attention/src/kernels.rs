@@ -6,6 +6,7 @@ use ork_driver_api::{Cancelled, Pacer, Tensor};
 use ork_graph::Operator;
 use ork_simd::Portable;
 
+use crate::fp16::Fp16;
 use crate::routines::{Routines, Tiles};
 use crate::{attention, matmul};
 
@@ -14,6 +15,7 @@ use crate::{attention, matmul};
 pub struct Kernels {
     name: &'static str,
     pub(crate) routines: &'static dyn Routines,
+    pub(crate) fp16: Option<&'static dyn Fp16>,
     /// The lanes of a panel.
     pub(crate) panel: usize,
     /// A rough count of one core's multiply-adds in a nanosecond. It only sizes jobs.
@@ -55,15 +57,16 @@ impl Kernels {
     fn of<S: Tiles + Routines + 'static>(rate: f32) -> Option<Self> {
         // A set has no size, so its box allocates nothing.
         let routines = Box::leak(Box::new(S::detect()?));
-        Some(Self { name: S::NAME, routines, panel: S::PANEL, rate })
+        Some(Self { name: S::NAME, routines, fp16: None, panel: S::PANEL, rate })
     }
 
-    /// Nothing here uses `sdot`, but the cores that have it are faster.
+    /// Nothing here uses `sdot`, but the cores that have it have fp16 arithmetic too.
     #[cfg(target_arch = "aarch64")]
     fn neon_dotprod() -> Option<Self> {
         use ork_simd::{Neon, Simd};
         Neon::<true>::detect()?;
-        Some(Self { name: Neon::<true>::NAME, ..Self::of::<Neon<false>>(12.0)? })
+        let fp16 = crate::fp16::NeonFp16::detect();
+        Some(Self { name: Neon::<true>::NAME, fp16, ..Self::of::<Neon<false>>(12.0)? })
     }
 
     /// Runs a node of [`Operator::Attention`] or [`Operator::MatmulViews`]. The result has the same

@@ -5,10 +5,12 @@
 //! belongs to one row, and share each element of the other operand.
 //!
 //! `attention` and `matmul` cut a node into jobs and loop over tiles, in code that is compiled once.
-//! `routines` has the inner loops, which are compiled for each instruction set.
+//! `routines` has the inner loops, which are compiled for each instruction set, and `fp16` has
+//! faster ones for Arm.
 
 mod ahead;
 mod attention;
+mod fp16;
 mod kernels;
 mod matmul;
 mod routines;

@@ -6,6 +6,7 @@
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
+use bytemuck::Pod;
 use ork_graph::DataType;
 
 use crate::tiling::TILE;
@@ -40,12 +41,11 @@ impl RowList {
         Rows { starts: unsafe { self.0[..count].assume_init_ref() }, offset: 0, ty, len }
     }
 
-    /// Lists rows of scratch memory that have `len` floats and are `stride` apart.
-    pub fn of_floats<'a>(&'a mut self, floats: &'a [f32], len: usize, stride: usize) -> Rows<'a> {
-        assert!(len <= stride);
-        let starts = floats.chunks_exact(stride).map(|row| row.as_ptr().cast_mut().cast());
+    /// Lists rows of scratch memory that lie end to end.
+    pub fn of<'a, T: Pod>(&'a mut self, ty: DataType, len: usize, elements: &'a [T]) -> Rows<'a> {
+        let rows = bytemuck::cast_slice::<T, u8>(elements).chunks_exact(bytes_of(ty, len));
         // SAFETY: the rows are within the slice, which stays borrowed.
-        unsafe { self.fill(DataType::F32, len, starts) }
+        unsafe { self.fill(ty, len, rows.map(|row| row.as_ptr().cast_mut())) }
     }
 }
 
@@ -95,5 +95,23 @@ impl Rows<'_> {
     /// Whether the routines that stream rows can read these without a converted copy.
     pub fn can_stream(&self) -> bool {
         matches!(self.ty, DataType::F32 | DataType::F16) && self.len.is_multiple_of(16)
+    }
+}
+
+/// Rows of f32 that one job writes.
+#[derive(Clone, Copy)]
+pub struct Results<'a>(Rows<'a>);
+
+impl<'a> Results<'a> {
+    /// # Safety
+    /// The rows are writable, and no other thread has them.
+    pub unsafe fn new(rows: Rows<'a>) -> Self {
+        assert_eq!(rows.ty, DataType::F32);
+        Self(rows)
+    }
+
+    #[inline(always)]
+    pub fn rows(self) -> Rows<'a> {
+        self.0
     }
 }

@@ -28,7 +28,7 @@ pub fn part(range: Range<usize>, size: usize, index: usize) -> Range<usize> {
 }
 
 /// A range in parts of `size`, of which the last may be shorter.
-pub fn parts(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
+pub fn parts(range: Range<usize>, size: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
     let end = range.end;
     range.step_by(size).map(move |start| start..end.min(start + size))
 }

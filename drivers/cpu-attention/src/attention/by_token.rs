@@ -8,8 +8,10 @@ use std::ops::Range;
 use half::f16;
 
 use super::Job;
+use super::node::Cache;
 use super::partial::Partial;
 use crate::ahead::Ahead;
+use crate::fp16::QUERY_GAIN;
 use crate::routines::{MASKED, SCORES};
 use crate::rows::{RowList, Rows};
 use crate::scratch::{self, JOB};
@@ -60,27 +62,39 @@ impl Seen {
     fn cells(&self) -> impl Iterator<Item = usize> {
         self.cells[..self.count].iter().copied()
     }
+
+    /// One head's rows for these cells, or for those `later` by some tiles, short of cell `end`. It
+    /// guesses that they are evenly spaced, as a run is, and as sequences that take turns are.
+    fn ahead(&self, cache: &Cache, later: usize, end: usize, head: usize, stream: usize) -> Ahead {
+        let (first, last) = (self.cells[0], self.cells[self.count - 1]);
+        let spacing = ((last - first) / (self.count - 1).max(1)).max(1);
+        cache.ahead(first + later..end.min(last + 1 + later), head, stream).every(spacing)
+    }
 }
 
 /// Adds the job's cells to the partial.
 pub fn advance(job: &Job, partial: &mut Partial) {
     let Job { kernels, node, plan, block, .. } = job;
     let (depth, width) = (padded(node.keys.len()), padded(node.values.len()));
-    let lengths = [block.queries() * depth, plan.group * SCORES, TILE * depth.max(width)];
-    scratch::lend(&JOB, lengths, |[queries, scores, converted]| {
+    let floats = block.queries() * depth;
+    let lengths =
+        [floats, floats / 2, plan.group * SCORES, plan.group * width / 2, TILE * depth.max(width)];
+    scratch::lend(&JOB, lengths, |[queries, half_queries, scores, half_sums, converted]| {
+        let [half_queries, half_sums] = [half_queries, half_sums].map(bytemuck::cast_slice_mut);
         let mut list = RowList::new();
         for some in parts(0..block.queries(), TILE) {
             let to = &mut queries[some.start * depth..];
             let rows = node.queries(&mut list, block, some);
-            kernels.routines.to_floats(rows, node.query_factor(), to, depth, Ahead::NOTHING);
+            kernels.routines.to_floats(rows, node.scale(), to, depth, Ahead::NOTHING);
         }
-        let mut work = Work { job, queries, scores, converted };
+        if let Some(fp16) = node.keys.fp16(kernels) {
+            fp16.round(queries, QUERY_GAIN, half_queries);
+        }
+        let mut work = Work { job, queries, half_queries, scores, half_sums, converted };
         for tile in parts(job.cells.clone(), TILE) {
             for token in block.tokens.clone() {
                 if let Some(seen) = Seen::find(job, token, tile.clone()) {
-                    for heads in parts(block.heads.clone(), plan.group) {
-                        work.attend(token, heads, &tile, &seen, partial);
-                    }
+                    work.attend(token, &seen, partial);
                 }
             }
         }
@@ -90,55 +104,76 @@ pub fn advance(job: &Job, partial: &mut Partial) {
 struct Work<'a> {
     job: &'a Job<'a>,
     queries: &'a [f32],
+    half_queries: &'a [f16],
+    /// One group's logits for a tile, which then become its weights.
     scores: &'a mut [f32],
+    half_sums: &'a mut [f16],
     /// Room for a tile that cannot be streamed.
     converted: &'a mut [f32],
 }
 
 impl Work<'_> {
-    /// Adds a tile to the sums of one group of heads of one token.
-    fn attend(
-        &mut self,
-        token: usize,
-        heads: Range<usize>,
-        tile: &Range<usize>,
-        seen: &Seen,
-        partial: &mut Partial,
-    ) {
-        let Job { kernels, node, block, cells, .. } = self.job;
-        let (routines, stream) = (kernels.routines, block.stream);
-        let first =
-            (token - block.tokens.start) * block.heads.len() + heads.start - block.heads.start;
-        let (running, sums) = partial.of(first..first + heads.len());
-        let mut list = RowList::new();
+    /// Adds the cells to the sums of one token. Each product prefetches the rows of the next.
+    fn attend(&mut self, token: usize, seen: &Seen, partial: &mut Partial) {
+        let Job { kernels, node, plan, block, cells } = self.job;
+        let (mut list, stream) = (RowList::new(), block.stream);
+        let first = (token - block.tokens.start) * block.heads.len();
+        let queries = parts(first..first + block.heads.len(), plan.group);
+        for (heads, queries) in parts(block.heads.clone(), plan.group).zip(queries) {
+            let keys = node.keys.rows(&mut list, seen.cells(), heads.start, stream);
+            self.score(
+                keys,
+                queries.start,
+                seen.ahead(&node.values, 0, cells.end, heads.start, stream),
+            );
+            if let Some(cap) = node.cap() {
+                kernels.routines.cap(self.scores, cap);
+            }
+            if let Some(biases) = &seen.biases {
+                for (logits, head) in self.scores.chunks_exact_mut(SCORES).zip(heads.clone()) {
+                    let slope = node.slope(head);
+                    logits.iter_mut().zip(biases).for_each(|(logit, bias)| *logit += slope * bias);
+                }
+            }
+            let (running, sums) = partial.of(queries);
+            kernels.routines.softmax_of_rows(self.scores, seen.count, running, sums);
+            let (later, head) = if heads.end < block.heads.end {
+                (0, heads.end)
+            } else {
+                (TILE, block.heads.start)
+            };
+            let values = node.values.rows(&mut list, seen.cells(), heads.start, stream);
+            self.add(values, sums, seen.ahead(&node.keys, later, cells.end, head, stream));
+        }
+    }
 
-        let keys = node.keys.rows(&mut list, seen.cells(), heads.start, stream);
-        let queries = &self.queries[first * padded(keys.len())..];
-        let ahead = node.values.ahead(tile.clone(), heads.start, stream);
-        routines.stream(keys, self.converted, ahead, |keys, ahead| {
-            routines.dots(keys, queries, self.scores, ahead);
+    /// Scores the keys for the group whose first query this is.
+    fn score(&mut self, keys: Rows, query: usize, mut ahead: Ahead) {
+        let (kernels, at) = (self.job.kernels, query * padded(keys.len()));
+        if let Some(fp16) = self.job.node.keys.fp16(kernels)
+            && fp16.stream(keys, self.converted, ahead.take(), |keys, ahead| {
+                fp16.dots(keys, &self.half_queries[at..], self.scores, ahead)
+            })
+        {
+            return;
+        }
+        kernels.routines.stream(keys, self.converted, ahead, |keys, ahead| {
+            kernels.routines.dots(keys, &self.queries[at..], self.scores, ahead);
         });
+    }
 
-        if let Some(cap) = node.cap() {
-            routines.cap(self.scores, cap);
+    /// Adds the weighted values to a group's sums.
+    fn add(&mut self, values: Rows, sums: &mut [f32], mut ahead: Ahead) {
+        let kernels = self.job.kernels;
+        if let Some(fp16) = self.job.node.values.fp16(kernels)
+            && fp16.stream(values, self.converted, ahead.take(), |values, ahead| {
+                fp16.add_weighted(values, self.scores, self.half_sums, sums, ahead)
+            })
+        {
+            return;
         }
-        if let Some(biases) = &seen.biases {
-            for (logits, head) in self.scores.chunks_exact_mut(SCORES).zip(heads.clone()) {
-                let slope = node.slope(head);
-                logits.iter_mut().zip(biases).for_each(|(logit, bias)| *logit += slope * bias);
-            }
-        }
-        routines.softmax_of_rows(self.scores, seen.count, running, sums);
-
-        let values = node.values.rows(&mut list, seen.cells(), heads.start, stream);
-        let ahead = match heads.end < block.heads.end {
-            true => node.keys.ahead(tile.clone(), heads.end, stream),
-            false => {
-                node.keys.ahead(tile.end..cells.end.min(tile.end + TILE), block.heads.start, stream)
-            }
-        };
-        routines.stream(values, self.converted, ahead, |values, ahead| {
-            routines.add_weighted(values, self.scores, sums, ahead);
+        kernels.routines.stream(values, self.converted, ahead, |values, ahead| {
+            kernels.routines.add_weighted(values, self.scores, sums, ahead);
         });
     }
 }

@@ -24,7 +24,8 @@ use crate::tiling::parts;
 /// which has at least one block.
 const BATCH_BLOCKS: usize = 64;
 const BATCH_FLOATS: usize = 1 << 22;
-const BATCH_JOBS_PER_THREAD: usize = 8;
+/// The pacer runs two long jobs a thread at a time. More would push the partials out of the caches.
+const BATCH_BLOCKS_PER_THREAD: usize = 2;
 
 /// One round of one chunk of one block.
 struct Job<'a> {
@@ -66,9 +67,10 @@ pub fn run(kernels: &Kernels, node: &Node, pacer: &mut Pacer) -> Result<(), Canc
     }
 
     let block_floats = plan.chunks * shape.floats();
-    let batch_blocks = (BATCH_JOBS_PER_THREAD * pacer.threads())
-        .min(BATCH_FLOATS / block_floats)
-        .clamp(1, BATCH_BLOCKS.min(plan.blocks));
+    let wanted =
+        if plan.rounds > 1 { BATCH_BLOCKS_PER_THREAD * pacer.threads() } else { plan.blocks };
+    let batch_blocks =
+        wanted.min(BATCH_FLOATS / block_floats).clamp(1, BATCH_BLOCKS.min(plan.blocks));
     scratch::lend(&CALL, [batch_blocks * block_floats], |[partials]| {
         let partials = AtomicPtr::new(partials.as_mut_ptr());
         let start =

@@ -3,9 +3,11 @@
 use std::ops::Range;
 
 use ork_driver_api::Tensor;
-use ork_graph::{Attention, DataType};
+use ork_graph::{Attention, DataType, Layout};
 
+use crate::Kernels;
 use crate::ahead::Ahead;
+use crate::fp16::{self, Fp16};
 use crate::rows::{RowList, Rows, bytes_of};
 
 /// The queries of one job: some heads of some tokens. They are numbered by token, and then by head.
@@ -81,9 +83,8 @@ impl<'a> Node<'a> {
         Some(self.parameters.cap).filter(|&cap| cap != 0.0)
     }
 
-    /// What to multiply the queries by, so that a dot product is the logit, over any cap.
-    pub fn query_factor(&self) -> f32 {
-        self.parameters.softmax.scale / self.cap().unwrap_or(1.0)
+    pub fn scale(&self) -> f32 {
+        self.parameters.softmax.scale
     }
 
     pub fn slope(&self, head: usize) -> f32 {
@@ -120,12 +121,28 @@ impl<'a> Node<'a> {
         tokens: impl Iterator<Item = usize>,
         cells: Range<usize>,
     ) -> Option<Rows<'l>> {
-        let mask = self.mask.as_ref()?;
-        let [.., heads, streams] = mask.layout().sizes;
-        let (head, stream) = (block.heads.start % heads, block.stream % streams);
-        let starts = tokens.map(|token| mask.row_at([token.min(self.tokens - 1), head, stream]));
+        let (first, stride) = self.mask_plane(block)?;
+        let starts = tokens.map(|token| first.wrapping_add(token.min(self.tokens - 1) * stride));
         // SAFETY: each position is within the mask.
         Some(unsafe { list.fill(DataType::F16, self.cells, starts) }.columns(cells))
+    }
+
+    /// The same part of the mask, to be prefetched.
+    pub fn mask_ahead(&self, block: &Block, tokens: Range<usize>, cells: Range<usize>) -> Ahead {
+        self.mask_plane(block).map_or(Ahead::NOTHING, |(first, stride)| Ahead {
+            start: first.wrapping_add(tokens.start * stride + 2 * cells.start),
+            stride,
+            rows: tokens.len(),
+            bytes: 2 * cells.len(),
+        })
+    }
+
+    /// The first token's row of the mask, and the bytes to the next one's.
+    fn mask_plane(&self, block: &Block) -> Option<(*mut u8, usize)> {
+        let mask = self.mask.as_ref()?;
+        let Layout { sizes: [_, tokens, heads, streams], strides, .. } = *mask.layout();
+        let first = mask.row_at([0, block.heads.start % heads, block.stream % streams]);
+        Some((first, if tokens > 1 { strides[1] } else { 0 }))
     }
 
     /// Writes one query's result, which is the start of `row`.
@@ -158,6 +175,11 @@ impl Cache<'_> {
     /// The bytes in a row.
     pub fn bytes(&self) -> usize {
         bytes_of(self.tensor.layout().ty, self.len())
+    }
+
+    /// The set's fp16 arithmetic, if it has that and these rows suit it.
+    pub fn fp16(&self, kernels: &Kernels) -> Option<&'static dyn Fp16> {
+        kernels.fp16.filter(|_| fp16::suits(self.tensor.layout().ty, self.len()))
     }
 
     fn position(&self, cell: usize, head: usize, stream: usize) -> [usize; 3] {

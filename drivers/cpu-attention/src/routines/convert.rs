@@ -1,10 +1,10 @@
-//! Bringing operands into scratch memory as f32.
+//! Bringing operands into scratch memory as f32, and results out of it.
 
 use ork_graph::DataType;
 use ork_simd::Simd;
 
 use crate::ahead::Ahead;
-use crate::rows::Rows;
+use crate::rows::{Results, Rows};
 use crate::tiling::padded;
 
 /// A quantised block is an f16 scale, and then the codes of this many elements.
@@ -167,4 +167,30 @@ pub fn are_finite<S: Simd>(s: S, floats: &[f32], len: usize, stride: usize) -> b
         }
     }
     s.largest_lane(largest) < f32::INFINITY.to_bits().cast_signed()
+}
+
+/// Copies or adds rows that are `stride` apart, and whole vectors long, to the results.
+#[inline(always)]
+pub fn deliver<S: Simd>(s: S, from: &[f32], stride: usize, results: Results, adds: bool) {
+    let rows = results.rows();
+    let (whole, rest) = (rows.len() / S::LANES, rows.len() % S::LANES);
+    for row in 0..rows.count() {
+        let from = &from[row * stride..][..rows.len().next_multiple_of(S::LANES)];
+        let (from, to) = (bytemuck::cast_slice(from), rows.start(row));
+        // SAFETY: these vectors, and then these lanes, are within a row that this job may write.
+        unsafe {
+            for (v, sum) in from[..whole].iter().enumerate() {
+                let (to, sum) = (to.add(4 * S::LANES * v), s.load_floats(sum));
+                s.store(to, if adds { s.fadd(s.load(to), sum) } else { sum });
+            }
+            if let Some(sum) = from.get(whole) {
+                let (to, sum) = (to.add(4 * S::LANES * whole), s.load_floats(sum));
+                s.store_first(
+                    to,
+                    if adds { s.fadd(s.load_first(to, rest), sum) } else { sum },
+                    rest,
+                );
+            }
+        }
+    }
 }

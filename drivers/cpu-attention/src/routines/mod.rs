@@ -10,13 +10,14 @@ mod softmax;
 mod stream;
 
 pub use mask::{MASKED, Visible};
+use ork_graph::DataType;
 use ork_simd::Simd;
 pub use panel::Product;
 pub use softmax::Running;
 pub use stream::SCORES;
 
 use crate::ahead::Ahead;
-use crate::rows::{RowList, Rows};
+use crate::rows::{Results, RowList, Rows};
 use crate::tiling::{padded, tile_stride};
 
 /// The most vectors across a panel.
@@ -81,6 +82,7 @@ routines! {
     fn convert::to_floats(rows: Rows, factor: f32, to: &mut [f32], stride: usize, ahead: Ahead);
     fn convert::transpose(from: &[f32], from_stride: usize, to: &mut [f32], to_stride: usize);
     fn convert::are_finite(floats: &[f32], len: usize, stride: usize) -> bool;
+    fn convert::deliver(from: &[f32], stride: usize, results: Results, adds: bool);
     fn mask::survey(mask: Rows) -> Visible;
     fn mask::add_mask(logits: &mut [f32], mask: &[f32], slopes: &[f32]);
     fn panel::rows_times_panel(product: Product, out: &mut [f32]);
@@ -108,7 +110,7 @@ impl dyn Routines {
         let len = padded(rows.len());
         let floats = &mut spare[..rows.count() * len];
         self.to_floats(rows, 1.0, floats, len, ahead);
-        reader(RowList::new().of_floats(floats, len, len), Ahead::NOTHING);
+        reader(RowList::new().of(DataType::F32, len, floats), Ahead::NOTHING);
     }
 
     /// Makes a panel of `factor` times the rows, with one in each lane. `spare` has room for a

@@ -6,7 +6,7 @@
 use ork_simd::Simd;
 
 use super::{MAX_VECTORS, Tiles};
-use crate::ahead::Ahead;
+use crate::ahead::Upcoming;
 
 /// The operands of a product.
 #[derive(Clone, Copy)]
@@ -16,7 +16,7 @@ pub struct Product<'a, T = f32> {
     pub stride: usize,
     pub panel: &'a [T],
     /// What to prefetch meanwhile.
-    pub ahead: Ahead,
+    pub ahead: Upcoming,
 }
 
 type Vectors<S> = [<S as Simd>::Vector; MAX_VECTORS];
@@ -24,11 +24,9 @@ type Vectors<S> = [<S as Simd>::Vector; MAX_VECTORS];
 /// Covers `$rows` with the largest tiles that fit, and prefetches a share before each.
 macro_rules! in_tiles {
     ($rows:expr, $ahead:expr, $first:ident, $size:ident => $body:expr) => {
-        let pace = $ahead.rows.div_ceil($rows.div_ceil(S::PANEL_ROWS).max(1));
-        let (mut $first, mut fetched) = (0, 0);
+        let (mut $first, mut prefetcher) = (0, $ahead.over($rows / S::PANEL_ROWS));
         while $first < $rows {
-            $ahead.fetch(fetched..fetched + pace);
-            fetched += pace;
+            prefetcher.step();
             $first += match $rows - $first {
                 6.. if S::PANEL_ROWS == 6 => in_tiles!($size = 6, $body),
                 4.. => in_tiles!($size = 4, $body),

@@ -16,11 +16,12 @@ pub struct Running<'a> {
     pub totals: &'a mut [f32],
 }
 
-/// Each logit, which has been divided by the cap already, becomes `cap * tanh(logit)`.
+/// Each logit becomes `cap * tanh(logit / cap)`.
 #[inline(always)]
 pub fn cap<S: Simd>(s: S, logits: &mut [f32], cap: f32) {
     for logit in bytemuck::cast_slice_mut(logits) {
-        *logit = s.to_floats(s.fmul(s.tanh(s.load_floats(logit)), s.splat_float(cap)));
+        let ratio = s.fmul(s.load_floats(logit), s.splat_float(cap.recip()));
+        *logit = s.to_floats(s.fmul(s.tanh(ratio), s.splat_float(cap)));
     }
 }
 

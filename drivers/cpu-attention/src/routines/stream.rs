@@ -18,15 +18,15 @@ pub const SCORES: usize = TILE + 16;
 macro_rules! in_tiles {
     ($queries:expr, $rows:expr, $ahead:ident, $first:ident, $size:ident, $ty:ident => $body:expr) => {
         assert!($rows.can_stream());
-        let (mut $first, mut $ahead) = (0, $ahead);
+        let (mut $first, mut all) = (0, $ahead);
         while $first < $queries {
+            let $ahead = all.take();
             $first += match $queries - $first {
                 4.. if S::STREAM_ROWS == 4 => in_tiles!($size = 4, $rows, $ty, $body),
                 3.. if S::STREAM_ROWS == 4 => in_tiles!($size = 3, $rows, $ty, $body),
                 2.. => in_tiles!($size = 2, $rows, $ty, $body),
                 _ => in_tiles!($size = 1, $rows, $ty, $body),
             };
-            $ahead = Ahead::NOTHING;
         }
     };
     ($size:ident = $count:literal, $rows:expr, $ty:ident, $body:expr) => {{

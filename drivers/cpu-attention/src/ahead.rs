@@ -7,7 +7,8 @@ use std::ops::Range;
 
 use ork_simd::prefetch_to_second_level;
 
-const LINE: usize = 64;
+/// The bytes in a cache line.
+pub const LINE: usize = 64;
 
 /// Evenly spaced rows that will be read soon. Their addresses need not be valid.
 #[derive(Clone, Copy)]
@@ -20,7 +21,8 @@ pub struct Ahead {
 }
 
 impl Ahead {
-    pub const NOTHING: Self = Self { start: std::ptr::null(), stride: 0, rows: 0, bytes: 0 };
+    /// An address with no page would cost a walk of the page tables at each [`Ahead::fetch_line`].
+    pub const NOTHING: Self = Self { start: &0, stride: 0, rows: 0, bytes: 0 };
 
     /// Leaves nothing behind, for a first pass over some rows to prefetch and not the later ones.
     pub fn take(&mut self) -> Self {
@@ -42,23 +44,21 @@ impl Ahead {
         }
     }
 
-    /// Prefetches some bytes of one row, if there is such a row.
+    /// Prefetches the line at one byte of a row. It is for loops too tight to ask whether there is one.
     #[inline(always)]
-    pub fn fetch_part(&self, row: usize, bytes: Range<usize>) {
-        if row < self.rows {
-            let start =
-                self.start.wrapping_add(row.wrapping_mul(self.stride)).wrapping_add(bytes.start);
-            for line in 0..(bytes.end - bytes.start).div_ceil(LINE) {
-                prefetch_to_second_level(start.wrapping_add(line * LINE));
-            }
-        }
+    pub fn fetch_line(&self, row: usize, byte: usize) {
+        prefetch_to_second_level(
+            self.start.wrapping_add(row.wrapping_mul(self.stride)).wrapping_add(byte),
+        );
     }
 
     /// Prefetches those of the rows that exist.
     #[inline(always)]
     pub fn fetch(&self, rows: Range<usize>) {
-        for row in rows {
-            self.fetch_part(row, 0..self.bytes);
+        for row in rows.start..rows.end.min(self.rows) {
+            for line in 0..self.bytes.div_ceil(LINE) {
+                self.fetch_line(row, line * LINE);
+            }
         }
     }
 }

@@ -36,9 +36,14 @@ impl RowList {
         len: usize,
         starts: impl Iterator<Item = *mut u8>,
     ) -> Rows<'_> {
-        let count = self.0.iter_mut().zip(starts).map(|(slot, start)| slot.write(start)).count();
-        // SAFETY: that many were just written.
-        Rows { starts: unsafe { self.0[..count].assume_init_ref() }, offset: 0, ty, len }
+        let (mut count, mut last) = (0, std::ptr::null_mut());
+        for (slot, start) in self.0.iter_mut().zip(starts) {
+            (count, last) = (count + 1, *slot.write(start));
+        }
+        let listed = &mut self.0[..usize::next_multiple_of(count, 4)];
+        listed[count..].fill(MaybeUninit::new(last));
+        // SAFETY: all of those were just written.
+        Rows { starts: unsafe { listed.assume_init_ref() }, count, offset: 0, ty, len }
     }
 
     /// Lists rows of scratch memory that lie end to end.
@@ -52,7 +57,9 @@ impl RowList {
 /// Valid rows of one type and length, which a client may be changing.
 #[derive(Clone, Copy)]
 pub struct Rows<'a> {
+    /// The last is repeated, to make whole fours.
     starts: &'a [*mut u8],
+    count: usize,
     offset: usize,
     ty: DataType,
     len: usize,
@@ -61,7 +68,7 @@ pub struct Rows<'a> {
 impl Rows<'_> {
     #[inline(always)]
     pub fn count(&self) -> usize {
-        self.starts.len()
+        self.count
     }
 
     #[inline(always)]
@@ -84,6 +91,38 @@ impl Rows<'_> {
     #[inline(always)]
     pub fn start(&self, row: usize) -> *mut u8 {
         self.starts[row].wrapping_add(self.offset)
+    }
+
+    /// The bits of one f16. They are read exactly once, so that they can steer a count.
+    #[inline(always)]
+    pub fn bits(&self, row: usize, column: usize) -> u16 {
+        assert!(self.ty == DataType::F16 && column < self.len);
+        // SAFETY: the row has that element.
+        unsafe { self.start(row).cast::<u16>().add(column).read_volatile() }
+    }
+
+    /// The start of each row.
+    #[inline(always)]
+    pub fn starts(&self) -> impl Iterator<Item = *mut u8> {
+        self.starts[..self.count].iter().map(|start| start.wrapping_add(self.offset))
+    }
+
+    /// The same in fours. The last row stands in for those that the last four lacks.
+    #[inline(always)]
+    pub fn fours(&self) -> impl Iterator<Item = [*mut u8; 4]> {
+        self.starts
+            .as_chunks()
+            .0
+            .iter()
+            .map(|four| four.map(|start: *mut u8| start.wrapping_add(self.offset)))
+    }
+
+    /// The rows that are this much further on, such as another head's.
+    ///
+    /// # Safety
+    /// Those are valid too.
+    pub unsafe fn shifted(self, bytes: usize) -> Self {
+        Self { offset: self.offset + bytes, ..self }
     }
 
     /// Some columns of each row, in whole blocks.

@@ -32,3 +32,13 @@ pub fn parts(range: Range<usize>, size: usize) -> impl ExactSizeIterator<Item = 
     let end = range.end;
     range.step_by(size).map(move |start| start..end.min(start + size))
 }
+
+/// Repeats a body for each of some constants. The compiler declines to unroll a large loop, and then
+/// has to keep whatever the counter picks among in memory.
+macro_rules! unrolled {
+    ($index:ident in [$($value:literal),*] $body:block) => {$({
+        let $index: usize = $value;
+        $body
+    })*};
+}
+pub(crate) use unrolled;

@@ -49,8 +49,7 @@ impl Seen {
     fn scattered(mask: Rows, first: usize) -> Self {
         let (mut cells, mut entries, mut count) = ([0; TILE], [0; TILE], 0);
         for index in 0..mask.len() {
-            // SAFETY: the row has this entry. It steers a count, so it must be read only once.
-            let entry = unsafe { mask.start(0).cast::<u16>().add(index).read_volatile() };
+            let entry = mask.bits(0, index);
             (cells[count], entries[count]) = (first + index, entry);
             count += usize::from(entry != MASKED);
         }
@@ -116,13 +115,14 @@ impl Work<'_> {
     /// Adds the cells to the sums of one token. Each product prefetches the rows of the next.
     fn attend(&mut self, token: usize, seen: &Seen, partial: &mut Partial) {
         let Job { kernels, node, plan, block, cells } = self.job;
-        let (mut list, stream) = (RowList::new(), block.stream);
+        let (mut key_list, mut value_list, stream) = (RowList::new(), RowList::new(), block.stream);
+        let keys = node.keys.cells(&mut key_list, seen.cells(), stream);
+        let values = node.values.cells(&mut value_list, seen.cells(), stream);
         let first = (token - block.tokens.start) * block.heads.len();
         let queries = parts(first..first + block.heads.len(), plan.group);
         for (heads, queries) in parts(block.heads.clone(), plan.group).zip(queries) {
-            let keys = node.keys.rows(&mut list, seen.cells(), heads.start, stream);
             self.score(
-                keys,
+                keys.of_head(heads.start),
                 queries.start,
                 seen.ahead(&node.values, 0, cells.end, heads.start, stream),
             );
@@ -142,8 +142,11 @@ impl Work<'_> {
             } else {
                 (TILE, block.heads.start)
             };
-            let values = node.values.rows(&mut list, seen.cells(), heads.start, stream);
-            self.add(values, sums, seen.ahead(&node.keys, later, cells.end, head, stream));
+            self.add(
+                values.of_head(heads.start),
+                sums,
+                seen.ahead(&node.keys, later, cells.end, head, stream),
+            );
         }
     }
 

@@ -186,21 +186,20 @@ impl Cache<'_> {
         [cell, head / self.sharing[0], stream / self.sharing[1]]
     }
 
-    /// One head's rows for some cells.
+    /// The rows of some cells of a stream.
     #[inline]
-    pub fn rows<'l>(
+    pub fn cells<'l>(
         &'l self,
         list: &'l mut RowList,
         cells: impl Iterator<Item = usize>,
-        head: usize,
         stream: usize,
-    ) -> Rows<'l> {
-        let (layout, [_, head, stream]) = (self.tensor.layout(), self.position(0, head, stream));
-        assert!(head < layout.sizes[2] && stream < layout.sizes[3]);
-        let (first, last) = (self.tensor.row_at([0, head, stream]), layout.sizes[1] - 1);
+    ) -> Cells<'l> {
+        let (layout, position) = (self.tensor.layout(), self.position(0, 0, stream));
+        assert!(position[2] < layout.sizes[3]);
+        let (first, last) = (self.tensor.row_at(position), layout.sizes[1] - 1);
         let starts = cells.map(|cell| first.wrapping_add(cell.min(last) * layout.strides[1]));
         // SAFETY: each position is within the cache.
-        unsafe { list.fill(layout.ty, self.len(), starts) }
+        Cells { cache: self, first_head: unsafe { list.fill(layout.ty, self.len(), starts) } }
     }
 
     /// One head's rows for some cells, to be prefetched.
@@ -214,5 +213,20 @@ impl Cache<'_> {
             rows: cells.len(),
             bytes: self.bytes(),
         }
+    }
+}
+
+/// Some cells of a cache. One list of them serves every head.
+pub struct Cells<'a> {
+    cache: &'a Cache<'a>,
+    first_head: Rows<'a>,
+}
+
+impl<'a> Cells<'a> {
+    pub fn of_head(&self, head: usize) -> Rows<'a> {
+        let (layout, head) = (self.cache.tensor.layout(), head / self.cache.sharing[0]);
+        assert!(head < layout.sizes[2]);
+        // SAFETY: the cache has that head.
+        unsafe { self.first_head.shifted(head * layout.strides[2]) }
     }
 }

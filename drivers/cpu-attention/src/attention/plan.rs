@@ -4,8 +4,8 @@
 //! cells are cut into *chunks* too, whose results are merged. A chunk may be too long for one job, so
 //! it is done in *rounds*, each of which carries on from the last.
 //!
-//! Merging rounds differently from carrying on. So chunks depend on the shapes alone, and results
-//! are the same on any number of threads.
+//! Merging rounds differently from carrying on. So chunks never depend on the threads, and results
+//! are the same on any number of them.
 
 use std::ops::Range;
 
@@ -13,10 +13,15 @@ use ork_driver_api::Pacer;
 
 use super::node::{Block, Node};
 use crate::Kernels;
+use crate::routines::MASKED;
+use crate::rows::RowList;
 use crate::tiling::{BYTE_RATE, JOB_OVERHEAD, TILE, padded, part};
 
 /// Up to this many tokens are taken one by one: they are often sequences that share no cells.
 const FEW_TOKENS: usize = 8;
+/// Up to this many are too, if a sample of this many cells of the mask shows that.
+const MAX_SEQUENCES: usize = TILE;
+const SAMPLED_CELLS: usize = 8;
 /// The most heads that go through a tile together.
 const MAX_GROUP: usize = 16;
 /// The most panels in a block. They share the work of converting each tile.
@@ -66,7 +71,8 @@ impl Plan {
         let group =
             (1..=MAX_GROUP.min(alike)).rfind(|&size| alike.is_multiple_of(size)).unwrap_or(1);
         let fills_panel = 4 * node.tokens * group >= 3 * kernels.panel;
-        let (method, lanes, rate) = match node.tokens > FEW_TOKENS && fills_panel {
+        let shares_tiles = node.tokens > FEW_TOKENS && fills_panel && !are_sequences(node);
+        let (method, lanes, rate) = match shares_tiles {
             true => (Method::ByPanel, kernels.panel, kernels.rate),
             false => (Method::ByToken, 1, kernels.rate / 2.0),
         };
@@ -139,4 +145,22 @@ impl Plan {
     pub fn cells(&self, node: &Node, chunk: usize, round: usize) -> Range<usize> {
         part(part(0..node.cells, self.chunk_cells, chunk), self.round_cells, round)
     }
+}
+
+/// Whether the tokens seem to be of separate sequences, so that most of a panel's lanes would be
+/// masked: a cell that any of them sees is seen by under a quarter. Either answer gives right results.
+fn are_sequences(node: &Node) -> bool {
+    let (block, mut list) =
+        (Block { stream: 0, tokens: 0..node.tokens, heads: 0..1 }, RowList::new());
+    let mask = node.mask(&mut list, &block, block.tokens.clone(), 0..node.cells);
+    let Some(mask) = mask.filter(|_| node.tokens <= MAX_SEQUENCES) else {
+        return false;
+    };
+    let (mut cells_seen, mut sightings) = (0, 0);
+    for cell in (0..SAMPLED_CELLS).map(|sample| sample * node.cells / SAMPLED_CELLS) {
+        let tokens = (0..node.tokens).filter(|&token| mask.bits(token, cell) != MASKED).count();
+        cells_seen += usize::from(tokens > 0);
+        sightings += tokens;
+    }
+    4 * sightings < cells_seen * node.tokens
 }

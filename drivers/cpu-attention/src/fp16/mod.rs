@@ -1,6 +1,6 @@
 //! Attention's two products in fp16 arithmetic, which Armv8.2 does at twice the rate of f32.
 //!
-//! fp16 has 11 bits, and ends at 65,504. So sums are kept short and then added up in f32, and the
+//! fp16 has 11 bits, and ends at 65,504. So no sum spans more than a head or a tile, and the
 //! softmax stays in f32. That is not enough for every model: Qwen2's keys have biases that make
 //! logits of hundreds, where fp16 is off by a whole unit. A routine whose numbers grow too large
 //! says so, and its caller does that work again in f32.
@@ -17,8 +17,11 @@ use crate::ahead::Ahead;
 use crate::routines::Product;
 use crate::rows::{RowList, Rows};
 
-/// The products that are summed in fp16 on the way to a logit, for heads of up to 128.
+/// A logit is summed in runs of about this many products, whose sizes show whether it is accurate.
 pub const RUN: usize = 32;
+
+/// The error of a sum grows with its length.
+const LONGEST_ROW: usize = 256;
 
 /// Queries are multiplied by this, so that small ones are not subnormal.
 pub const QUERY_GAIN: f32 = 64.0;
@@ -26,7 +29,7 @@ pub const QUERY_GAIN: f32 = 64.0;
 /// Whether a cache with rows of this type and length can use fp16. One of f32 or bf16 was chosen
 /// for its precision or its range.
 pub fn suits(ty: DataType, len: usize) -> bool {
-    !matches!(ty, DataType::F32 | DataType::BF16) && len.is_multiple_of(RUN)
+    !matches!(ty, DataType::F32 | DataType::BF16) && len.is_multiple_of(RUN) && len <= LONGEST_ROW
 }
 
 /// The counterparts of some [`Routines`](crate::routines::Routines), for rows that [suit](suits).
@@ -42,8 +45,14 @@ pub trait Fp16: Sync {
 
     /// Multiplies keys by a panel of queries that have the [`QUERY_GAIN`]. `logits` has room for a
     /// whole tile, and gets the products without the gain. Returns whether they are accurate.
+    /// `spare` is half as long as the panel.
     #[must_use]
-    fn rows_times_panel(&self, product: Product<f16>, logits: &mut [f32]) -> bool;
+    fn rows_times_panel(
+        &self,
+        product: Product<f16>,
+        spare: &mut [f16],
+        logits: &mut [f32],
+    ) -> bool;
 
     /// Multiplies values by a panel of weights. The sums are multiplied by `kept`, and gain `factor`
     /// times the products, which the caller keeps from overflowing.

@@ -20,7 +20,7 @@ const FEW_QUERIES: usize = 16;
 const PACKED_ROWS: usize = 256;
 const PACKED_QUERIES: usize = 512;
 /// Jobs write whole cache lines of results, if the rows start on one.
-const LINE: usize = 16;
+const LINE_FLOATS: usize = 16;
 
 pub fn run(kernels: &Kernels, node: &Node, pacer: &mut Pacer) -> Result<(), Cancelled> {
     let &Node { depth, rows, queries, planes: [planes, stacks], .. } = node;
@@ -38,8 +38,9 @@ pub fn run(kernels: &Kernels, node: &Node, pacer: &mut Pacer) -> Result<(), Canc
 
     let mut size = [rows.min(PACKED_ROWS), queries.min(PACKED_QUERIES)];
     if streams {
-        size[0] =
-            rows.min(LINE * Pacer::count(pacer.job_time(total) / time([LINE, queries], depth)));
+        size[0] = rows.min(
+            LINE_FLOATS * Pacer::count(pacer.job_time(total) / time([LINE_FLOATS, queries], depth)),
+        );
     } else {
         // The longer side is halved until one step fits in a job, and each thread has two.
         let is_too_large = |size| {

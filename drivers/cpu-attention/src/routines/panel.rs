@@ -7,6 +7,7 @@ use ork_simd::Simd;
 
 use super::{MAX_VECTORS, Tiles};
 use crate::ahead::Upcoming;
+use crate::tiling::unrolled;
 
 /// The operands of a product.
 #[derive(Clone, Copy)]
@@ -98,7 +99,7 @@ unsafe fn rows_tile<S: Simd, const ROWS: usize>(
     let mut sums = [[s.splat(0); MAX_VECTORS]; ROWS];
     let matrix = product.matrix[first * product.stride..].as_ptr();
     for (step, panel) in product.panel.chunks_exact(4 * S::PANEL).enumerate() {
-        for i in 0..4 {
+        unrolled!(i in [0, 1, 2, 3] {
             let queries = panel_row(s, &panel[i * S::PANEL..]);
             for (r, sums) in sums.iter_mut().enumerate() {
                 // SAFETY: the caller vouches for these four elements.
@@ -108,7 +109,7 @@ unsafe fn rows_tile<S: Simd, const ROWS: usize>(
                     sums[v] = s.fma(sums[v], queries[v], s.pick(four, i));
                 }
             }
-        }
+        });
     }
     sums
 }

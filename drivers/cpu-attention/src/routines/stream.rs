@@ -5,7 +5,7 @@ use ork_simd::Simd;
 
 use super::Tiles;
 use super::convert::load;
-use crate::ahead::Ahead;
+use crate::ahead::{Ahead, LINE};
 use crate::rows::Rows;
 use crate::tiling::TILE;
 
@@ -78,14 +78,18 @@ fn dots_tile<S: Simd, const QUERIES: usize>(
     scores: &mut [f32],
     ahead: &Ahead,
 ) {
-    let (len, last) = (rows.len(), rows.count().saturating_sub(1));
+    let len = rows.len();
     let queries = queries[..QUERIES * len].as_ptr();
-    for first in (0..rows.count()).step_by(4) {
-        ahead.fetch(first..first + 4);
-        let starts = [0, 1, 2, 3].map(|i| rows.start(last.min(first + i)));
+    let scores = &mut scores.as_chunks_mut::<SCORES>().0[..QUERIES];
+    for (first, starts) in (0..TILE).step_by(4).zip(rows.fours()) {
         let mut sums = [[s.splat(0); 4]; QUERIES];
         for vector in 0..len / S::LANES {
             let at = vector * S::LANES;
+            if (at * ty.block_bytes()).is_multiple_of(LINE) {
+                for row in first..first + 4 {
+                    ahead.fetch_line(row, at * ty.block_bytes());
+                }
+            }
             for (i, &start) in starts.iter().enumerate() {
                 // SAFETY: the rows and the queries have `len` elements.
                 let elements = unsafe { load(s, ty, start, at) };
@@ -96,8 +100,8 @@ fn dots_tile<S: Simd, const QUERIES: usize>(
                 }
             }
         }
-        for (q, sums) in sums.into_iter().enumerate() {
-            store_totals(s, sums, &mut scores[q * SCORES + first..][..4]);
+        for (scores, sums) in scores.iter_mut().zip(sums) {
+            store_totals(s, sums, &mut scores[first..][..4]);
         }
     }
 }
@@ -134,13 +138,16 @@ fn weighted_tile<S: Simd, const QUERIES: usize, const VECTORS: usize>(
     ahead: &Ahead,
 ) {
     let end = at + VECTORS * S::LANES;
-    assert!(end <= rows.len() && rows.count() <= TILE && QUERIES * SCORES <= weights.len());
+    assert!(end <= rows.len() && QUERIES * SCORES <= weights.len());
     let mut sums = [[s.splat(0); VECTORS]; QUERIES];
-    for row in 0..rows.count() {
-        ahead.fetch_part(row, at * ty.block_bytes()..end * ty.block_bytes());
+    for (row, start) in (0..TILE).zip(rows.starts()) {
         for v in 0..VECTORS {
+            let column = at + v * S::LANES;
+            if (v * S::LANES * ty.block_bytes()).is_multiple_of(LINE) {
+                ahead.fetch_line(row, column * ty.block_bytes());
+            }
             // SAFETY: the rows were found to have these columns.
-            let elements = unsafe { load(s, ty, rows.start(row), at + v * S::LANES) };
+            let elements = unsafe { load(s, ty, start, column) };
             for (q, sums) in sums.iter_mut().enumerate() {
                 sums[v] = s.fma(sums[v], elements, s.splat_float(weights[q * SCORES + row]));
             }

@@ -18,6 +18,7 @@ pub struct Keys<'a> {
     fp16: Option<&'static dyn Fp16>,
     queries: &'a mut [f32],
     half_queries: &'a mut [f16],
+    half_sums: &'a mut [f16],
     /// The converted keys of these cells, which are f16 while there is `fp16`.
     tile: &'a mut [f32],
     cells: Range<usize>,
@@ -27,7 +28,7 @@ impl<'a> Keys<'a> {
     /// The scratch memory that [`Keys::new`] needs.
     pub fn floats(job: &Job) -> usize {
         let len = job.node.keys.len();
-        job.plan.queries * padded(len) * 3 / 2 + TILE * tile_stride(len)
+        (job.plan.queries * 3 / 2 + job.kernels.panel / 4) * padded(len) + TILE * tile_stride(len)
     }
 
     /// Packs the queries.
@@ -37,7 +38,8 @@ impl<'a> Keys<'a> {
             (padded(node.keys.len()), block.queries().next_multiple_of(kernels.panel));
         let (tile, rest) = scratch.split_at_mut(TILE * tile_stride(depth));
         let (queries, rest) = rest.split_at_mut(lanes * depth);
-        let (half_queries, mut list) = (bytemuck::cast_slice_mut(rest), RowList::new());
+        let (half_queries, half_sums) = bytemuck::cast_slice_mut(rest).split_at_mut(lanes * depth);
+        let mut list = RowList::new();
         for (lanes, panel) in
             parts(0..lanes, kernels.panel).zip(queries.chunks_exact_mut(kernels.panel * depth))
         {
@@ -47,14 +49,15 @@ impl<'a> Keys<'a> {
         if let Some(fp16) = fp16 {
             fp16.round(queries, QUERY_GAIN, half_queries);
         }
-        Self { job, fp16, queries, half_queries, tile, cells: 0..0 }
+        Self { job, fp16, queries, half_queries, half_sums, tile, cells: 0..0 }
     }
 
     /// Converts some cells of one tile.
     pub fn load(&mut self, cells: Range<usize>) {
         let Job { kernels, node, block, .. } = self.job;
         let mut list = RowList::new();
-        let rows = node.keys.rows(&mut list, cells.clone(), block.heads.start, block.stream);
+        let rows =
+            node.keys.cells(&mut list, cells.clone(), block.stream).of_head(block.heads.start);
         match self.fp16 {
             Some(fp16) => fp16.to_halves(rows, bytemuck::cast_slice_mut(self.tile), Ahead::NOTHING),
             None => kernels.routines.to_floats(
@@ -83,7 +86,7 @@ impl<'a> Keys<'a> {
             let matrix = &bytemuck::cast_slice(self.tile)[skipped * depth..][..count * depth];
             let product =
                 Product { matrix, stride: depth, panel: &self.half_queries[panel.clone()], ahead };
-            if fp16.rows_times_panel(product, logits) {
+            if fp16.rows_times_panel(product, self.half_sums, logits) {
                 return;
             }
             self.fp16 = None;

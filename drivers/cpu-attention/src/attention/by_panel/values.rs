@@ -62,7 +62,7 @@ impl<'a> Values<'a> {
         let Job { kernels, node, block, .. } = self.job;
         self.first_cell = cells.start;
         let mut list = RowList::new();
-        let rows = node.values.rows(&mut list, cells, block.heads.start, block.stream);
+        let rows = node.values.cells(&mut list, cells, block.stream).of_head(block.heads.start);
         if let Some(fp16) = node.values.fp16(kernels) {
             let halves = &mut bytemuck::cast_slice_mut(self.tile)[..rows.count() * rows.len()];
             fp16.to_halves(rows, halves, Ahead::NOTHING);

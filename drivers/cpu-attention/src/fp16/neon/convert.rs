@@ -27,7 +27,9 @@ pub fn largest(halves: &[f16]) -> f32 {
             largest.include(load(halves));
         }
     }
-    vmaxvq_f32(load_floats(largest.map(|largest| largest.get())))
+    let [mut all, rest @ ..] = largest;
+    rest.into_iter().for_each(|other| all.merge(other));
+    all.get()
 }
 
 #[target_feature(enable = "fp16")]

@@ -40,7 +40,7 @@ impl Fp16 for NeonFp16 {
         fn convert::round(floats: &[f32], factor: f32, to: &mut [f16]);
         fn convert::to_halves(rows: Rows, to: &mut [f16], ahead: Ahead);
         fn convert::largest(halves: &[f16]) -> f32;
-        fn panel::rows_times_panel(product: Product<f16>, logits: &mut [f32]) -> bool;
+        fn panel::rows_times_panel(product: Product<f16>, spare: &mut [f16], logits: &mut [f32]) -> bool;
         fn panel::add_columns_times_panel(
             product: Product<f16>, factor: f32, kept: &[f32], sums: &mut [f32]);
         fn stream::dots(

@@ -10,63 +10,86 @@ use ork_simd::Neon;
 
 use super::LARGEST_RUN;
 use super::vector::{
-    Halves, Largest, add_widened, fma_by_lane, load, load_floats, read, splat, to_floats, widen,
+    Halves, Largest, fma_by_lane, load, load_floats, read, splat, to_array, to_floats, widen,
 };
 use crate::fp16::{QUERY_GAIN, RUN};
 use crate::routines::{Product, Tiles};
+use crate::tiling::unrolled;
 
 const PANEL: usize = Neon::<false>::PANEL;
 const ROWS: usize = 8;
+
+const ZEROS: Sums = [[splat(f16::ZERO); 2]; ROWS];
 
 type Sums = [[Halves; 2]; ROWS];
 /// One row of a panel.
 type Row<T> = [[T; 8]; 2];
 
-/// Adds to each row of sums a row of the panel, times one lane of that row's `elements`.
-#[inline]
+/// Each addition rounds at the size of the sum so far. So the halves of each run are summed from
+/// zero, into `spare`, and only then added together, which nearly halves the squared error.
 #[target_feature(enable = "fp16")]
-fn accumulate(sums: &mut Sums, row: Row<f16>, elements: impl Fn(usize) -> (Halves, usize)) {
-    for (r, sums) in sums.iter_mut().enumerate() {
-        let (vector, lane) = elements(r);
-        for (sum, row) in sums.iter_mut().zip(row) {
-            *sum = fma_by_lane(*sum, load(row), vector, lane);
-        }
-    }
-}
-
-#[target_feature(enable = "fp16")]
-pub fn rows_times_panel(product: Product<f16>, logits: &mut [f32]) -> bool {
+pub fn rows_times_panel(product: Product<f16>, spare: &mut [f16], logits: &mut [f32]) -> bool {
     let Product { matrix, stride, panel, ahead } = product;
     assert!(panel.len() == stride * PANEL && stride.is_multiple_of(RUN));
-    let (rows, runs) =
-        (matrix.len() / stride, bytemuck::cast_slice::<_, [[Row<f16>; 8]; RUN / 8]>(panel));
-    let tiles: &mut [[Row<f32>; ROWS]] =
-        bytemuck::cast_slice_mut(&mut logits[..rows.next_multiple_of(ROWS) * PANEL]);
+    let (rows, queries) = (matrix.len() / stride, bytemuck::cast_slice(panel));
+    let half_runs: &mut [[Row<f16>; ROWS]] = bytemuck::cast_slice_mut(&mut spare[..stride * ROWS]);
+    let tiles = bytemuck::cast_slice_mut(&mut logits[..rows.next_multiple_of(ROWS) * PANEL]);
     let (mut largest, mut prefetcher) = (Largest::new(), ahead.over(tiles.len()));
     for (index, tile) in tiles.iter_mut().enumerate() {
         prefetcher.step();
         // The last row stands in for those that a tile lacks.
-        let keys: [_; ROWS] =
+        let keys =
             std::array::from_fn(|r| matrix[(ROWS * index + r).min(rows - 1) * stride..].as_ptr());
-        *tile = [[[0.0; 8]; 2]; ROWS];
-        for (run, steps) in runs.iter().enumerate() {
-            let mut sums = [[splat(f16::ZERO); 2]; ROWS];
-            for (step, queries) in steps.iter().enumerate() {
-                // SAFETY: a row of keys is as long as the panel is deep.
-                let keys = keys.map(|row| unsafe { read(row, RUN * run + 8 * step) });
-                // The compiler would not unroll a loop this large, and lanes must be constants.
-                macro_rules! lanes {
-                    ($($lane:literal)*) => {$(accumulate(&mut sums, queries[$lane], |r| (keys[r], $lane));)*};
-                }
-                lanes!(0 1 2 3 4 5 6 7);
-            }
-            for (logits, sums) in tile.as_flattened_mut().iter_mut().zip(sums.as_flattened()) {
-                largest.include(*sums);
-                add_widened(logits, *sums, QUERY_GAIN.recip());
-            }
+        for (half, (sums, queries)) in half_runs.iter_mut().zip(queries).enumerate() {
+            // SAFETY: a row of keys is as long as the panel is deep.
+            *sums = unsafe { half_run(keys, RUN / 2 * half, queries) }.map(|row| row.map(to_array));
         }
+        add_runs(half_runs.as_chunks().0, &mut largest, tile);
     }
     largest.get() <= LARGEST_RUN
+}
+
+/// The sums of half a run, which starts at element `at` of the keys.
+///
+/// # Safety
+/// The keys have those elements.
+#[inline]
+#[target_feature(enable = "fp16")]
+unsafe fn half_run(keys: [*const f16; ROWS], at: usize, queries: &[Row<f16>; RUN / 2]) -> Sums {
+    let mut sums = ZEROS;
+    for (step, queries) in queries.as_chunks::<8>().0.iter().enumerate() {
+        // SAFETY: the caller vouches for the keys.
+        let keys = keys.map(|row| unsafe { read(row, at + 8 * step) });
+        unrolled!(lane in [0, 1, 2, 3, 4, 5, 6, 7] {
+            for (sums, keys) in sums.iter_mut().zip(keys) {
+                for (sum, queries) in sums.iter_mut().zip(queries[lane]) {
+                    *sum = fma_by_lane(*sum, load(queries), keys, lane);
+                }
+            }
+        });
+    }
+    sums
+}
+
+/// Adds up a tile's runs, each of which is two halves, into its logits.
+#[inline]
+#[target_feature(enable = "fp16")]
+fn add_runs(runs: &[[[Row<f16>; ROWS]; 2]], largest: &mut Largest, logits: &mut [Row<f32>; ROWS]) {
+    let (mut totals, mut others) = (ZEROS, Largest::new());
+    for [first, second] in runs {
+        for r in 0..ROWS {
+            let run = [0, 1].map(|v| vaddq_f16(load(first[r][v]), load(second[r][v])));
+            largest.include(run[0]);
+            others.include(run[1]);
+            totals[r] = [0, 1].map(|v| vaddq_f16(totals[r][v], run[v]));
+        }
+    }
+    largest.merge(others);
+    for (logits, &totals) in logits.as_flattened_mut().iter_mut().zip(totals.as_flattened()) {
+        *logits = bytemuck::cast(
+            widen(totals).map(|total| to_floats(vmulq_n_f32(total, QUERY_GAIN.recip()))),
+        );
+    }
 }
 
 #[target_feature(enable = "fp16")]
@@ -79,11 +102,15 @@ pub fn add_columns_times_panel(product: Product<f16>, factor: f32, kept: &[f32],
     let mut prefetcher = ahead.over(tiles.len());
     for (index, tile) in tiles.iter_mut().enumerate() {
         prefetcher.step();
-        let mut sums = [[splat(f16::ZERO); 2]; ROWS];
+        let mut sums = ZEROS;
         for (cell, &weights) in weights.iter().enumerate() {
             // SAFETY: the matrix has a row for each of the panel's, with a column for each sum.
             let values = unsafe { read(matrix.as_ptr(), cell * stride + ROWS * index) };
-            accumulate(&mut sums, weights, |r| (values, r));
+            for (lane, sums) in sums.iter_mut().enumerate() {
+                for (sum, weights) in sums.iter_mut().zip(weights) {
+                    *sum = fma_by_lane(*sum, load(weights), values, lane);
+                }
+            }
         }
         for (i, (out, &sums)) in
             tile.as_flattened_mut().iter_mut().zip(sums.as_flattened()).enumerate()

@@ -68,14 +68,14 @@ fn dots_tile<const QUERIES: usize>(
     scores: &mut [f32],
     ahead: Ahead,
 ) -> f32 {
-    let (len, last) = (rows.len(), rows.count().saturating_sub(1));
+    let (len, scores) = (rows.len(), &mut scores.as_chunks_mut::<SCORES>().0[..QUERIES]);
     let (queries, mut largest) = (queries[..QUERIES * len].as_ptr(), Largest::new());
-    for first in (0..rows.count()).step_by(4) {
-        ahead.fetch(first..first + 4);
-        let starts = [0, 1, 2, 3].map(|i| rows.start(last.min(first + i)));
+    for (first, starts) in (0..TILE).step_by(4).zip(rows.fours()) {
         let mut sums = [[splat(f16::ZERO); 4]; QUERIES];
         for run in 0..len / RUN {
-            for at in [0, 8, 16, 24].map(|at| RUN * run + at) {
+            // A run is one cache line.
+            (first..first + 4).for_each(|row| ahead.fetch_line(row, 2 * RUN * run));
+            for at in (0..RUN / 8).map(|vector| RUN * run + 8 * vector) {
                 // SAFETY: the rows and the queries have `len` elements.
                 let keys = starts.map(|start| unsafe { read(start, at) });
                 for (q, sums) in sums.iter_mut().enumerate() {
@@ -87,14 +87,14 @@ fn dots_tile<const QUERIES: usize>(
                 }
             }
         }
-        for (q, [a, b, c, d]) in sums.into_iter().enumerate() {
+        for (scores, [a, b, c, d]) in scores.iter_mut().zip(sums) {
             let [low, high] = [vpaddq_f16(a, b), vpaddq_f16(c, d)].map(|pairs| {
                 largest.include(pairs);
                 let [one, other] = widen(pairs);
                 vpaddq_f32(one, other)
             });
             let totals = to_floats(vmulq_n_f32(vpaddq_f32(low, high), QUERY_GAIN.recip()));
-            scores[q * SCORES + first..][..4].copy_from_slice(&totals);
+            scores[first..][..4].copy_from_slice(&totals);
         }
     }
     largest.get()
@@ -104,7 +104,8 @@ fn dots_tile<const QUERIES: usize>(
 #[target_feature(enable = "fp16")]
 fn weighted_tile<const QUERIES: usize>(rows: Rows, weights: &[f32], out: &mut [f16], ahead: Ahead) {
     // One load is to fetch a row's weights for all the queries, so they are put side by side.
-    let mut by_row = [[0u16; 4]; TILE];
+    // It fetches the next row's too, which go unused.
+    let mut by_row = [[0u16; 4]; TILE + 1];
     for (index, four) in
         by_row.as_chunks_mut::<4>().0[..rows.count().div_ceil(4)].iter_mut().enumerate()
     {
@@ -115,21 +116,42 @@ fn weighted_tile<const QUERIES: usize>(rows: Rows, weights: &[f32], out: &mut [f
         // SAFETY: it stores 16 elements, which is what four rows have.
         unsafe { vst4_u16(four.as_mut_ptr().cast(), uint16x4x4_t(a, b, c, d)) };
     }
-    for at in (0..rows.len()).step_by(RUN) {
-        let mut sums = [[splat(f16::ZERO); RUN / 8]; QUERIES];
-        for (row, &weights) in by_row[..rows.count()].iter().enumerate() {
-            ahead.fetch_part(row, 2 * at..2 * (at + RUN));
-            let weights = load(bytemuck::cast([weights, [0; 4]]));
-            for v in 0..RUN / 8 {
-                // SAFETY: the rows are whole runs long.
-                let values = unsafe { read(rows.start(row), at + 8 * v) };
-                for (q, sums) in sums.iter_mut().enumerate() {
-                    sums[v] = fma_by_lane(sums[v], values, weights, q);
-                }
+    // Eight vectors give a few queries enough to do for each row's address and weights.
+    let wide = if QUERIES <= 3 { rows.len() / 64 * 64 } else { 0 };
+    for at in (0..wide).step_by(64) {
+        weighted_columns::<QUERIES, 8>(rows, at, &by_row, out, ahead);
+    }
+    for at in (wide..rows.len()).step_by(32) {
+        weighted_columns::<QUERIES, 4>(rows, at, &by_row, out, ahead);
+    }
+}
+
+/// Does the columns of `VECTORS` vectors from `at` on.
+#[inline]
+#[target_feature(enable = "fp16")]
+fn weighted_columns<const QUERIES: usize, const VECTORS: usize>(
+    rows: Rows,
+    at: usize,
+    by_row: &[[u16; 4]; TILE + 1],
+    out: &mut [f16],
+    ahead: Ahead,
+) {
+    let end = at + 8 * VECTORS;
+    assert!(end <= rows.len());
+    let mut sums = [[splat(f16::ZERO); VECTORS]; QUERIES];
+    for (row, start) in (0..TILE).zip(rows.starts()) {
+        (0..VECTORS / 4).for_each(|line| ahead.fetch_line(row, 2 * (at + RUN * line)));
+        // SAFETY: there is one more row of weights than of any tile.
+        let weights = unsafe { read(by_row.as_ptr(), 4 * row) };
+        for v in 0..VECTORS {
+            // SAFETY: the rows were found to have these columns.
+            let values = unsafe { read(start, at + 8 * v) };
+            for (q, sums) in sums.iter_mut().enumerate() {
+                sums[v] = fma_by_lane(sums[v], values, weights, q);
             }
         }
-        for (q, sums) in sums.into_iter().enumerate() {
-            out[q * rows.len() + at..][..RUN].copy_from_slice(sums.map(to_array).as_flattened());
-        }
+    }
+    for (q, sums) in sums.into_iter().enumerate() {
+        out[q * rows.len()..][at..end].copy_from_slice(sums.map(to_array).as_flattened());
     }
 }

@@ -8,7 +8,7 @@ use half::f16;
 pub type Halves = float16x8_t;
 
 #[inline]
-pub fn load(from: [f16; 8]) -> Halves {
+pub const fn load(from: [f16; 8]) -> Halves {
     // SAFETY: any 16 bytes are valid as either type.
     unsafe { transmute(from) }
 }
@@ -20,7 +20,7 @@ pub fn to_array(halves: Halves) -> [f16; 8] {
 }
 
 #[inline]
-pub fn splat(value: f16) -> Halves {
+pub const fn splat(value: f16) -> Halves {
     load([value; 8])
 }
 
@@ -91,6 +91,12 @@ impl Largest {
     #[target_feature(enable = "fp16")]
     pub fn include(&mut self, halves: Halves) {
         self.0 = vmaxq_f16(self.0, vabsq_f16(halves));
+    }
+
+    #[inline]
+    #[target_feature(enable = "fp16")]
+    pub fn merge(&mut self, other: Self) {
+        self.0 = vmaxq_f16(self.0, other.0);
     }
 
     #[inline]

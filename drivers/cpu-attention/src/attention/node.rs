@@ -3,9 +3,11 @@
 use std::ops::Range;
 
 use ork_driver_api::Tensor;
-use ork_graph::{Attention, DataType};
+use ork_graph::{Attention, DataType, Layout};
 
+use crate::Kernels;
 use crate::ahead::Ahead;
+use crate::fp16::{self, Fp16};
 use crate::rows::{RowList, Rows, bytes_of};
 
 /// The queries of one job: some heads of some tokens. They are numbered by token, and then by head.
@@ -81,9 +83,8 @@ impl<'a> Node<'a> {
         Some(self.parameters.cap).filter(|&cap| cap != 0.0)
     }
 
-    /// What to multiply the queries by, so that a dot product is the logit, over any cap.
-    pub fn query_factor(&self) -> f32 {
-        self.parameters.softmax.scale / self.cap().unwrap_or(1.0)
+    pub fn scale(&self) -> f32 {
+        self.parameters.softmax.scale
     }
 
     pub fn slope(&self, head: usize) -> f32 {
@@ -120,12 +121,28 @@ impl<'a> Node<'a> {
         tokens: impl Iterator<Item = usize>,
         cells: Range<usize>,
     ) -> Option<Rows<'l>> {
-        let mask = self.mask.as_ref()?;
-        let [.., heads, streams] = mask.layout().sizes;
-        let (head, stream) = (block.heads.start % heads, block.stream % streams);
-        let starts = tokens.map(|token| mask.row_at([token.min(self.tokens - 1), head, stream]));
+        let (first, stride) = self.mask_plane(block)?;
+        let starts = tokens.map(|token| first.wrapping_add(token.min(self.tokens - 1) * stride));
         // SAFETY: each position is within the mask.
         Some(unsafe { list.fill(DataType::F16, self.cells, starts) }.columns(cells))
+    }
+
+    /// The same part of the mask, to be prefetched.
+    pub fn mask_ahead(&self, block: &Block, tokens: Range<usize>, cells: Range<usize>) -> Ahead {
+        self.mask_plane(block).map_or(Ahead::NOTHING, |(first, stride)| Ahead {
+            start: first.wrapping_add(tokens.start * stride + 2 * cells.start),
+            stride,
+            rows: tokens.len(),
+            bytes: 2 * cells.len(),
+        })
+    }
+
+    /// The first token's row of the mask, and the bytes to the next one's.
+    fn mask_plane(&self, block: &Block) -> Option<(*mut u8, usize)> {
+        let mask = self.mask.as_ref()?;
+        let Layout { sizes: [_, tokens, heads, streams], strides, .. } = *mask.layout();
+        let first = mask.row_at([0, block.heads.start % heads, block.stream % streams]);
+        Some((first, if tokens > 1 { strides[1] } else { 0 }))
     }
 
     /// Writes one query's result, which is the start of `row`.
@@ -160,25 +177,29 @@ impl Cache<'_> {
         bytes_of(self.tensor.layout().ty, self.len())
     }
 
+    /// The set's fp16 arithmetic, if it has that and these rows suit it.
+    pub fn fp16(&self, kernels: &Kernels) -> Option<&'static dyn Fp16> {
+        kernels.fp16.filter(|_| fp16::suits(self.tensor.layout().ty, self.len()))
+    }
+
     fn position(&self, cell: usize, head: usize, stream: usize) -> [usize; 3] {
         [cell, head / self.sharing[0], stream / self.sharing[1]]
     }
 
-    /// One head's rows for some cells.
+    /// The rows of some cells of a stream.
     #[inline]
-    pub fn rows<'l>(
+    pub fn cells<'l>(
         &'l self,
         list: &'l mut RowList,
         cells: impl Iterator<Item = usize>,
-        head: usize,
         stream: usize,
-    ) -> Rows<'l> {
-        let (layout, [_, head, stream]) = (self.tensor.layout(), self.position(0, head, stream));
-        assert!(head < layout.sizes[2] && stream < layout.sizes[3]);
-        let (first, last) = (self.tensor.row_at([0, head, stream]), layout.sizes[1] - 1);
+    ) -> Cells<'l> {
+        let (layout, position) = (self.tensor.layout(), self.position(0, 0, stream));
+        assert!(position[2] < layout.sizes[3]);
+        let (first, last) = (self.tensor.row_at(position), layout.sizes[1] - 1);
         let starts = cells.map(|cell| first.wrapping_add(cell.min(last) * layout.strides[1]));
         // SAFETY: each position is within the cache.
-        unsafe { list.fill(layout.ty, self.len(), starts) }
+        Cells { cache: self, first_head: unsafe { list.fill(layout.ty, self.len(), starts) } }
     }
 
     /// One head's rows for some cells, to be prefetched.
@@ -192,5 +213,20 @@ impl Cache<'_> {
             rows: cells.len(),
             bytes: self.bytes(),
         }
+    }
+}
+
+/// Some cells of a cache. One list of them serves every head.
+pub struct Cells<'a> {
+    cache: &'a Cache<'a>,
+    first_head: Rows<'a>,
+}
+
+impl<'a> Cells<'a> {
+    pub fn of_head(&self, head: usize) -> Rows<'a> {
+        let (layout, head) = (self.cache.tensor.layout(), head / self.cache.sharing[0]);
+        assert!(head < layout.sizes[2]);
+        // SAFETY: the cache has that head.
+        unsafe { self.first_head.shifted(head * layout.strides[2]) }
     }
 }

@@ -44,6 +44,9 @@ impl Tally {
             let backend = work.backend.to_string();
             self.add("ops", &backend, work.products.cast_signed());
             self.add("arithmetic", &backend, work.arithmetic.cast_signed());
+            for (tactic, products) in &work.tactics {
+                self.add("tactics", tactic, products.cast_signed());
+            }
         }
     }
 

@@ -61,6 +61,8 @@ reports! {
         pub products: u64,
         /// Multiply-adds, in those and in attention. Masked cells count too.
         pub arithmetic: u64,
+        /// How many of the products each tactic ran.
+        pub tactics: BTreeMap<Cow<'static, str>, u64>,
         /// The device is simulated.
         #[serde(default, skip_serializing_if = "is_default")]
         pub simulated: bool,

@@ -9,6 +9,7 @@ mod products;
 mod rows;
 mod turns;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -238,23 +239,17 @@ impl Run<'_, '_> {
         })?;
         let cost = self.program.costs[index];
         self.profile.count(cost.profile_row, busy.as_secs_f64());
-        self.count_work(Backend::Cpu, false, 0, cost.work);
+        self.work_of(Backend::Cpu, false).arithmetic += cost.work as u64;
         Ok(())
     }
 
-    fn count_work(
-        &mut self,
-        backend: Backend,
-        simulated: bool,
-        products: u64,
-        multiply_adds: usize,
-    ) {
+    fn work_of(&mut self, backend: Backend, simulated: bool) -> &mut BackendWork {
         let all = &mut self.summary.backends;
         let index = all.iter().position(|work| work.backend == backend).unwrap_or_else(|| {
-            all.push(BackendWork { backend, products: 0, arithmetic: 0, simulated });
+            let tactics = BTreeMap::new();
+            all.push(BackendWork { backend, products: 0, arithmetic: 0, tactics, simulated });
             all.len() - 1
         });
-        all[index].products += products;
-        all[index].arithmetic += multiply_adds as u64;
+        &mut all[index]
     }
 }

@@ -194,7 +194,6 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
             lane.counters.lock().ran(plan.tactic, cost.work, time, *device_time);
             count(declines);
             self.profile.count(cost.profile_row, time.as_secs_f64());
-            self.count_work(lane.backend, simulated, 1, cost.work);
             if let Some(reports) = &mut self.reports {
                 reports.by_node[product.node] = Some(OpReport {
                     backend: lane.backend,
@@ -207,6 +206,11 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
                         Vec::new()
                     },
                 });
+            } else {
+                let work = self.work_of(lane.backend, simulated);
+                work.products += 1;
+                work.arithmetic += cost.work as u64;
+                *work.tactics.entry(plan.tactic.into()).or_default() += 1;
             }
         }
     }

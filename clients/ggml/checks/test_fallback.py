@@ -10,10 +10,12 @@ import families
 from comparison import (
     EXACT,
     PROMPT_TOKENS,
+    ROUNDING_RATIO,
     TOLERANCE,
     decode_both_ways,
     decode_singly,
     exact_logits,
+    median_error,
     over,
     tokens,
     worst_error,
@@ -37,13 +39,16 @@ def test_an_unknown_operator(each_load, files, precise):
 
 def test_an_unknown_type_of_weight(load, files, ork):
     model = files.get(families.llama, "IQ3_S")
-    with load(model) as alone, load(model, ork) as driver:
-        assert worst_error(decode_both_ways(driver), decode_both_ways(alone)) < 2e-2
+    exact = exact_logits(load, files.dequantised(model))
+    # With BLAS, llama.cpp does not round the activations of 32 tokens or more.
+    with load(model, batch=20) as alone, load(model, ork, batch=20) as driver:
+        errors = [median_error(decode_both_ways(each), exact) for each in [alone, driver]]
 
+    assert errors[1] < ROUNDING_RATIO * errors[0]
     [message] = driver.outcome.messages
     assert "no kernel for GGUF type 21" in message
-    assert driver.outcome.report["declined"].keys() == {"MUL_MAT"}
-    assert driver.outcome.products > 0
+    left = driver.outcome.report["declined"]["MUL_MAT"]
+    assert 0 < driver.outcome.products == driver.graphs * (families.SMALL.layers * 7 + 1) - left
 
 
 @pytest.mark.parametrize("mmap", [True, False], ids=["mmap", "no-mmap"])

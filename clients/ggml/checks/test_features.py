@@ -78,6 +78,8 @@ def test_context_shift(each_load, files, precise, family):
     with each_load(files.get(family), precise) as driver:
         assert worst_error(after_a_shift(driver), expected) < TOLERANCE
 
+    # Layers with a sliding window have a cache of their own, which another graph shifts.
+    driver.graphs += family is families.gpt_oss
     assert_ran_whole(driver)
 
 
@@ -202,11 +204,14 @@ def test_reranking(build, files, ask_both):
 @pytest.mark.parametrize("mmap", [True, False], ids=["mmap", "no-mmap"])
 @over(families.bitnet, families.scaled_experts)
 def test_matrices_with_scale_vectors(load, files, precise, family, mmap):
-    model = files.get(family, "Q8_0")
-    expected = exact_logits(load, files.dequantised(model))
+    model = files.get(family)
     with load(model, precise, mmap=mmap) as driver:
-        assert worst_error(decode_both_ways(driver), expected) < TOLERANCE
-    assert_ran_whole(driver)
+        assert worst_error(decode_both_ways(driver), exact_logits(load, model)) < TOLERANCE
+
+    # BitNet multiplies by the embedding table itself, which llama.cpp always keeps on the host.
+    outputs = {"MUL_MAT": driver.graphs} if family is families.bitnet else {}
+    report = driver.outcome.report
+    assert (report["calls"], report["declined"]) == (driver.graphs, outputs)
 
 
 def test_the_rotation_of_a_quantised_cache_is_not_a_dense_product(load, files, ork):

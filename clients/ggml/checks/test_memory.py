@@ -72,12 +72,13 @@ def test_client_and_daemon_hold_little_more_than_llama_cpp(
 
 def test_fit_counts_the_weights_that_the_daemon_holds(build, smollm2, ork):
     total = int(re.findall(r"MemTotal: +(\d+)", Path("/proc/meminfo").read_text())[0]) >> 10
-    program = [build / "llama-fit-params", "-m", smollm2, "--fit-target", total - 320]
-    program += ["--fit-ctx", 256]
+    program = [build / "llama-fit-params", "-m", smollm2, "--fit-target", total - 230]
+    # A build with BLAS counts its compute buffer twice, so that is kept small.
+    program += ["--fit-ctx", 256, "-ub", 32]
     alone, through = (
         int(re.findall(r"-c (\d+)", done.stdout)[0])
         for done in [execute(program), through_ork(ork, program)]
     )
 
     assert 256 < alone < 8192
-    assert 0.5 * alone <= through <= 1.5 * alone
+    assert 0.8 * alone <= through <= 1.25 * alone

@@ -109,12 +109,9 @@ def test_the_manuals_container_environment_is_enough(each_build, smollm2, daemon
     assert daemon.products() > 1000
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [([], "has changed since it was loaded"), (["--no-mmap"], "its file is unknown")],
-)
+@pytest.mark.parametrize("options", [[], ["--no-mmap"]], ids=str)
 def test_weights_that_cannot_be_read_again_fail_the_request(
-    build, smollm2, daemon, tmp_path, options, message
+    build, smollm2, daemon, tmp_path, options
 ):
     model = shutil.copy(smollm2, tmp_path / "my model.gguf")
     with server(daemon, build, model, *options) as llama:
@@ -126,5 +123,5 @@ def test_weights_that_cannot_be_read_again_fail_the_request(
 
         with pytest.raises(HTTPError):
             llama.chat(QUESTION)
-        assert message in llama.log.read_text()
+        assert "has changed since it was loaded" in llama.log.read_text()
     model.unlink()

@@ -43,21 +43,29 @@ def test_usual_options_with_a_private_daemon(build, smollm2, options):
     assert (outcome.report["calls"], outcome.report["declined"]) == (TOKENS, {})
 
 
-@pytest.mark.parametrize("options", [["-ngl", 10], ["-nkvo"]], ids=str)
-def test_options_that_keep_part_of_the_model_with_llama_cpp(build, smollm2, ork, options):
+def test_layers_that_are_not_offloaded_stay_with_llama_cpp(build, smollm2, ork):
+    outcome = through_ork(ork, complete(build, smollm2, "-ngl", 10))
+
+    assert "Paris." in outcome.stdout
+    # The output counts as one of the ten.
+    assert outcome.products == TOKENS * (9 * 7 + 1)
+
+
+@pytest.mark.parametrize("options", [["-nkvo"], ["--device", "none"]], ids=str)
+def test_options_against_other_gpus_are_left_out(build, smollm2, ork, options):
     outcome = through_ork(ork, complete(build, smollm2, *options))
 
     assert "Paris." in outcome.stdout
-    assert outcome.products > 0
+    assert f"leaving out `{' '.join(options)}`" in outcome.stderr
+    assert (outcome.report["calls"], outcome.report["declined"]) == (TOKENS, {})
 
 
-@pytest.mark.parametrize("options", [["-ngl", 0], ["--device", "none"]], ids=str)
-def test_options_that_turn_every_gpu_off_turn_ork_off_too(build, smollm2, ork, options):
-    outcome = through_ork(ork, complete(build, smollm2, *options))
+def test_offloading_no_layer_turns_ork_off(build, smollm2, ork):
+    outcome = through_ork(ork, complete(build, smollm2, "-ngl", 0))
 
     assert "Paris." in outcome.stdout
     assert outcome.products == 0
-    assert "warning: no operation ran on Ork" in outcome.stderr
+    assert "warning: `-ngl 0` leaves Ork unused" in outcome.stderr
 
 
 def test_a_model_twice_the_budget_is_shared_with_ggml(each_build, smollm2, tmp_path):

@@ -1,11 +1,15 @@
 """Times llama.cpp alone and under Ork, in turn, and checks that both computed the same logits."""
 
 import time
+from collections import Counter
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
+
+import numpy as np
 
 from comparison import assert_ran_whole, worst_error
 from driver import Driver, Reply
@@ -15,6 +19,31 @@ PROMPT_TOKENS, DECODED_TOKENS, SEQUENCES = 512, 32, 8
 # Both sides round activations to 8 bits in every layer. A wrong operator gives 0.3 or more.
 TOLERANCE = 0.1
 MIB = 1 << 20
+
+
+@dataclass(frozen=True)
+class Pair:
+    """llama.cpp alone and under Ork, and the daemon that serves the second."""
+
+    drivers: list[Driver]
+    daemon: Daemon
+
+
+def read_bandwidth(threads: int) -> float:
+    """The bytes a second that this many threads read from 2 GiB of memory, at best."""
+    words = np.ones(1 << 28, np.uint64)
+    with ThreadPoolExecutor(threads) as pool:
+
+        def seconds() -> float:
+            start = time.perf_counter()
+            assert all(pool.map(np.max, np.array_split(words, 4 * threads)))
+            return time.perf_counter() - start
+
+        return words.nbytes / min(seconds() for _ in range(5))
+
+
+def operator_seconds(daemon: Daemon) -> Counter[str]:
+    return Counter({each["operator"]: each["seconds"] for each in daemon.status()["operators"]})
 
 
 @dataclass(frozen=True)
@@ -37,7 +66,8 @@ class Benchmark:
                 filler.advance(1, deepest)
                 filler.save(state)
         with self._pair(context=context) as pair:
-            for driver in pair:
+            print(f"a plain read: {read_bandwidth(self.threads) / 1e9:.1f} GB/s")
+            for driver in pair.drivers:
                 if deepest:
                     driver.restore(state, deepest)
             for depth in sorted(depths, reverse=True):
@@ -50,7 +80,7 @@ class Benchmark:
         depth = 64
         for name, unified in [("separate caches", False), ("one cache", True)]:
             with self._pair(context=SEQUENCES * 256, sequences=SEQUENCES, unified=unified) as pair:
-                for driver in pair:
+                for driver in pair.drivers:
                     driver.advance(1, depth, SEQUENCES)
                 title = f"{SEQUENCES} sequences, {name}"
                 self._compare(title, pair, depth, DECODED_TOKENS, 1, SEQUENCES)
@@ -86,7 +116,7 @@ class Benchmark:
         self._print("memory", "MiB", [alone], [client + served], f"{served:.0f} in the daemon")
 
     def _compare(
-        self, title: str, pair: list[Driver], depth: int, steps: int, tokens: int, sequences: int
+        self, title: str, pair: Pair, depth: int, steps: int, tokens: int, sequences: int
     ) -> None:
         def run(driver: Driver) -> Reply:
             driver.rewind(depth)
@@ -94,11 +124,16 @@ class Benchmark:
             time.sleep(0.1)
             return driver.advance(steps, tokens, sequences)
 
-        rounds = [[run(driver) for driver in pair] for _ in range(self.rounds)]
+        before = operator_seconds(pair.daemon)
+        rounds = [[run(driver) for driver in pair.drivers] for _ in range(self.rounds)]
+        spent, total = operator_seconds(pair.daemon) - before, sum(ork.seconds for _, ork in rounds)
+        products, attention = spent["matmul"] / total, spent["attention"] / total
         error = max(worst_error(ork.rows, alone.rows) for alone, ork in rounds)
         count = steps * tokens * sequences
         alone, ork = ([count / each.seconds for each in side] for side in zip(*rounds, strict=True))
-        self._print(title, "tokens/s", alone, ork, f"logits differ by {error:.3f}")
+        shares = f"products {products:.1%}, attention {attention:.1%}"
+        note = f"{shares}, the rest {1 - products - attention:.1%}; logits differ by {error:.3f}"
+        self._print(title, "tokens/s", alone, ork, note)
         assert error < TOLERANCE
 
     def _print(
@@ -126,8 +161,8 @@ class Benchmark:
             assert_ran_whole(driver)
 
     @contextmanager
-    def _pair(self, **settings: int) -> Iterator[list[Driver]]:
-        """llama.cpp alone and under Ork, each after a token that touched every weight."""
+    def _pair(self, **settings: int) -> Iterator[Pair]:
+        """Each side has run a token, and so touched every weight."""
         with (
             self._daemon() as daemon,
             self._driver(None, **settings) as alone,
@@ -136,4 +171,4 @@ class Benchmark:
             for driver in [alone, ork]:
                 driver.advance(1, 1)
                 driver.clear()
-            yield [alone, ork]
+            yield Pair([alone, ork], daemon)

@@ -1,13 +1,15 @@
 //! A weight on its way in.
 
-use std::sync::Arc;
+use std::hash::Hasher;
+use std::sync::{Arc, Weak};
 
 use ork_cpu::Packer;
 use ork_driver_api::{SharedSlice, WeightSource};
 use ork_protocol::{ErrorKind, Refusal};
 use ork_tensor::WeightSpec;
+use twox_hash::XxHash3_64;
 
-use super::{Digest, Held, Store, Weight};
+use super::{Held, Key, Store, Weight};
 use crate::quota::{Charge, try_vec};
 
 /// What a weight costs beside its master copy, so that tiny ones are not free.
@@ -19,8 +21,8 @@ pub struct Loading {
     spec: WeightSpec,
     charge: Charge,
     _promise: Charge,
-    hasher: blake3::Hasher,
-    opening: Digest,
+    hasher: XxHash3_64,
+    opening: u64,
     rows: usize,
     sink: Sink,
 }
@@ -47,8 +49,8 @@ impl Store {
                 result => break result?,
             }
         };
-        let mut hasher = blake3::Hasher::new();
-        hasher.update(format!("{spec}\0").as_bytes());
+        let mut hasher = XxHash3_64::with_seed(self.seed);
+        hasher.write(format!("{spec}\0").as_bytes());
         let (store, _promise) = (Arc::clone(self), self.promised.add(size));
         Ok(Loading {
             store,
@@ -56,17 +58,31 @@ impl Store {
             charge,
             _promise,
             hasher,
-            opening: Digest::default(),
+            opening: 0,
             rows: 0,
             sink: Sink::Empty,
         })
     }
 
-    fn twin(&self, opening: Digest) -> Option<Arc<Weight>> {
+    /// Adds a weight to the index, unless an equal one is there. Returns the one that is.
+    pub(super) fn list(&self, mut key: Key, weight: Arc<Weight>) -> Arc<Weight> {
+        loop {
+            let mut index = self.index.lock();
+            let Some(other) = index.get(&key).and_then(Weak::upgrade) else {
+                index.insert(key, Arc::downgrade(&weight));
+                return weight;
+            };
+            drop(index);
+            if other.master == weight.master {
+                return other;
+            }
+            key.1 = key.1.wrapping_add(1);
+        }
+    }
+
+    fn twin(&self, opening: u64) -> Option<Arc<Weight>> {
         let index = self.index.lock();
-        index
-            .range((opening, [0; 32])..=(opening, [u8::MAX; 32]))
-            .find_map(|(_, weight)| weight.upgrade())
+        index.range((opening, 0)..=(opening, u64::MAX)).find_map(|(_, weight)| weight.upgrade())
     }
 }
 
@@ -82,14 +98,14 @@ impl Loading {
             );
             return Err(ErrorKind::Invalid.because(message));
         }
-        // Hashed and packed from one private copy, so that the identity is always of what is stored.
+        // Hashed and packed from one private copy, so that the key is always of what is stored.
         // The copy is no larger than the reservation, which has been charged.
         let mut private = try_vec(rows.len())?;
         private.resize(rows.len(), 0);
         rows.copy_to(&mut private);
         let rows = &private[..];
         if self.rows == 0 {
-            self.opening = self.hasher.clone().update(&rows[..row_bytes]).finalize().into();
+            self.opening = XxHash3_64::oneshot_with_seed(self.hasher.finish(), &rows[..row_bytes]);
             self.sink = self.store.twin(self.opening).map_or(Sink::Empty, Sink::Following);
         }
         match &mut self.sink {
@@ -101,7 +117,7 @@ impl Loading {
                 self.sink = Sink::Packing(packer);
             }
         }
-        self.hasher.update(rows);
+        self.hasher.write(rows);
         self.rows += rows.len() / row_bytes;
         Ok(())
     }
@@ -120,12 +136,7 @@ impl Loading {
         };
         let (size, (holders, usage)) = (store.cpu.packed_bytes(spec), Default::default());
         let ours = Arc::new(Weight { master, size, holders, usage, charge });
-        let mut index = store.index.lock();
-        let entry = index.entry((opening, hasher.finalize().into())).or_default();
-        let first = entry.upgrade().unwrap_or(ours);
-        *entry = Arc::downgrade(&first);
-        drop(index);
-        store.hold(first)
+        store.hold(store.list((opening, hasher.finish()), ours))
     }
 
     /// A packer that holds the rows so far.

@@ -24,11 +24,10 @@ use crate::quota::{Charge, Limit, Meter, bytes};
 /// More than the tensors of any model, and far fewer than the mappings that a process may have.
 const MAX_IDLE: usize = 4096;
 
-type Digest = [u8; 32];
-
 /// Hashes of a weight's type, shape and first row, and of its type, shape and all its bytes.
-/// The second is the identity. The first finds a likely twin while the bytes are still arriving.
-type Key = (Digest, Digest);
+/// The first finds a likely twin while the bytes are still arriving. Neither is proof: a hash that
+/// is would take a board longer than all the rest of loading, so twins are compared.
+type Key = (u64, u64);
 
 pub struct Store {
     cpu: Arc<Cpu>,
@@ -37,6 +36,8 @@ pub struct Store {
     used: Meter,
     /// The part of `used` that is reserved, which the system still counts as available.
     promised: Meter,
+    /// Starts every hash, so that no client can foresee one.
+    seed: u64,
     index: Mutex<BTreeMap<Key, Weak<Weight>>>,
     /// Keeps alive the weights that nobody holds, oldest first.
     idle: Mutex<VecDeque<(Instant, Arc<Weight>)>>,
@@ -67,7 +68,7 @@ pub struct Census {
 impl Store {
     pub fn new(cpu: Arc<Cpu>, memory: SystemMemory) -> Arc<Self> {
         let (budget, used, promised, index, idle) = Default::default();
-        Arc::new(Self { cpu, memory, budget, used, promised, index, idle })
+        Arc::new(Self { cpu, memory, budget, used, promised, seed: fastrand::u64(..), index, idle })
     }
 
     pub fn budget(&self) -> usize {

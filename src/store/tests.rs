@@ -46,8 +46,8 @@ fn what_the_machine_lacks_is_refused_even_within_the_budget() {
     let refusal = store.reserve(kib(600)).err().unwrap();
     assert!(refusal.message.contains("the machine has 423.5 KiB to spare"), "{refusal}");
 
-    assert_eq!(store.make_room_for_region(2 << 20, 2 << 20), Ok(()));
-    assert_eq!(store.make_room_for_region(3 << 20, 3 << 20).unwrap_err().kind, ErrorKind::Limit);
+    assert_eq!(store.make_room_for_pages(2 << 20), Ok(()));
+    assert_eq!(store.make_room_for_pages(3 << 20).unwrap_err().kind, ErrorKind::Limit);
 }
 
 #[test]
@@ -68,5 +68,18 @@ fn reloading_one_weight_does_not_push_out_the_others() {
     let (_machine, store) = Machine::with_store();
     drop(load(&store, 1));
     (0..=MAX_IDLE).for_each(|_| drop(load(&store, 2)));
+    assert_eq!(store.census().weights, 2);
+}
+
+#[test]
+fn weights_whose_hashes_collide_stay_apart() {
+    let (_machine, store) = Machine::with_store();
+    let (_other_machine, other_store) = Machine::with_store();
+    let [first, second] = [1, 2].map(|seed| load(&store, seed));
+    let twin = load(&other_store, 2);
+    store.index.lock().clear();
+    for (weight, listed) in [(&first, &first), (&second, &second), (&twin, &second)] {
+        assert!(Arc::ptr_eq(&store.list((7, u64::MAX), Arc::clone(weight)), listed));
+    }
     assert_eq!(store.census().weights, 2);
 }

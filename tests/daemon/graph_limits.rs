@@ -17,7 +17,8 @@ fn a_refusal_names_the_node_and_the_cause() {
     let daemon = cpu_daemon("");
     let client = connect(&daemon);
     let layer = known_layer::layer(&client, SMALL);
-    let mistakes: [(fn(&mut Graph), &str); 7] = [
+    type Mistake = fn(&mut Graph);
+    let mistakes: [(Mistake, &str); 7] = [
         (
             |it| it.nodes[0].inputs[0].offset = 4,
             "node 0 (norm): input 0: 1024 bytes at offset 4 lie outside",

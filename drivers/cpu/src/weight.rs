@@ -72,6 +72,13 @@ impl PackedWeight {
     }
 }
 
+impl PartialEq for PackedWeight {
+    fn eq(&self, other: &Self) -> bool {
+        let bytes = ..packed_bytes(self.spec);
+        self.spec == other.spec && self.memory[bytes] == other.memory[bytes]
+    }
+}
+
 impl WeightSource for PackedWeight {
     fn spec(&self) -> WeightSpec {
         self.spec

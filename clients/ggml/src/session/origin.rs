@@ -14,6 +14,7 @@ use std::sync::{Arc, Weak};
 
 use anyhow::{Context, Result, ensure};
 use rustix::param::page_size;
+use twox_hash::XxHash3_64;
 
 /// A range of a file, and the digest of what it held.
 #[derive(Clone, Debug)]
@@ -23,7 +24,7 @@ pub struct Origin {
     path: PathBuf,
     offset: u64,
     len: usize,
-    digest: blake3::Hash,
+    digest: u64,
 }
 
 /// The files of the loaded models. Each has one descriptor, which closes with its last weight.
@@ -44,7 +45,7 @@ impl ModelFiles {
         let mapped = self.find_mapped(bytes);
         let is_mapped = mapped.is_some();
         let (name, file, offset) = mapped.or_else(|| self.find_just_read(bytes))?;
-        let digest = blake3::hash(bytes);
+        let digest = XxHash3_64::oneshot(bytes);
         if is_mapped {
             drop_mapped_pages(bytes);
         }
@@ -95,7 +96,7 @@ impl Origin {
 
     /// Whether these are the bytes that it held.
     pub fn held(&self, bytes: &[u8]) -> bool {
-        bytes.len() == self.len && blake3::hash(bytes) == self.digest
+        bytes.len() == self.len && XxHash3_64::oneshot(bytes) == self.digest
     }
 }
 

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use ash::vk;
 use ork_driver_api::{Fault, Host};
 use parking_lot::{Condvar, Mutex, MutexGuard};
+use twox_hash::XxHash3_64;
 
 use super::{Gpu, fault, word};
 
@@ -217,15 +218,15 @@ impl Drop for Pipelines {
 /// Drivers trust their caches, and boards lose power, so the file starts with a hash of the rest.
 fn read_checked(file: &Path) -> Option<Vec<u8>> {
     let bytes = std::fs::read(file).ok()?;
-    let (hash, data) = bytes.split_first_chunk::<{ blake3::OUT_LEN }>()?;
-    (blake3::hash(data) == *hash).then(|| data.to_vec())
+    let (hash, data) = bytes.split_first_chunk()?;
+    (XxHash3_64::oneshot(data).to_le_bytes() == *hash).then(|| data.to_vec())
 }
 
 fn write_checked(file: &Path, data: &[u8]) -> io::Result<()> {
     let dir = file.parent().unwrap_or(file);
     std::fs::create_dir_all(dir)?;
     let mut fresh = tempfile::NamedTempFile::new_in(dir)?;
-    fresh.write_all(blake3::hash(data).as_bytes())?;
+    fresh.write_all(&XxHash3_64::oneshot(data).to_le_bytes())?;
     fresh.write_all(data)?;
     fresh.persist(file)?;
     Ok(())

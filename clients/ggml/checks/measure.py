@@ -92,7 +92,7 @@ def python_host(arguments: Arguments, _scratch: Path) -> None:
     script = (
         "import sys, llama_cpp\n"
         "llama_cpp.llama_cpp._lib.ggml_backend_load_all()\n"
-        "model = llama_cpp.Llama(sys.argv[1], n_threads=1, n_threads_batch=1, verbose=False)\n"
+        "model = llama_cpp.Llama(sys.argv[1], n_gpu_layers=-1, verbose=False)\n"
         "completion = model('The capital of France is', max_tokens=8, temperature=0)\n"
         "print(completion['choices'][0]['text'])"
     )

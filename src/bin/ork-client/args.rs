@@ -11,7 +11,7 @@ use clap::{Args, Parser, Subcommand};
 use ork_tensor::{Backend, MAX_ROWS, Precision, WeightType};
 use strum::VariantNames;
 
-/// Multiplies matrices through the Ork daemon, and shows what the daemon is doing
+/// Runs programs and matrix products through the Ork daemon, and shows what the daemon is doing
 #[derive(Parser)]
 #[command(
     name = "ork-client",

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-/// Multiplies matrices for local programs, on the NPU, on Vulkan or on the CPU.
+/// Runs models and matrix products for local programs, on the NPU, on Vulkan or on the CPU.
 ///
 /// SIGHUP reloads the limits, the thread count and the log level. SIGTERM lets running work finish,
 /// and stops.

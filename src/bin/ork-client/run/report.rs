@@ -55,7 +55,8 @@ impl Report {
     pub fn summary(&self) -> String {
         if self.calls == 0 {
             return "warning: no operation ran on Ork. Unless a line above says why, the program \
-                    ran no model, did not load the plug-in, or was told to use no GPU"
+                    ran no model, did not load the plug-in, or was told to use no GPU, as \
+                    llama-cpp-python is without `n_gpu_layers=-1`"
                 .to_owned();
         }
         let total: i64 = self.ops.values().sum();

@@ -10,10 +10,13 @@ from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import numpy as np
+
 import measure_conformance
 import measure_divergence
+from comparison import worst_error
 from harness import CLIENT, Daemon, Words, compile_against, execute, serving, through_ork
-from measure_speed import Benchmark
+from measure_speed import TOLERANCE, Benchmark
 from shaped_model import QUANTISATIONS, SHAPES, shaped_model
 
 Arguments = argparse.Namespace
@@ -87,19 +90,22 @@ def backend_ops(arguments: Arguments, _scratch: Path) -> None:
     measure_conformance.measure(arguments.program, arguments.operators)
 
 
-def python_host(arguments: Arguments, _scratch: Path) -> None:
+def python_host(arguments: Arguments, scratch: Path) -> None:
     """llama-cpp-python, which must be installed for the interpreter PYTHON, as the host."""
     script = (
-        "import sys, llama_cpp\n"
+        "import sys, llama_cpp, numpy\n"
         "llama_cpp.llama_cpp._lib.ggml_backend_load_all()\n"
-        "model = llama_cpp.Llama(sys.argv[1], n_gpu_layers=-1, verbose=False)\n"
-        "completion = model('The capital of France is', max_tokens=8, temperature=0)\n"
-        "print(completion['choices'][0]['text'])"
+        "model = llama_cpp.Llama(sys.argv[1], n_gpu_layers=-1, logits_all=True, verbose=False)\n"
+        "tokens = model.tokenize(b'The capital of France is Paris. Paris is a city')\n"
+        "for batch in [tokens[:5], *([token] for token in tokens[5:])]: model.eval(batch)\n"
+        "numpy.save(sys.argv[2], model.scores[: len(tokens)])"
     )
     program = [arguments.python, "-c", script, arguments.model]
-    alone, outcome = execute(program).stdout, through_ork(["--standalone"], program)
-    print(f"{outcome.stdout!r} with Ork, {alone!r} alone; {outcome.report}")
-    assert outcome.stdout == alone
+    execute([*program, scratch / "alone.npy"])
+    outcome = through_ork(["--standalone"], [*program, scratch / "ork.npy"])
+    error = worst_error(np.load(scratch / "ork.npy"), np.load(scratch / "alone.npy"))
+    print(f"logits differ by {error:.3f}; {outcome.report}")
+    assert error < TOLERANCE
     assert outcome.report["calls"] > 0 and outcome.report["declined"] == {}
 
 

@@ -243,7 +243,7 @@ mod tests {
         write_checked(&file, b"pipelines").unwrap();
         assert_eq!(read_checked(&file).unwrap(), b"pipelines");
         let whole = std::fs::read(&file).unwrap();
-        for len in [0, 32, whole.len() - 1] {
+        for len in [0, size_of::<u64>(), whole.len() - 1] {
             std::fs::write(&file, &whole[..len]).unwrap();
             assert_eq!(read_checked(&file), None);
         }

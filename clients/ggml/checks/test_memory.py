@@ -82,3 +82,19 @@ def test_fit_counts_the_weights_that_the_daemon_holds(build, smollm2, ork):
 
     assert 256 < alone < 8192
     assert 0.8 * alone <= through <= 1.25 * alone
+
+
+def test_the_copies_for_a_refused_prompt_go_once_the_daemon_has_taken_over(load, files, tmp_path):
+    model = files.get(families.deep_llama)
+    with (
+        Daemon(tmp_path, "limits.per_user.queued_work = 100_000_000") as daemon,
+        load(model, daemon.options, context=2048) as driver,
+    ):
+        driver.decode(tokens(64))
+        driver.advance(4, 1)
+        with_copies = proportional_size(driver.process.pid)
+        driver.advance(600, 1)
+        freed = with_copies - proportional_size(driver.process.pid)
+
+    assert "queued_work" in driver.outcome.messages[0]
+    assert freed > 0.6 * model.stat().st_size

@@ -3,6 +3,7 @@
 use std::ffi::c_int;
 use std::ptr;
 use std::sync::Arc;
+use std::time::Instant;
 
 use anyhow::{Error, Result, bail};
 use ork_client::{Client, ErrorKind, GraphReport, PreparedGraph, set_interrupt_check};
@@ -57,6 +58,7 @@ impl Session {
                             "a graph",
                             "the daemon ends whenever it runs it",
                         );
+                        self.link.keep_away();
                         break;
                     }
                 }
@@ -83,9 +85,12 @@ impl Session {
             }
             let ran = part.job.as_ref().map(|job| self.run_on_daemon(job, caller));
             status = match ran.transpose()?.flatten() {
-                Some(status) => status,
+                Some(status) => {
+                    self.weights.note_daemons_work(part.nodes.len());
+                    status
+                }
                 None => {
-                    part.job = None;
+                    plan.refused_at = part.job.take().map(|_| Instant::now()).or(plan.refused_at);
                     self.run_on_ggml(graph.part(part.nodes.clone()), caller)?
                 }
             };

@@ -14,6 +14,8 @@ const RESTART_WAIT: Duration = Duration::from_secs(20);
 const RESTART_POLL: Duration = Duration::from_millis(100);
 /// While the daemon is away, looking for it takes at most one part in this many of the time.
 const LOOKING_SHARE: u32 = 100;
+/// How long a daemon is left alone after this program's work has ended it again and again.
+const KEEP_AWAY: Duration = Duration::from_secs(600);
 
 pub struct Link {
     client: Client,
@@ -54,6 +56,11 @@ impl Link {
 
     pub fn mark_lost(&mut self) {
         self.state = State::Lost;
+    }
+
+    /// Leaves the daemon to its other clients for a while.
+    pub fn keep_away(&mut self) {
+        self.state = State::Away { next_look: Instant::now() + KEEP_AWAY };
     }
 
     /// The connection, if there is one or it can be made without waiting for the daemon.

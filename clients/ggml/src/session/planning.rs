@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
+use std::time::Instant;
 
 use anyhow::{Error, Result};
 use ork_client::graph::{self, RegionId, WeightId};
-use ork_client::{Client, ErrorKind, PreparedGraph, WeightSpec};
+use ork_client::{Backend, Client, ErrorKind, PreparedGraph, WeightSpec};
 
 use super::Session;
 use super::plans::{Key, Part, Plan, PreparedJob};
@@ -32,12 +33,12 @@ pub fn is_embedding(node: &Node) -> bool {
 
 /// Accepts the daemon's refusal, so that ggml does the work, or else returns it as an error.
 pub fn accept_refusal(subject: impl Display, refusal: ork_client::Error) -> Result<()> {
-    let topic = match refusal.kind() {
-        ErrorKind::Limit => Topic::Memory,
-        ErrorKind::Disconnected => return Err(refusal.into()),
+    let topic = match (refusal.kind(), plugin().settings.backend) {
+        (ErrorKind::Disconnected, _) => return Err(refusal.into()),
+        (ErrorKind::Limit, None | Some(Backend::Cpu)) => Topic::Memory,
+        (_, None) => Topic::Refusal,
         // A backend that the user has named never falls back.
-        _ if plugin().settings.backend.is_some() => return Err(refusal.into()),
-        _ => Topic::Refusal,
+        _ => return Err(refusal.into()),
     };
     left_to_ggml(topic, subject, refusal);
     Ok(())
@@ -54,11 +55,13 @@ impl Session {
             target(client.operators()).translate(&nodes, graph.number.is_none(), &mut sender);
         sender.failure.map_or(Ok(()), Err)?;
 
-        let mut parts = Vec::with_capacity(segments.len());
+        let (mut parts, mut refused_at) = (Vec::with_capacity(segments.len()), None);
         for Segment { nodes: range, work } in segments {
             let job = match work {
                 Ok(Job { graph, copies }) => {
-                    self.prepare(client, &graph)?.map(|graph| PreparedJob { graph, copies })
+                    let graph = self.prepare(client, &graph)?;
+                    refused_at = graph.is_none().then(Instant::now).or(refused_at);
+                    graph.map(|graph| PreparedJob { graph, copies })
                 }
                 Err(declines) => {
                     declines
@@ -70,7 +73,7 @@ impl Session {
             parts.push(Part { nodes: range, job });
         }
         let elsewhere = if self.tally.is_some() { elsewhere(graph, &nodes) } else { Vec::new() };
-        Ok(Plan { key, parts, elsewhere })
+        Ok(Plan { key, parts, elsewhere, refused_at })
     }
 
     /// A packed copy of a leaf would go stale if a node wrote to that leaf, as training does.

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::time::{Duration, Instant};
 
 use ork_client::PreparedGraph;
 
@@ -13,6 +14,8 @@ use crate::translate::InputCopy;
 const MOST_GRAPHS: usize = 256;
 /// Enough for a dozen shapes of a 30-layer model. Each node takes some memory in the daemon.
 const MOST_NODES: usize = 12_000;
+/// A quota that had no room may have some by now.
+const REFUSAL_LIFETIME: Duration = Duration::from_secs(10);
 
 /// How one split runs.
 pub struct Plan {
@@ -20,6 +23,8 @@ pub struct Plan {
     pub parts: Vec<Part>,
     /// What a run adds to the count of each operator's nodes that other backends computed.
     pub elsewhere: Vec<(&'static str, i64)>,
+    /// When the daemon refused one of its graphs.
+    pub refused_at: Option<Instant>,
 }
 
 /// Consecutive nodes, and the daemon's job for them unless they are left to ggml.
@@ -78,6 +83,7 @@ impl Plans {
     }
 
     fn take_where(&mut self, matches: impl Fn(Key) -> bool) -> Option<Plan> {
-        self.0.remove(self.0.iter().position(|plan| matches(plan.key))?)
+        let plan = self.0.remove(self.0.iter().position(|plan| matches(plan.key))?);
+        plan.filter(|plan| plan.refused_at.is_none_or(|at| at.elapsed() < REFUSAL_LIFETIME))
     }
 }

@@ -18,6 +18,10 @@ use crate::abi::{Repacked, Tensor};
 use crate::plugin;
 use crate::translate::{Decline, weight_spec};
 
+/// The nodes that the daemon runs between looks for copies that ggml no longer needs: more than any
+/// one graph has, and some dozens of tokens' worth.
+const NODES_BETWEEN_SWEEPS: usize = 1 << 15;
+
 #[derive(Default)]
 pub struct Weights {
     /// The memory of the buffers of weights.
@@ -27,6 +31,7 @@ pub struct Weights {
     /// The addresses of the leaves that graphs write to, which are never packed.
     variables: HashSet<usize>,
     files: ModelFiles,
+    nodes_since_sweep: usize,
 }
 
 struct Matrix {
@@ -42,6 +47,8 @@ struct Matrix {
     packed: Vec<(usize, Weight)>,
     /// The copy for ggml's CPU code, once one has been asked for. Some types have none.
     repacked: Option<Option<Repacked>>,
+    /// Whether this process has needed its bytes since the last sweep.
+    was_needed: bool,
 }
 
 impl Weights {
@@ -153,6 +160,7 @@ impl Weights {
         let Some(matrix) = matrix.filter(|matrix| matrix.origin.is_some()) else {
             return Ok(false);
         };
+        matrix.was_needed = true;
         if matrix.repacked.is_none() {
             let repacked = plugin().cpu.repacking_type(product).map(|kind| {
                 matrix.restore()?;
@@ -168,6 +176,28 @@ impl Weights {
     /// What [`Weights::repack`] made.
     pub fn repacked(&self, product: &Tensor) -> Option<&Repacked> {
         self.matrices.get(&product.source(0)?.address())?.repacked.as_ref()?.as_ref()
+    }
+
+    /// A graph that the daemon refused leaves a second copy of every matrix here. Those go again
+    /// once the daemon has been doing all their work for a while.
+    pub fn note_daemons_work(&mut self, nodes: usize) {
+        self.nodes_since_sweep += nodes;
+        if self.nodes_since_sweep < NODES_BETWEEN_SWEEPS {
+            return;
+        }
+        self.nodes_since_sweep = 0;
+        // Other buffers may be shared with forked children, who would lose the pages too.
+        for buffer in &self.buffers {
+            let addresses = buffer.as_ptr().addr()..buffer.as_ptr().addr() + buffer.len();
+            for (_, matrix) in self.matrices.range_mut(addresses) {
+                if !std::mem::take(&mut matrix.was_needed) && !matrix.packed.is_empty() {
+                    matrix.repacked = None;
+                    if matrix.is_resident {
+                        matrix.discard();
+                    }
+                }
+            }
+        }
     }
 
     pub fn drop_handles(&mut self) {
@@ -191,6 +221,7 @@ impl Matrix {
             loaded_as: None,
             packed: Vec::new(),
             repacked: None,
+            was_needed: false,
         }
     }
 
@@ -201,6 +232,7 @@ impl Matrix {
     }
 
     fn restore(&mut self) -> Result<()> {
+        self.was_needed = true;
         if let Some(origin) = self.origin.clone().filter(|_| !self.is_resident) {
             origin
                 .read(self.bytes())

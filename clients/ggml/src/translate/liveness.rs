@@ -26,7 +26,9 @@ pub fn dead_results(nodes: &[Node], may_be_watched: bool) -> HashSet<usize> {
         let own_reads =
             u32::from(tensor.source(1).is_some_and(|source| source.id() == tensor.id()));
         // Programs read results that have no reader in the graph, without marking them as outputs.
-        if *uses != Some(reads) || reads == own_reads || tensor.is_graph_output() {
+        // Older builds of llama.cpp read their embeddings unmarked too, but name them.
+        let is_output = tensor.is_graph_output() || tensor.name().starts_with("result_");
+        if *uses != Some(reads) || reads == own_reads || is_output {
             dead.remove(&tensor.owner().id());
         }
     }

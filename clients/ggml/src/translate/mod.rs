@@ -185,5 +185,7 @@ fn job(
         reuse::use_temporaries(&mut placed, &liveness::dead_results(nodes, may_be_watched));
     let copies = reuse::use_copies(&mut placed, || handles.spare_region());
     let nodes = placed.into_iter().map(|placed| placed.node).collect();
-    Job { graph: Graph { temporaries, nodes }, copies }
+    let mut graph = Graph { temporaries, nodes };
+    reuse::copy_states_early(&mut graph);
+    Job { graph, copies }
 }

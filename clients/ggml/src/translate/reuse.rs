@@ -8,7 +8,7 @@
 use std::ops::Range;
 
 use foldhash::{HashMap, HashMapExt, HashSet};
-use ork_client::graph::{Memory, Operator, RegionId, View};
+use ork_client::graph::{Graph, Layout, Memory, Node, Operator, RegionId, View};
 
 use super::Placed;
 use super::operators::Operand;
@@ -98,4 +98,25 @@ pub fn use_copies(
         }
     }
     copies
+}
+
+/// The daemon writes a recurrent model's states last, so whatever they are copied from lasts until
+/// then. In a prompt that is the end of a large result, in every layer. So each such part goes by
+/// way of a temporary of its own, and the rest can be reused.
+pub fn copy_states_early(graph: &mut Graph) {
+    for mut node in std::mem::take(&mut graph.nodes) {
+        if let (Operator::Copy, [part], Memory::Region(_)) =
+            (node.operator, &mut node.inputs[..], node.output.memory)
+            && let Memory::Temporary(whole) = part.memory
+            && let layout = Layout::dense(part.layout.ty, &part.layout.sizes)
+            && graph.temporaries[whole] > 2 * layout.span()
+        {
+            let output =
+                View { memory: Memory::Temporary(graph.temporaries.len()), offset: 0, layout };
+            graph.temporaries.push(layout.span());
+            graph.nodes.push(Node { operator: Operator::Copy, inputs: vec![*part], output });
+            *part = output;
+        }
+        graph.nodes.push(node);
+    }
 }

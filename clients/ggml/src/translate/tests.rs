@@ -242,6 +242,20 @@ fn a_cache_is_written_where_it_lies() {
 }
 
 #[test]
+fn a_state_does_not_keep_the_large_result_that_it_is_part_of() {
+    for (tokens, temporaries) in [(1, &[128][..]), (63, &[4096, 64])] {
+        let (mut program, state) = (Program::default(), leaf(F32, &[16], 1 << 16));
+        let result = program.map("SQR", &[leaf(F32, &[16, tokens + 1], 0)], 8192);
+        let part = program.view(result, &[16], 64 * tokens);
+        program.in_place("CPY", &[part, state], state);
+        let graph = program.graph();
+        assert_eq!(graph.temporaries, temporaries);
+        let last = Memory::Temporary(temporaries.len() - 1);
+        assert_eq!(graph.nodes.last().unwrap().inputs[0].memory, last);
+    }
+}
+
+#[test]
 fn an_unknown_node_is_a_segment_of_its_own_whose_operands_stay_in_regions() {
     let (mut program, mut x) = (Program::default(), leaf(F32, &[8], 0));
     for (index, operator) in ["SQR", "SQRT", "SIN", "COS", "SQR", "SQRT"].into_iter().enumerate() {

@@ -1,7 +1,6 @@
 //! What a backend has run, declined and failed.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use ork_driver_api::Decline;
 use ork_protocol::{DeclineCount, TacticProfile};
@@ -18,24 +17,15 @@ pub struct Counters {
 }
 
 impl Counters {
-    pub fn ran(
-        &mut self,
-        tactic: &str,
-        multiply_adds: usize,
-        wall: Duration,
-        device: Option<Duration>,
-    ) {
+    /// The counts of one tactic.
+    pub fn tactic(&mut self, tactic: &str) -> &mut TacticProfile {
         let index =
             self.tactics.iter().position(|profile| profile.tactic == tactic).unwrap_or_else(|| {
                 self.tactics
                     .push(TacticProfile { tactic: tactic.into(), ..TacticProfile::default() });
                 self.tactics.len() - 1
             });
-        let profile = &mut self.tactics[index];
-        profile.calls += 1;
-        profile.arithmetic += 2.0 * multiply_adds as f64;
-        profile.seconds += wall.as_secs_f64();
-        profile.device_seconds += device.unwrap_or(wall).as_secs_f64();
+        &mut self.tactics[index]
     }
 
     pub fn declined(&mut self, decline: &Arc<Decline>) {

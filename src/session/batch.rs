@@ -98,7 +98,10 @@ impl PreparedBatch {
         }
         let with_rows = ops.iter().zip(&earlier).filter(|(op, _)| has_rows(op));
         let nodes = with_rows.map(|(op, operands)| operands.node(op)).collect();
-        Ok(Self { program: Program::new(Graph { temporaries: Vec::new(), nodes }, handles)?, ops })
+        Ok(Self {
+            program: Program::new(Graph { temporaries: Vec::new(), nodes }, handles, |_| Ok(()))?,
+            ops,
+        })
     }
 }
 
@@ -120,6 +123,7 @@ fn empty_report(op: &Op) -> OpReport {
         device_seconds: None,
         simulated: false,
         declined: Vec::new(),
+        redone: Vec::new(),
     }
 }
 

@@ -23,8 +23,8 @@ impl Session<'_> {
     ) -> Result<GraphId, Refusal> {
         let graph = self.decode(region, offset, bytes)?;
         let charge = self.handles.charge_graph(&graph)?;
-        let program = Program::new(graph, &self.handles)?;
-        self.executor.grow_arena(program.plan.arena_bytes)?;
+        let program = Program::new(graph, &self.handles, |bytes| self.executor.grow_arena(bytes))
+            .inspect_err(|_| self.executor.shrink_arena(self.handles.arena_bytes()))?;
         Ok(self.handles.add_graph(program, charge))
     }
 

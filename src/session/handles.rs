@@ -1,5 +1,6 @@
 //! The regions, weights and graphs that one session holds, and their cost against its user's quotas.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
@@ -10,8 +11,9 @@ use ork_protocol::{ErrorKind, GraphId, MAX_CHUNK_BYTES, Refusal, RegionId, Weigh
 use ork_tensor::WeightSpec;
 
 use super::Peer;
+use super::execute::Track;
 use super::program::Program;
-use super::region::Region;
+use super::region::{MemoryCharge, Region};
 use crate::quota::{Charge, Limit};
 use crate::service::Service;
 use crate::store::{Held, Loading};
@@ -28,7 +30,7 @@ pub struct Handles<'a> {
 
 enum WeightState {
     Loading(Box<Loading>),
-    Ready(Held),
+    Ready(Held, Cell<Track>),
 }
 
 impl<'a> Handles<'a> {
@@ -55,6 +57,14 @@ impl<'a> Handles<'a> {
     /// Counts bytes of a region against the quotas, if it is sparse.
     pub fn touch(&self, region: RegionId, bytes: Range<usize>) -> Result<(), Refusal> {
         self.region(region)?.touch(bytes, self.service, self.peer)
+    }
+
+    /// Refuses this many more bytes of regions, unless the quotas have room for them.
+    pub fn check_room(&self, bytes: usize) -> Result<(), Refusal> {
+        match bytes {
+            0 => Ok(()),
+            _ => MemoryCharge::new(self.service, self.peer, bytes, bytes).map(drop),
+        }
     }
 
     /// Some bytes of a region, made fit to read.
@@ -101,13 +111,13 @@ impl<'a> Handles<'a> {
         let (mut state, charges) = self.weights.remove(&id).ok_or_else(|| unknown("weight", id))?;
         let result = match &mut state {
             WeightState::Loading(loading) => loading.push(rows),
-            WeightState::Ready(_) => {
+            WeightState::Ready(..) => {
                 Err(ErrorKind::Invalid.because(format!("weight {id} already has all its rows")))
             }
         };
         let state = match state {
             WeightState::Loading(loading) if loading.is_complete() => {
-                WeightState::Ready(loading.finish())
+                WeightState::Ready(loading.finish(), Cell::default())
             }
             state => state,
         };
@@ -119,9 +129,14 @@ impl<'a> Handles<'a> {
         self.weights.remove(&id).map(drop).ok_or_else(|| unknown("weight", id))
     }
 
-    pub fn weight(&self, WeightId(id): WeightId) -> Result<&Held, Refusal> {
+    pub fn weight(&self, id: WeightId) -> Result<&Held, Refusal> {
+        self.tracked_weight(id).map(|(held, _)| held)
+    }
+
+    /// A weight, and how precise this session's products with it have been.
+    pub fn tracked_weight(&self, WeightId(id): WeightId) -> Result<(&Held, &Cell<Track>), Refusal> {
         match self.weights.get(&id).ok_or_else(|| unknown("weight", id))? {
-            (WeightState::Ready(held), _) => Ok(held),
+            (WeightState::Ready(held, track), _) => Ok((held, track)),
             _ => {
                 Err(ErrorKind::Invalid
                     .because(format!("weight {id} has not received all its rows")))

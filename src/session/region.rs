@@ -148,6 +148,19 @@ impl<'a> Region<'a> {
             .is_none_or(|touched| bytes.is_empty() || touched.borrow().contains(bytes))
     }
 
+    /// What [`Region::touch`] would charge for all of these.
+    pub fn uncharged_bytes(&self, ranges: impl Iterator<Item = Range<usize>>) -> usize {
+        let Some(mut touched) = self.touched.as_ref().map(|it| it.borrow().clone()) else {
+            return 0;
+        };
+        let missing = ranges.map(granules).map(|granules| {
+            let missing = touched.missing(&granules);
+            touched.insert(granules);
+            missing
+        });
+        missing.sum()
+    }
+
     /// Counts bytes of a sparse region against the quotas. The daemon must do so before it reads or
     /// writes them, since either gives them pages.
     pub fn touch(
@@ -159,7 +172,7 @@ impl<'a> Region<'a> {
         let Some(touched) = self.touched.as_ref().filter(|_| !self.is_charged_for(&bytes)) else {
             return Ok(());
         };
-        let granules = bytes.start / GRANULE * GRANULE..bytes.end.next_multiple_of(GRANULE);
+        let granules = granules(bytes);
         let more = touched.borrow().missing(&granules);
         self.charge.borrow_mut().absorb(MemoryCharge::new(service, peer, more, more)?);
         touched.borrow_mut().insert(granules);
@@ -224,6 +237,10 @@ impl<'a> Region<'a> {
             (Some(kernel), Access::End) => ork_npu::flush_dma_buf(kernel, fd.as_fd()),
         };
     }
+}
+
+fn granules(bytes: Range<usize>) -> Range<usize> {
+    bytes.start / GRANULE * GRANULE..bytes.end.next_multiple_of(GRANULE)
 }
 
 impl Drop for DmaBuf<'_> {

@@ -5,6 +5,7 @@ use std::sync::{Arc, Weak};
 
 use ork_cpu::Packer;
 use ork_driver_api::{SharedSlice, WeightSource};
+use ork_guard::WeightNorms;
 use ork_protocol::{ErrorKind, Refusal};
 use ork_tensor::WeightSpec;
 use twox_hash::XxHash3_64;
@@ -37,7 +38,7 @@ enum Sink {
 impl Store {
     /// What a weight takes from the budget. Padding can make that many times its own size.
     pub fn cost(&self, spec: WeightSpec) -> usize {
-        self.cpu.footprint(spec) + OVERHEAD
+        self.cpu.footprint(spec) + WeightNorms::bytes(spec) + OVERHEAD
     }
 
     /// Sets memory aside, at the cost of idle weights and devices' copies if need be.
@@ -135,7 +136,8 @@ impl Loading {
             Sink::Empty => unreachable!("a complete weight has at least one row"),
         };
         let (size, (holders, usage)) = (store.cpu.packed_bytes(spec), Default::default());
-        let ours = Arc::new(Weight { master, size, holders, usage, charge });
+        let norms = WeightNorms::new(spec);
+        let ours = Arc::new(Weight { master, norms, size, holders, usage, charge });
         store.hold(store.list((opening, hasher.finish()), ours))
     }
 

@@ -15,6 +15,7 @@ use std::time::{Duration, Instant};
 pub use copies::{Copy, CopyKey, Wanted};
 pub use loading::Loading;
 use ork_cpu::{Cpu, PackedWeight};
+use ork_guard::WeightNorms;
 use ork_protocol::{ErrorKind, Refusal};
 use parking_lot::Mutex;
 
@@ -45,6 +46,7 @@ pub struct Store {
 
 pub struct Weight {
     pub master: PackedWeight,
+    pub norms: WeightNorms,
     size: usize,
     /// Changed only under the lock of the store's idle list.
     holders: AtomicUsize,

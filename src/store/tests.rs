@@ -44,7 +44,8 @@ fn what_the_machine_lacks_is_refused_even_within_the_budget() {
     machine.set_available_kib(2 << 10);
     let _reserved = store.reserve(kib(600)).unwrap();
     let refusal = store.reserve(kib(600)).err().unwrap();
-    assert!(refusal.message.contains("the machine has 423.5 KiB to spare"), "{refusal}");
+    let spare = bytes((1 << 20) - store.cost(kib(600)));
+    assert!(refusal.message.contains(&format!("the machine has {spare} to spare")), "{refusal}");
 
     assert_eq!(store.make_room_for_pages(2 << 20), Ok(()));
     assert_eq!(store.make_room_for_pages(3 << 20).unwrap_err().kind, ErrorKind::Limit);

@@ -11,7 +11,7 @@ use ork_cpu::Cpu;
 use ork_daemon::{Daemon, Devices};
 use ork_driver_api::{
     Cancelled, Claim, CopyNeed, Decline, Description, DeviceCopy, Driver, Fault, Host, Plan,
-    Residency, SelfTest, Shape, Task, WeightSource,
+    Residency, Rounding, SelfTest, Shape, Task, WeightSource,
 };
 use parking_lot::Mutex;
 
@@ -146,7 +146,13 @@ impl Driver for Opened {
             return Err(Decline::new("unlucky", "M is unlucky"));
         }
         let copy = self.0.copy_bytes.map(|bytes| CopyNeed { layout: 0, bytes });
-        Ok(Plan { tactic: "fake", cost: Duration::ZERO, copy, passed_over: None })
+        Ok(Plan {
+            tactic: "fake",
+            cost: Duration::ZERO,
+            copy,
+            passed_over: None,
+            rounding: Rounding::F32,
+        })
     }
 
     fn prepare(&self, _: &dyn WeightSource, _: u32, _: &Host) -> Result<DeviceCopy, Fault> {

@@ -195,6 +195,13 @@ fn a_sparse_region_counts_only_as_far_as_graphs_touch_it() {
     let before = used();
     assert!((2 * MIB..3 * MIB).contains(&before), "{before}");
 
+    let mut too_much = Graph::default();
+    for first in (0..16_384).step_by(1024) {
+        too_much.compute(Operator::SumRows, &[rows.part(1, first..first + 1024)], &[1, 1024]);
+    }
+    assert_fails(client.prepare(&too_much), ErrorKind::Limit, "limits.region_memory");
+    assert_eq!(used(), before, "a refused graph is not charged for");
+
     let mut write = |row: i32| {
         input.as_mut_slice()[0] = row;
         prepared.run(&[&cache, &input])
@@ -212,4 +219,20 @@ fn a_sparse_region_counts_only_as_far_as_graphs_touch_it() {
     assert_fails(client.prepare(&graph), ErrorKind::Limit, "limits.region_memory");
     drop((prepared, cache));
     assert!(used() < 2 * MIB);
+}
+
+#[test]
+fn a_transposed_cache_of_a_long_context_can_be_written() {
+    let daemon = cpu_daemon("");
+    let client = connect(&daemon);
+    let (cells, last) = (1 << 26, (1 << 26) - 1);
+    let (mut cache, mut input) =
+        (client.sparse_region(4 * cells).unwrap(), client.region(64).unwrap());
+    input.as_mut_slice::<f32>()[0] = 7.0;
+    input.as_mut_slice::<i32>()[1] = last;
+    let mut graph = Graph::default();
+    let inputs = [input.view(F32, 0, &[1]), input.view(I32, 4, &[1])];
+    graph.add(Operator::Scatter, &inputs, cache.view(F32, 0, &[1, cells]));
+    client.prepare(&graph).unwrap().run(&[&cache, &input]).unwrap();
+    assert_eq!(cache.as_mut_slice::<f32>()[cells - 2..], [0.0, 7.0]);
 }

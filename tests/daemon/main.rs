@@ -14,12 +14,14 @@ mod first_contact;
 mod fork;
 mod graph_limits;
 mod graphs;
+mod hard_numbers;
 mod interrupts;
 mod known_layer;
 mod lifecycle;
 mod memory;
 mod npu;
 mod npu_faults;
+mod precision;
 mod process;
 mod products;
 #[path = "../../fuzz/properties/mod.rs"]

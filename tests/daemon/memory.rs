@@ -153,7 +153,9 @@ fn small_weights_that_were_freed_make_room_for_large_ones() {
             client.load(spec, &bytes).ok()
         };
         let weights: Vec<Weight> = (0..).map_while(load).collect();
-        assert!(weights.len() * n * k > 95 * MIB);
+        // The norms of a weight with only 16 rows take a quarter as much again.
+        assert!(weights.len() * n * k > 75 * MIB);
+        assert!(client.status().unwrap().memory.used_bytes > 95 * MIB);
         daemon.usage().private_bytes
     };
     let start = daemon.usage().private_bytes;

@@ -14,6 +14,7 @@ use tempfile::TempDir;
 
 use crate::extremes::{self, Pace};
 use crate::favoured::Favoured;
+use crate::hard_numbers;
 use crate::memory::many_experts_fit;
 use crate::process::Home;
 use crate::support::{Known, backend_status, clause, connect, daemon_on, eventually, on, skip};
@@ -261,4 +262,17 @@ fn extreme_shapes_are_answered_or_refused_in_bounded_memory() {
     many_experts_fit(&home, &home.start(), Backend::Vulkan, 32);
     let pace = Pace { work: 1 << 28, products: 1 << 14 };
     extremes::are_answered_or_refused(&home, &home.start(), Backend::Vulkan, pace);
+}
+
+#[test]
+fn hard_operands_keep_their_precision() {
+    if !has_llvmpipe() {
+        return;
+    }
+    let open = || Ok(Arc::new(Vulkan::open(&llvmpipe(), None)?) as _);
+    let daemon = daemon_on(Devices::none().with(Backend::Vulkan, open), "");
+    let (client, options) = (connect(&daemon), on(Backend::Vulkan));
+    hard_numbers::known_cases_keep_their_precision(&client, options, [64, 128]);
+    hard_numbers::random_cases_keep_their_precision(&client, options, 60);
+    assert_eq!(backend_status(&client, Backend::Vulkan).faults, 0);
 }

@@ -43,7 +43,7 @@ impl<'a> Ork<'a> {
         };
         let Self { shape, plan, x, .. } = *self;
         let op = Op::Matmul { x };
-        Task { shape, plan, op, weight: &self.weight, copy: None, y, device_time: None }
+        Task::new((shape, plan), op, &self.weight, None, y)
     }
 }
 

@@ -62,7 +62,7 @@ typedef uint32_t ork_flags;
 // Run on the CPU.
 #define ORK_BACKEND_CPU 4
 
-// Keep the relative RMS error under 0.2%. Otherwise X may be quantised to 8 bits.
+// Keep each row's relative RMS error under 0.2%. Otherwise X may be quantised to 8 bits.
 #define ORK_PRECISION_HIGH 256
 
 #ifdef __cplusplus

@@ -19,7 +19,7 @@ pub const ORK_BACKEND_NPU: ork_flags = 0x1;
 pub const ORK_BACKEND_VULKAN: ork_flags = 0x2;
 /// Run on the CPU.
 pub const ORK_BACKEND_CPU: ork_flags = 0x4;
-/// Keep the relative RMS error under 0.2%. Otherwise X may be quantised to 8 bits.
+/// Keep each row's relative RMS error under 0.2%. Otherwise X may be quantised to 8 bits.
 pub const ORK_PRECISION_HIGH: ork_flags = 0x100;
 
 /// Results are f32 or i32.

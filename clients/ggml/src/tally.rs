@@ -44,6 +44,7 @@ impl Tally {
             let backend = work.backend.to_string();
             self.add("ops", &backend, work.products.cast_signed());
             self.add("arithmetic", &backend, work.arithmetic.cast_signed());
+            self.add("redone_rows", "", work.redone_rows.cast_signed());
             for (tactic, products) in &work.tactics {
                 self.add("tactics", tactic, products.cast_signed());
             }

@@ -51,7 +51,7 @@ pub use op::{Op, Options};
 pub use ork_protocol::{
     BackendStatus, BackendWork, Candidate, ClientStatus, DeclineCount, Declined, ErrorKind,
     Explanation, Facts, GraphReport, MAX_BATCH_OPS, MemoryStatus, OpReport, OperatorProfile,
-    Priority, SelfTestReport, SelfTestStep, Status, TacticProfile,
+    Priority, Redone, SelfTestReport, SelfTestStep, Status, TacticProfile,
 };
 pub use ork_tensor::{Backend, Element, ElementType, Precision, SpecError, WeightSpec, WeightType};
 pub use region::{Operand, Region};

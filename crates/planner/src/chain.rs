@@ -78,11 +78,28 @@ impl Chain {
         // A scatter runs on one thread when its ids repeat, and a source cannot choose that.
         let scatters =
             self.nodes.iter().any(|&node| graph.nodes[node].operator == Operator::Scatter);
-        let feeds = computes_x && !scatters && products.iter().all(shares_only_x);
+        let feeds = computes_x
+            && !scatters
+            && self.is_repeatable(accesses)
+            && products.iter().all(shares_only_x);
         if feeds {
             self.units = x.layout.rows();
         }
         feeds
+    }
+
+    /// A row whose product misses its precision is computed again, so a source must leave what it
+    /// reads as it was, unless it wrote that itself.
+    fn is_repeatable(&self, accesses: &Accesses) -> bool {
+        self.nodes.iter().enumerate().all(|(position, &node)| {
+            let (earlier, later) = self.nodes.split_at(position);
+            let is_written = |input, nodes: &[usize]| {
+                nodes.iter().any(|&writer| accesses.output(writer).overlaps(input))
+            };
+            // Nodes of one chain that share any bytes share them all.
+            let mut inputs = accesses[node].iter().filter(|access| !access.writes);
+            inputs.all(|input| is_written(input, earlier) || !is_written(input, later))
+        })
     }
 }
 

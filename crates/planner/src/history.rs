@@ -51,6 +51,9 @@ impl History {
                 let ids = &accesses[index][input];
                 has_computed_indices[index] = !is_region(ids) || partly_written.overlaps(ids);
             }
+            // llama.cpp clears a new sequence's state by multiplying it by zero, in place.
+            let is_clearing = matches!(node.operator, Operator::Scale { factor: 0.0, .. })
+                && node.inputs[0].is_same(&node.output);
             for access in accesses[index].iter().filter(|access| is_region(access)) {
                 if access.writes {
                     commits[index] = needed.overlaps(access);
@@ -58,7 +61,7 @@ impl History {
                     if node.operator != Operator::Scatter && node.output.layout.is_dense() {
                         wholly_written.insert(access);
                     }
-                } else if !wholly_written.contains(access) {
+                } else if !wholly_written.contains(access) && !is_clearing {
                     needed.insert(access);
                 }
             }

@@ -48,6 +48,7 @@ pub enum Step {
     Products {
         /// If present, it runs first. The products all have the same X, and each of the chain's
         /// units computes one row of it. So a row can be quantised while it is still in the cache.
+        /// Running a unit again gives the same row.
         source: Option<Chain>,
         /// The products.
         nodes: Vec<usize>,

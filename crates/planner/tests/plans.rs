@@ -131,6 +131,30 @@ fn overwriting_what_the_graph_itself_wrote_commits_nothing() {
 }
 
 #[test]
+fn clearing_a_state_in_place_commits_nothing() {
+    for (factor, commit) in [(0.0, None), (0.5, Some(0))] {
+        let (mut graph, state) = (Graph::default(), region(1, F32, &[32]));
+        graph.add(Operator::Scale { factor, offset: 0.0 }, &[state], state);
+        assert_eq!(plan(&graph).commit, commit);
+    }
+}
+
+#[test]
+fn a_chain_that_overwrites_what_it_reads_is_no_source() {
+    for is_in_place in [false, true] {
+        let (mut graph, x) = (Graph::default(), region(1, F32, &[32, 4]));
+        let sum = graph.add(ADD, &[x, x], if is_in_place { x } else { region(2, F32, &[32, 4]) });
+        graph.add(NORM, &[sum], sum);
+        graph.add(matmul(), &[sum], region(3, F32, &[32, 4]));
+        let expected: &[_] = match is_in_place {
+            true => &["arithmetic norm", "matmul"],
+            false => &["arithmetic norm matmul"],
+        };
+        assert_eq!(describe(&graph, &plan(&graph)), expected);
+    }
+}
+
+#[test]
 fn a_byte_set_agrees_with_a_list_of_flags() {
     let mut rng = fastrand::Rng::with_seed(1);
     for _ in 0..300 {

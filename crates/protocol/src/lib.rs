@@ -20,8 +20,8 @@ pub use message::{
 pub use ork_graph::{RegionId, WeightId};
 pub use report::{
     BackendStatus, BackendWork, Candidate, ClientStatus, DeclineCount, Declined, Explanation,
-    Facts, GraphReport, MemoryStatus, OpReport, OperatorProfile, SelfTestReport, SelfTestStep,
-    Status, TacticProfile,
+    Facts, GraphReport, MemoryStatus, OpReport, OperatorProfile, Redone, SelfTestReport,
+    SelfTestStep, Status, TacticProfile,
 };
 pub use socket::{Socket, WaitPolicy};
 pub use text::plain_text;

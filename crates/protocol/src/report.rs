@@ -37,6 +37,19 @@ reports! {
         /// Why other backends or tactics did not run it, if that was asked for.
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         pub declined: Vec<Declined>,
+        /// The rows that would have missed the precision, by what computed them in the end.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        pub redone: Vec<Redone>,
+    }
+
+    /// Some rows of a result that were computed again, more precisely.
+    pub struct Redone {
+        /// Where.
+        pub backend: Backend,
+        /// The tactic's name.
+        pub tactic: Cow<'static, str>,
+        /// How many.
+        pub rows: u64,
     }
 
     /// How a graph ran.
@@ -61,6 +74,9 @@ reports! {
         pub products: u64,
         /// Multiply-adds, in those and in attention. Masked cells count too.
         pub arithmetic: u64,
+        /// The rows of its products that missed the precision, and were computed again.
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub redone_rows: u64,
         /// How many of the products each tactic ran.
         pub tactics: BTreeMap<Cow<'static, str>, u64>,
         /// The device is simulated.
@@ -184,6 +200,12 @@ reports! {
         pub tactic: String,
         /// Operations.
         pub calls: u64,
+        /// The rows of their results.
+        #[serde(default)]
+        pub rows: u64,
+        /// Those of them that missed the precision, and were computed again by another tactic.
+        #[serde(default)]
+        pub redone_rows: u64,
         /// Their multiplications and additions.
         pub arithmetic: f64,
         /// Wall time. Operations that ran together share it by their estimated costs.

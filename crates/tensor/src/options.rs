@@ -50,15 +50,16 @@ pub enum Backend {
 #[strum(serialize_all = "snake_case")]
 #[non_exhaustive]
 pub enum Precision {
-    /// Activations may be quantised to 8 bits: under 2% relative RMS error on random data.
+    /// Operands may be quantised to 8 bits. Each row's relative RMS error is within about 5%, and
+    /// under 2% on random data.
     #[default]
     Auto,
-    /// Under 0.2% relative RMS error.
+    /// Each row's relative RMS error is within 0.2%.
     High,
 }
 
 impl Precision {
-    /// The largest relative RMS error that this precision allows.
+    /// The largest relative RMS error that this precision allows on random data.
     pub fn tolerance(self) -> f64 {
         match self {
             Self::Auto => 2e-2,

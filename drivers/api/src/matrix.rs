@@ -135,6 +135,15 @@ impl<'a> Input<'a> {
         self.start == other.start && self.layout == other.layout
     }
 
+    /// Some of its rows: at least one.
+    #[inline]
+    pub fn rows(&self, rows: Range<usize>) -> Self {
+        assert!(rows.start < rows.end && rows.end <= self.layout.rows);
+        // SAFETY: the first row exists, and the constructors vouch for the span.
+        let start = unsafe { self.start.add(rows.start * self.layout.stride) };
+        Self { start, layout: Layout { rows: rows.len(), ..self.layout }, dma_buf: None }
+    }
+
     /// One row, whose type must be `T`.
     #[inline]
     pub fn row<T: Element>(&self, row: usize) -> SharedSlice<'a, T> {
@@ -229,6 +238,12 @@ impl<'a> Output<'a> {
     /// The dma-buf that it lies in, if any.
     pub fn dma_buf(&self) -> Option<DmaBufRange<'a>> {
         self.view.dma_buf
+    }
+
+    /// What has been written so far.
+    #[inline]
+    pub fn written(&self) -> Input<'_> {
+        self.view
     }
 
     /// One row, whose type must be `T`.

@@ -75,7 +75,8 @@ impl<'a> Pacer<'a> {
         Ok(())
     }
 
-    fn spend(&mut self, time: f32) -> Result<(), Cancelled> {
+    /// Counts work that the calling thread does itself.
+    pub fn spend(&mut self, time: f32) -> Result<(), Cancelled> {
         if self.used > 0.0 && self.used + time > SLICE {
             self.host.checkpoint()?;
             self.used = 0.0;

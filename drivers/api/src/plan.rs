@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use ork_tensor::{ElementType, OpKind, Precision, WeightSpec, WeightType};
 
-use crate::Claim;
+use crate::{Claim, Rounding};
 
 /// Named values for people to read. Numbers are written in plain decimal.
 pub type Facts = BTreeMap<String, String>;
@@ -45,6 +45,11 @@ impl Shape {
         }
     }
 
+    /// Whether every driver gives the result without rounding it.
+    pub fn is_exact(&self) -> bool {
+        self.input == ElementType::I8 || self.op == OpKind::GetRows
+    }
+
     /// The kind of work that this is.
     pub fn claim(&self) -> Claim {
         Claim { op: self.op, weight: self.weight.ty, input: self.input, precision: self.precision }
@@ -61,7 +66,7 @@ pub enum Residency {
 }
 
 /// How a driver would run a shape.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Plan {
     /// The tactic's name, which clients see.
     pub tactic: &'static str,
@@ -71,6 +76,8 @@ pub struct Plan {
     pub copy: Option<CopyNeed>,
     /// Why a faster tactic of the same driver was passed over, if one was.
     pub passed_over: Option<&'static str>,
+    /// How it rounds, at worst. This means nothing for a shape that [is exact](Shape::is_exact).
+    pub rounding: Rounding,
 }
 
 /// A copy of a weight in a device's own layout.

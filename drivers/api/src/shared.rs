@@ -110,6 +110,14 @@ impl<T: Pod> SharedSliceMut<'_, T> {
         Self { start, len, memory: PhantomData }
     }
 
+    /// Sets the elements to `values`, which must be as long.
+    #[inline]
+    pub fn copy_from(&mut self, values: &[T]) {
+        assert_eq!(values.len(), self.len);
+        // SAFETY: both have `len` elements.
+        unsafe { self.start.as_ptr().copy_from(values.as_ptr(), self.len) };
+    }
+
     /// Sets every element.
     #[inline]
     pub fn fill(&mut self, value: T) {

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use crate::{DeviceCopy, Input, Output, Plan, Shape, WeightSource};
+use crate::{DeviceCopy, Input, Output, Plan, Shape, StagingError, WeightSource};
 
-/// The most ids in all the tasks of one call to a driver. A driver may keep a record for each, so
-/// the daemon cuts larger work into several calls.
-pub const MAX_CALL_IDS: usize = 1 << 14;
+/// The most rows of Y in all the tasks of one call to a driver. The driver and the daemon keep a
+/// record for each, so the daemon cuts larger work into several calls.
+pub const MAX_CALL_ROWS: usize = 1 << 14;
 
 /// One operation. The daemon has checked that all sizes, types and ids agree with `shape`.
 pub struct Task<'a> {
@@ -24,6 +24,21 @@ pub struct Task<'a> {
     pub y: Output<'a>,
     /// Set by drivers whose device has a clock of its own.
     pub device_time: Option<Duration>,
+    /// Set, for each row of Y, by drivers whose plan's [`Rounding`](crate::Rounding) is not all.
+    pub staging_errors: Vec<StagingError>,
+}
+
+impl<'a> Task<'a> {
+    /// A task that has not run.
+    pub fn new(
+        (shape, plan): (Shape, Plan),
+        op: Op<'a>,
+        weight: &'a dyn WeightSource,
+        copy: Option<&'a DeviceCopy>,
+        y: Output<'a>,
+    ) -> Self {
+        Self { shape, plan, op, weight, copy, y, device_time: None, staging_errors: Vec::new() }
+    }
 }
 
 /// An operation's inputs. Ids are private copies; activations may be in shared memory.
@@ -36,6 +51,21 @@ pub enum Op<'a> {
     MatmulId { x: Input<'a>, routes: Routes<'a> },
     /// Row `i` of Y is row `rows[i]` of the weight.
     GetRows { rows: &'a [i32] },
+}
+
+impl<'a> Op<'a> {
+    /// X, unless the operation is `get_rows`.
+    pub fn x(&self) -> Option<Input<'a>> {
+        match *self {
+            Self::Matmul { x } | Self::MatmulId { x, .. } => Some(x),
+            Self::GetRows { .. } => None,
+        }
+    }
+
+    /// The routes of a `matmul_id`.
+    pub fn routes(&self) -> Option<Routes<'a>> {
+        if let Self::MatmulId { routes, .. } = *self { Some(routes) } else { None }
+    }
 }
 
 /// Which expert and which row of X each row of Y comes from.

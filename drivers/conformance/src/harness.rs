@@ -103,14 +103,14 @@ impl<'a> Harness<'a> {
             groups.iter().flat_map(|(inputs, len)| std::iter::repeat_n(inputs, *len)).collect();
         let mut outputs: Vec<GuardedOutput> = cases.iter().map(GuardedOutput::new).collect();
 
-        let tasks = outputs.iter_mut().enumerate().map(|(i, output)| Task {
-            shape: cases[i].shape,
-            plan: plans[i],
-            op: inputs[i].op(),
-            weight: masters[i].as_ref(),
-            copy: copies[i].as_ref(),
-            y: output.view(),
-            device_time: None,
+        let tasks = outputs.iter_mut().enumerate().map(|(i, output)| {
+            Task::new(
+                (cases[i].shape, plans[i]),
+                inputs[i].op(),
+                masters[i].as_ref(),
+                copies[i].as_ref(),
+                output.view(),
+            )
         });
         let result = self.driver.run(&mut tasks.collect::<Vec<_>>(), &self.host);
         result.unwrap_or_else(|fault| panic!("{fault}: {cases:?}"));

@@ -32,6 +32,9 @@ use ork_tensor::{Backend, ElementType, OpKind, WeightSpec, WeightType};
 use crate::cost::Costs;
 pub use crate::kernels::KernelSet;
 use crate::kernels::Kernels;
+use crate::kernels::widen::Part;
+pub use crate::kernels::widen::{Column, WIDENED_DEPTH};
+pub use crate::layout::PANEL;
 use crate::memory::{Arena, Memory, Scratch};
 use crate::pool::Pool;
 pub use crate::source::RowSource;
@@ -108,6 +111,29 @@ impl Cpu {
         self.run_tasks(tasks, Some(source), host)
     }
 
+    /// Decodes part of a weight to f32: an expert's [`PANEL`] rows from `PANEL * panel` on, and its
+    /// [`WIDENED_DEPTH`] columns from `WIDENED_DEPTH * slice` on. Returns the columns that exist.
+    /// Rows that do not exist are zeros.
+    pub fn widen<'o>(
+        &self,
+        weight: &PackedWeight,
+        [expert, panel, slice]: [usize; 3],
+        out: &'o mut [Column; WIDENED_DEPTH],
+    ) -> &'o [Column] {
+        let (spec, first) = (weight.spec(), slice * WIDENED_DEPTH);
+        assert!(first < spec.k);
+        let depth = first..spec.k.min(first + WIDENED_DEPTH);
+        let bytes = &weight.panels(expert)[panel * weight.panel_bytes()..][..weight.panel_bytes()];
+        let part = Part { panel: bytes.as_ptr(), depth: depth.clone(), out };
+        // SAFETY: the panel is whole and of this type, and the depth lies in it.
+        unsafe { (self.kernels.widen)(spec.ty)(&part) };
+        let (columns, rows) = (&mut out[..depth.len()], spec.n - panel * PANEL);
+        if rows < PANEL {
+            columns.iter_mut().for_each(|column| column.0[rows..].fill(0.0));
+        }
+        columns
+    }
+
     /// The size of a packed weight.
     pub fn packed_bytes(&self, spec: WeightSpec) -> usize {
         weight::packed_bytes(spec)
@@ -176,6 +202,7 @@ impl Driver for Cpu {
             cost: Duration::from_secs_f32(cost * 1e-9),
             copy: None,
             passed_over: None,
+            rounding: form.rounding(shape.weight.ty),
         })
     }
 

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use ork_driver_api::{Fault, Host, Input, Op, Pacer, Routes, Task};
+use ork_driver_api::{Fault, Host, Op, Pacer, Routes, Task};
 use ork_tensor::WeightType;
 
 use crate::activations::{Activations, Conversion};
@@ -14,13 +14,6 @@ use crate::{Cpu, PackedWeight, RowSource};
 
 /// Elements that one job of `get_rows` decodes.
 const ROWS_JOB_ELEMENTS: usize = 16 << 10;
-
-fn input<'a>(task: &Task<'a>) -> Option<Input<'a>> {
-    match task.op {
-        Op::Matmul { x } | Op::MatmulId { x, .. } => Some(x),
-        Op::GetRows { .. } => None,
-    }
-}
 
 impl Cpu {
     /// Returns the time spent on the rows of a source.
@@ -32,12 +25,12 @@ impl Cpu {
     ) -> Result<Duration, Fault> {
         let form = |task: &Task| Form::of(&task.shape, self.kernels.has_dot);
         let share = |a: &Task, b: &Task| {
-            input(a).zip(input(b)).is_some_and(|(x, other)| x.is_same(&other)) && form(a) == form(b)
+            a.op.x().zip(b.op.x()).is_some_and(|(x, other)| x.is_same(&other)) && form(a) == form(b)
         };
         assert!(source.is_none() || tasks.chunk_by(share).count() == 1);
         let (mut pacer, mut source_time) = (Pacer::new(host), Duration::ZERO);
         for tasks in tasks.chunk_by_mut(share) {
-            let Some(x) = input(&tasks[0]) else {
+            let Some(x) = tasks[0].op.x() else {
                 get_rows(&mut tasks[0], &mut pacer)?;
                 continue;
             };

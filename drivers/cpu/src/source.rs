@@ -12,6 +12,17 @@ pub trait RowSource: Sync {
     /// Computes some rows, and lends them to `take` in order, in matrices of any height.
     ///
     /// # Safety
-    /// No row is asked for twice.
+    /// No other thread is producing the same rows.
     unsafe fn produce(&self, rows: Range<usize>, take: &mut dyn FnMut(&Input));
+}
+
+/// An X that is stored already.
+impl RowSource for Input<'_> {
+    fn row_time(&self) -> f32 {
+        0.0
+    }
+
+    unsafe fn produce(&self, rows: Range<usize>, take: &mut dyn FnMut(&Input)) {
+        rows.for_each(|row| take(&self.rows(row..row + 1)));
+    }
 }

@@ -1,6 +1,6 @@
 //! Which arithmetic a product gets.
 
-use ork_driver_api::Shape;
+use ork_driver_api::{Rounding, Shape};
 use ork_tensor::{ElementType, Precision, WeightType};
 
 use crate::kernels::MAX_TILE_ROWS;
@@ -81,6 +81,21 @@ impl Form {
             _ if rows * self.passes() > 1 => Method::Fused,
             _ => Method::Single,
         }
+    }
+
+    /// How it rounds, against weights of this type.
+    pub fn rounding(self, ty: WeightType) -> Rounding {
+        const EIGHT_BITS: f32 = Rounding::OF_A_STEP / 127.0;
+        // Where a type has offsets, its codes' product and its offsets' cancel in f32.
+        const LAST_BIT: f32 = f32::EPSILON;
+        let (of_x_groups, of_weight_groups) = match self {
+            Self::Integers | Self::Floats => return Rounding::F32,
+            Self::Coefficients => return Rounding::TERNARY_COEFFICIENTS,
+            Self::Quantised if is_float(ty) => (EIGHT_BITS, EIGHT_BITS),
+            Self::Quantised => (EIGHT_BITS, LAST_BIT),
+            Self::Refined => (LAST_BIT, LAST_BIT),
+        };
+        Rounding { of_x_groups, of_weight_groups, ..Rounding::F32 }
     }
 
     /// The name that clients see.

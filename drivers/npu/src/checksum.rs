@@ -18,7 +18,7 @@ const WORST_ROUNDING: f32 = 1.0 / 4096.0;
 /// Boards are reported to err by about 2^-23, and this is 16 times that. Passing it only costs time.
 const USUAL_ROUNDING: f64 = 1.0 / (1 << 19) as f64;
 /// Below this, an NPU may take an fp16 value for zero.
-const SMALLEST_NORMAL: f64 = 1.0 / (1 << 14) as f64;
+pub const SMALLEST_NORMAL: f64 = 1.0 / (1 << 14) as f64;
 
 /// The sum of some columns of weights, while they are being added.
 pub struct ColumnSum {
@@ -36,7 +36,8 @@ pub struct Checksum {
     columns: usize,
     /// The root of the total of the weights' squares.
     norm: f64,
-    subnormal_norm: f64,
+    /// The same for the subnormal weights.
+    pub subnormal_norm: f64,
 }
 
 /// What its total says of a row of fp16 results.

@@ -214,6 +214,7 @@ impl Driver for Npu {
             cost: Duration::from_secs_f64(estimate.seconds),
             copy: (residency == Residency::Resident).then_some(copy),
             passed_over: estimate.depth.refusal,
+            rounding: Arithmetic::of(shape).rounding(),
         })
     }
 

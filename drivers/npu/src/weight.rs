@@ -43,10 +43,28 @@ pub struct Panel {
     pub columns: Range<usize>,
     /// The scale of each column below N.
     pub scales: Vec<f32>,
+    /// Its part of the variance behind [`StagingError::weight`](ork_driver_api::StagingError).
+    pub variance: f64,
     pub checksum: Checksum,
 }
 
 impl Panel {
+    fn measure_variance(&self, depth: &Depth) -> f64 {
+        match depth.arithmetic {
+            Arithmetic::Exact => 0.0,
+            // The scales include the whole shortfall, of which half belongs to X.
+            Arithmetic::Rotated => {
+                let squares: f64 = self.scales.iter().map(|&scale| f64::from(scale).powi(2)).sum();
+                squares / 12.0 / f64::from(Rotation::new(depth.k).shortfall())
+            }
+            // Rows that were fp16 already are not scaled, so their subnormals may be lost.
+            Arithmetic::Half if self.scales.contains(&1.0) => {
+                self.checksum.subnormal_norm.powi(2) / depth.k as f64
+            }
+            Arithmetic::Half => 0.0,
+        }
+    }
+
     /// Reads one column of an fp16 panel back.
     pub fn read_column(&self, depth: &Depth, column: usize, out: &mut [f32]) {
         const GROUP: usize = Format::Fp16.group();
@@ -152,6 +170,7 @@ impl Packer<'_> {
                 window,
                 columns: columns.clone(),
                 scales: Vec::new(),
+                variance: 0.0,
                 checksum: Checksum::default(),
             })
         };
@@ -196,6 +215,7 @@ impl Packer<'_> {
         }
         (panel.scales, panel.checksum) = (scales, total.into_inner().finish(width));
         panel.scales.truncate(n - panel.columns.start);
+        panel.variance = panel.measure_variance(depth);
         let whole = panel.memory.locate(0, width * depth.row_bytes());
         let flushed = panel.memory.buffer().flush(whole);
         flushed

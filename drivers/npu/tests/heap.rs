@@ -8,8 +8,8 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use ork_driver_api::{
-    Cancelled, Driver, Fault, Host, Input, Layout, Op, Output, Residency, Routes, Shape, Task,
-    WeightSource, Workers,
+    Cancelled, Driver, Fault, Host, Input, Layout, MAX_CALL_ROWS, Op, Output, Residency, Routes,
+    Shape, Task, WeightSource, Workers,
 };
 use ork_npu::{Npu, NpuConfig};
 use ork_npu_sim::{Board, Profile};
@@ -161,7 +161,7 @@ fn run(npu: &Npu, shape: Shape, residency: Residency, count: usize) {
     let task = |output: &Sparse| {
         // SAFETY: as above, and it has one view.
         let y = unsafe { Output::from_raw(output.0, output.1, None) };
-        Task { shape, plan, op, weight: &weight, copy: copy.as_ref(), y, device_time: None }
+        Task::new((shape, plan), op, &weight, copy.as_ref(), y)
     };
     let mut tasks: Vec<Task> = outputs.iter().map(task).collect();
 
@@ -184,7 +184,7 @@ fn no_shape_makes_a_call_allocate_much() {
         (I8, 16, [16, 32, 32], High, Resident, 1024),
         (I8, 2048, [16384, 32, 32], High, Resident, 1),
         (F16, MAX_ROWS, [4096, 1, 1], Auto, PerCall, 4),
-        (F32, 1, [MAX_ROWS, 1 << 17, 1 << 15], High, PerCall, 1),
+        (F32, 1, [MAX_CALL_ROWS, 1 << 17, 1 << 15], High, PerCall, 1),
         (F16, 1, [1024, 1 << 17, 128], Auto, Resident, 1),
         (F32, 1, [1024, 1 << 16, 128], High, Resident, 1),
     ];

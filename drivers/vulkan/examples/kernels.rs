@@ -147,14 +147,14 @@ fn time_on<X: Element<Product: Into<f64>> + Into<f64>>(
     let mut copies = weight.copies.iter().cycle();
     let (mut times, mut tuning) = (Vec::new(), Tuning { tile, repeats: 0 });
     for _ in 0..calls {
-        let task = |y| Task {
-            shape,
-            plan,
-            op: Op::Matmul { x: Input::dense(&x[..m * spec.k], spec.k) },
-            weight: &weight.plain,
-            copy: copies.next(),
-            y: Output::dense(y, spec.n),
-            device_time: None,
+        let task = |y| {
+            Task::new(
+                (shape, plan),
+                Op::Matmul { x: Input::dense(&x[..m * spec.k], spec.k) },
+                &weight.plain,
+                copies.next(),
+                Output::dense(y, spec.n),
+            )
         };
         let mut tasks: Vec<Task> = y.chunks_mut(m * spec.n).map(task).collect();
         vulkan.tuned(tuning).run(&mut tasks, host)?;

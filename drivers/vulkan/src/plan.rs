@@ -2,13 +2,15 @@
 
 use std::time::Duration;
 
-use ork_driver_api::{CopyNeed, Decline, Facts, Plan, Shape};
+use ork_driver_api::{CopyNeed, Decline, Facts, Plan, Rounding, Shape};
 use ork_tensor::OpKind;
 
 use crate::engine::Engine;
+use crate::gpu::Caps;
 use crate::kernel::Kernel;
+use crate::stage::Form;
 use crate::tactics;
-use crate::weights::Panels;
+use crate::weights::{Format, Panels};
 
 /// A shape as the device sees it, if its rows spread evenly over the experts.
 pub struct Work {
@@ -20,6 +22,7 @@ pub struct Work {
     /// Bytes of X and Y.
     operand_bytes: usize,
     passed_over: Option<&'static str>,
+    rounding: Rounding,
 }
 
 impl Work {
@@ -36,7 +39,8 @@ impl Work {
                 tactics::passed_over(caps, format, m),
             ),
         };
-        Ok(Self { panels, kernel, experts, m, operand_bytes: shape.m * row_bytes, passed_over })
+        let (operand_bytes, rounding) = (shape.m * row_bytes, rounding(caps, format, shape));
+        Ok(Self { panels, kernel, experts, m, operand_bytes, passed_over, rounding })
     }
 
     /// The seconds of the kernels, and those of everything around them.
@@ -54,6 +58,7 @@ impl Work {
             cost: Duration::from_secs_f64(kernels + transfers),
             copy: Some(CopyNeed { layout: 0, bytes: self.panels.bytes(self.panels.count()) }),
             passed_over: self.passed_over,
+            rounding: self.rounding,
         }
     }
 
@@ -68,4 +73,15 @@ impl Work {
             ("transfer_microseconds", format!("{:.1}", transfers * 1e6)),
         ])
     }
+}
+
+/// One expert may get all the rows or just one, so this allows for the kernels of both.
+fn rounding(caps: &Caps, format: Format, shape: &Shape) -> Rounding {
+    let form = |m: usize| tactics::product(caps, format, [m, shape.weight.n], 1).form();
+    let of_many = if form(shape.m) == Form::ScaledF16 { Rounding::F16 } else { Rounding::F32 };
+    let of_weight_groups = match form(1) {
+        Form::TritCoefficients => Rounding::TERNARY_COEFFICIENTS.of_weight_groups,
+        _ => 0.0,
+    };
+    Rounding { of_weight_groups, ..of_many }
 }

@@ -96,15 +96,13 @@ impl<'a> Trial<'a> {
         };
         let work =
             Work::of(self.engine, &shape).map_err(|decline| Fault::Memory(decline.detail))?;
-        let mut task = [Task {
-            shape,
-            plan: work.plan(self.engine),
-            op: Op::Matmul { x: Input::dense(&x[..m * spec.k], spec.k) },
-            weight: &self.weight,
-            copy: Some(&self.copy),
-            y: Output::dense(&mut y, spec.n),
-            device_time: None,
-        }];
+        let mut task = [Task::new(
+            (shape, work.plan(self.engine)),
+            Op::Matmul { x: Input::dense(&x[..m * spec.k], spec.k) },
+            &self.weight,
+            Some(&self.copy),
+            Output::dense(&mut y, spec.n),
+        )];
         let mut best = Timing { wall: f64::INFINITY, device: None };
         for _ in 0..runs {
             let start = Instant::now();

@@ -103,7 +103,7 @@ pub struct Route {
     /// Where to run; a named backend never falls back
     #[arg(long, default_value = "auto", value_parser = backend())]
     pub backend: BackendOrAuto,
-    /// auto may quantise activations to 8 bits (under 2% error); high stays under 0.2%
+    /// auto may quantise activations to 8 bits (each row within about 5%); high keeps each within 0.2%
     #[arg(long, default_value = "auto", value_parser = named::<Precision>())]
     pub precision: Precision,
 }

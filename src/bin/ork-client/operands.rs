@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use ork_client::{Backend, Client, Declined, OpReport, Weight, WeightSpec};
+use ork_client::{Backend, Client, Declined, OpReport, Redone, Weight, WeightSpec};
 use ork_files::{Array, Model, Tensor};
 use serde::Serialize;
 
@@ -87,19 +87,29 @@ struct Report<'a> {
     tactic: &'a str,
     simulated: bool,
     declined: &'a [Declined],
+    redone: &'a [Redone],
     shape: &'a [usize],
 }
 
 /// Writes a result, and says how it was computed.
 pub fn deliver(result: &Array, path: &Path, ran: &OpReport, json: bool) -> Result<()> {
     result.write(path)?;
-    let OpReport { backend, tactic, simulated, declined, .. } = ran;
-    let report =
-        Report { backend: *backend, tactic, simulated: *simulated, declined, shape: &result.shape };
+    let OpReport { backend, tactic, simulated, declined, redone, .. } = ran;
+    let report = Report {
+        backend: *backend,
+        tactic,
+        simulated: *simulated,
+        declined,
+        redone,
+        shape: &result.shape,
+    };
     output::report(json, &report, |_| {
         let (shape, backend) =
             (output::dimensions(&result.shape), output::backend(*backend, *simulated));
         let line = format!("{}: {shape}, by {tactic} on {backend}", path.display());
-        ork_protocol::plain_text(&line) + "\n"
+        let redone = redone.iter().map(|Redone { backend, tactic, rows, .. }| {
+            format!("; {rows} of its rows again by {tactic} on {backend}, for precision")
+        });
+        ork_protocol::plain_text(&(line + &String::from_iter(redone))) + "\n"
     })
 }

@@ -6,10 +6,11 @@ mod calls;
 mod indices;
 mod product;
 mod products;
+mod redo;
 mod rows;
+mod track;
 mod turns;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -22,6 +23,7 @@ use ork_planner::{Chain, Step};
 use ork_protocol::{BackendWork, GraphReport, OpReport, Priority, Refusal};
 use ork_tensor::Backend;
 use rows::ChainRunner;
+pub use track::Track;
 pub use turns::Control;
 use turns::Turns;
 
@@ -246,8 +248,15 @@ impl Run<'_, '_> {
     fn work_of(&mut self, backend: Backend, simulated: bool) -> &mut BackendWork {
         let all = &mut self.summary.backends;
         let index = all.iter().position(|work| work.backend == backend).unwrap_or_else(|| {
-            let tactics = BTreeMap::new();
-            all.push(BackendWork { backend, products: 0, arithmetic: 0, tactics, simulated });
+            let (products, arithmetic, redone_rows, tactics) = Default::default();
+            all.push(BackendWork {
+                backend,
+                products,
+                arithmetic,
+                redone_rows,
+                tactics,
+                simulated,
+            });
             all.len() - 1
         });
         &mut all[index]

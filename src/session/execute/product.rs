@@ -1,14 +1,17 @@
 //! A node with a weight, as drivers see it.
 
+use std::cell::Cell;
 use std::ops::Range;
 use std::sync::Arc;
 
 use ork_driver_api::{Input, Op, Output, Routes, Shape, WeightSource};
 use ork_graph::{Node, Operator, View};
-use ork_tensor::{Backend, ElementType, OpKind};
+use ork_guard::Standard;
+use ork_tensor::{Backend, ElementType, OpKind, Precision};
 
 use super::bindings::Bindings;
 use super::calls::OpRows;
+use super::track::{Start, Track};
 use crate::store::Weight;
 
 #[derive(Clone, Copy)]
@@ -18,7 +21,11 @@ pub struct Product<'r> {
     /// Its M is that of [`OpRows::evenly_spaced`].
     pub shape: Shape,
     pub backend: Option<Backend>,
+    /// Whether the weight's track has changed the precision or the backend that was asked for.
+    pub is_raised: bool,
+    pub standard: Standard<'r>,
     pub weight: &'r Arc<Weight>,
+    pub track: &'r Cell<Track>,
     pub rows: OpRows,
     pub x: Option<&'r View>,
     pub y: &'r View,
@@ -27,7 +34,13 @@ pub struct Product<'r> {
 
 impl<'r> Product<'r> {
     /// `ids` are the node's checked indices, if it has any.
-    pub fn new(index: usize, node: &'r Node, weight: &'r Arc<Weight>, ids: &'r [i32]) -> Self {
+    pub fn new(
+        index: usize,
+        node: &'r Node,
+        weight: &'r Arc<Weight>,
+        track: &'r Cell<Track>,
+        ids: &'r [i32],
+    ) -> Self {
         let parameters = node.operator.product().expect("the node has a weight");
         let (op, x) = match node.operator {
             Operator::GetRows(_) => (OpKind::GetRows, None),
@@ -39,13 +52,27 @@ impl<'r> Product<'r> {
         let rows = OpRows {
             rows: count,
             evenly_spaced: if is_even { count } else { y.layout.sizes[1] },
-            has_ids: !ids.is_empty(),
             outputs_per_input: x.map_or(1, |x| count / x.layout.rows()),
         };
         let input = x.and_then(|x| x.layout.ty.element()).unwrap_or(ElementType::F32);
-        let shape =
+        let asked =
             Shape::new(op, weight.master.spec(), rows.evenly_spaced, input, parameters.precision);
-        Self { node: index, shape, backend: parameters.backend, weight, rows, x, y, ids }
+        let start = if asked.is_exact() { Start::AsAsked } else { track.get().start };
+        let precision = if start == Start::AsAsked { asked.precision } else { Precision::High };
+        let backend = parameters.backend.or((start == Start::HighOnCpu).then_some(Backend::Cpu));
+        Self {
+            node: index,
+            shape: Shape { precision, ..asked },
+            backend,
+            is_raised: (precision, backend) != (asked.precision, parameters.backend),
+            standard: Standard { norms: &weight.norms, precision: asked.precision },
+            weight,
+            track,
+            rows,
+            x,
+            y,
+            ids,
+        }
     }
 
     /// The inputs for some rows of the result, which are a [`Part`](super::calls::Part)'s.
@@ -56,7 +83,7 @@ impl<'r> Product<'r> {
             bindings.matrix(x, rows.start / per_input..rows.end.div_ceil(per_input), None);
         // SAFETY: the view was checked, and is bound to memory that is borrowed for the run.
         let x = unsafe { Input::from_raw(start, layout, dma_buf) };
-        if !self.rows.has_ids {
+        if self.ids.is_empty() {
             return Op::Matmul { x };
         }
         let outputs_per_input = per_input.min(rows.len());

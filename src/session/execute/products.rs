@@ -1,12 +1,15 @@
 //! Runs a step of products: routes each, gives each device its share in one turn, and falls back.
 
 use std::ops::Range;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use ork_cpu::RowSource;
 use ork_driver_api::{Decline, Driver, Fault, Host, Shape, Task};
+use ork_guard::{Outcome, Runner};
 use ork_planner::Chain;
-use ork_protocol::{ErrorKind, OpReport, Refusal};
+use ork_protocol::{ErrorKind, OpReport, Redone, Refusal};
 use ork_tensor::Backend;
 
 use super::bindings::Bindings;
@@ -14,23 +17,35 @@ use super::calls::{self, Part};
 use super::indices::Indices;
 use super::product::Product;
 use super::rows::{ChainRunner, Source};
+use super::track::Attempt;
 use super::turns::Setback;
 use super::{Halt, Run};
 use crate::backend::contain;
 use crate::router::{Candidate, Declines, Route};
+use crate::session::Failure;
+use crate::session::region::Mapping;
 use crate::status;
 
 const NO_MEMORY: &str = "no-memory";
 const NOT_READY: &str = "not-ready";
 
 /// A product that has a route and no result yet.
-struct Pending<'r, 'a> {
-    product: Product<'r>,
-    route: Route<'a>,
+pub(super) struct Pending<'r, 'a> {
+    pub product: Product<'r>,
+    pub route: Route<'a>,
     /// The backends that failed it come first.
     declines: Declines<'a>,
     failures: usize,
     device_time: Option<Duration>,
+    pub redone: Vec<Redone>,
+}
+
+/// The time that a group of products took.
+#[derive(Default)]
+struct Times {
+    busy: Duration,
+    /// The part of it that went to the rows of a source.
+    source: Duration,
 }
 
 impl<'r, 'a: 'r> Run<'r, 'a> {
@@ -43,11 +58,10 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
         let mut pending = Vec::with_capacity(nodes.len());
         for &index in nodes {
             let node = &self.program.graph.nodes[index];
-            let weight =
-                self.handles.weight(node.operator.product().expect("it has a weight").weight)?;
-            pending.push(
-                self.route(Product::new(index, node, weight, indices.of(index)), Declines::new())?,
-            );
+            let id = node.operator.product().expect("it has a weight").weight;
+            let (weight, track) = self.handles.tracked_weight(id)?;
+            let product = Product::new(index, node, weight, track, indices.of(index));
+            pending.push(self.route(product, Declines::new())?);
         }
         match source {
             Some(chain) if self.can_take_rows(&pending) => {
@@ -60,8 +74,8 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
             let device = first.device();
             let mut group: Vec<Pending> =
                 pending.extract_if(.., |other| other.device() == device).collect();
-            match self.run_group(&mut group) {
-                Ok(busy) => self.finish(group, busy),
+            match self.run_group(&mut group, None) {
+                Ok(times) => self.finish(group, times.busy),
                 Err(setback) => pending.extend(self.route_again(group, setback)?),
             }
         }
@@ -81,7 +95,8 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
         }
         let failures = declines.len();
         if let Some(route) = self.router.route(&shape, weight, backend, &mut declines) {
-            return Ok(Pending { product, route, declines, failures, device_time: None });
+            let (device_time, redone) = Default::default();
+            return Ok(Pending { product, route, declines, failures, device_time, redone });
         }
         count(&declines);
         let reasons: Vec<String> =
@@ -100,6 +115,10 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
         group: Vec<Pending<'p, 'a>>,
         setback: Setback,
     ) -> Result<Vec<Pending<'p, 'a>>, Halt> {
+        // A driver that was stuck may come back long after its session was hung up on.
+        if self.peer.has_left() {
+            return Err(Halt::Failed(Failure::Hangup));
+        }
         let lane = group[0].route.candidate.lane;
         let failure = match setback {
             Setback::DeviceLeft => None,
@@ -124,8 +143,7 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
         group.into_iter().map(reroute).collect()
     }
 
-    /// A source may update memory in place, so it must run exactly once. Its rows can go straight
-    /// to the products only if those are one call to the CPU, which converts X once.
+    /// A source's rows can go straight to products that are one call to the CPU, which converts X once.
     fn can_take_rows(&self, group: &[Pending]) -> bool {
         group.iter().all(|pending| pending.device().0 == Backend::Cpu)
             && calls::fit_in_one(group.iter().map(|pending| pending.product.rows))
@@ -135,39 +153,83 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
     fn run_from(
         &mut self,
         chain: &Chain,
-        group: Vec<Pending>,
+        mut group: Vec<Pending<'_, 'a>>,
         indices: &Indices,
     ) -> Result<(), Halt> {
-        let (service, bindings) = (self.service, self.bindings);
-        let runner = ChainRunner::new(chain, self.program, bindings, indices, service.operators);
+        let operators = self.service.operators;
+        let runner = ChainRunner::new(chain, self.program, self.bindings, indices, operators);
         let source = Source(runner, group[0].product.x.expect("a source computes an X"));
-        let mut source_time = Duration::ZERO;
-        let busy = self.turns.on_cpu(|host| {
-            // SAFETY: these are the step's only tasks.
-            let tasks =
-                group.iter().map(|it| unsafe { it.task(0..it.product.rows.rows, bindings) });
-            source_time = service.cpu.run_from(&source, &mut Vec::from_iter(tasks), &host)?;
-            Ok(())
-        })?;
-        self.count_chain(chain, source_time.min(busy), true);
-        self.finish(group, busy.saturating_sub(source_time));
+        let times = self.run_group(&mut group, Some(&source)).map_err(Setback::into_halt)?;
+        self.count_chain(chain, times.source.min(times.busy), true);
+        self.finish(group, times.busy.saturating_sub(times.source));
         Ok(())
     }
 
-    /// Runs products that share a device, in one turn.
-    fn run_group(&mut self, group: &mut [Pending<'_, 'a>]) -> Result<Duration, Setback> {
-        let Candidate { lane, opening, .. } = *group[0].route.candidate;
-        let Self { service, peer, bindings, .. } = *self;
+    /// Runs products that share a device: in one call, unless they have very many rows or planes.
+    /// After each call, the rows that missed their precision are redone.
+    fn run_group(
+        &mut self,
+        group: &mut [Pending<'_, 'a>],
+        source: Option<&dyn RowSource>,
+    ) -> Result<Times, Setback> {
+        let (candidate, mut times) = (Rc::clone(&group[0].route.candidate), Times::default());
+        let Self { service, bindings, .. } = *self;
+        let may_wait = group.iter().any(|pending| pending.product.backend.is_some());
+        let sizes = Vec::from_iter(group.iter().map(|pending| pending.product.rows));
+        for (call, parts) in calls::cut(sizes.into_iter()).enumerate() {
+            // SAFETY: the group is part of one step, its parts have no row in common, and the tasks
+            // are dropped before any other view is made.
+            let task =
+                |Part { op, rows }: &Part| unsafe { group[*op].task(rows.clone(), bindings) };
+            let (mut tasks, mut outcome) =
+                (Vec::from_iter(parts.iter().map(task)), Outcome::default());
+            let outputs =
+                parts.iter().filter_map(|part| bindings.mapping(group[part.op].product.y));
+            times.busy += self.on_device(&candidate, outputs, |driver, mut host| {
+                host.may_wait = may_wait;
+                if call > 0 {
+                    host.checkpoint()?;
+                }
+                let runner = match candidate.lane.backend {
+                    Backend::Cpu => Runner::Cpu(source),
+                    _ => Runner::Accelerator(driver),
+                };
+                let standard = |index: usize| group[parts[index].op].product.standard;
+                outcome = ork_guard::run(&service.cpu, runner, &mut tasks, standard, &host)?;
+                Ok(())
+            })?;
+            times.source += outcome.source_time;
+            let on_device =
+                parts.iter().zip(tasks).filter_map(|(it, task)| Some((it.op, task.device_time?)));
+            for (op, time) in Vec::from_iter(on_device) {
+                *group[op].device_time.get_or_insert_default() += time;
+            }
+            for (index, missed) in outcome.missed {
+                let Part { op, rows } = parts[index].clone();
+                times.busy += self.redo(&mut group[op], rows, source, &missed)?;
+            }
+        }
+        Ok(times)
+    }
+
+    /// Calls a candidate's driver in a turn on its device. `outputs` is the client's memory that
+    /// the driver writes to.
+    pub(super) fn on_device(
+        &mut self,
+        &Candidate { lane, opening, .. }: &Candidate<'a>,
+        outputs: impl Iterator<Item = Arc<Mapping>>,
+        work: impl FnOnce(&dyn Driver, Host) -> Result<(), Fault>,
+    ) -> Result<Duration, Setback> {
+        let Self { service, peer, .. } = *self;
         let has_lost_arena = &mut *self.has_lost_arena;
-        self.turns.on(lane, |mut host| {
+        self.turns.on(lane, |host| {
             let device = lane.device().ok().filter(|device| device.opening == opening);
             let device = device.ok_or(Setback::DeviceLeft)?;
-            host.may_wait = group.iter().any(|pending| pending.product.backend.is_some());
             let is_accelerator = lane.backend != Backend::Cpu;
             if is_accelerator {
-                peer.lend_outputs(group.iter().filter_map(|it| bindings.mapping(it.product.y)));
+                peer.lend_outputs(outputs);
             }
-            let result = contain(|| call_driver(&*device.driver, group, bindings, &host));
+            let result = contain(|| work(&*device.driver, host));
             match result {
                 Err(Fault::Runaway(_)) => {
                     *has_lost_arena = true;
@@ -186,13 +248,35 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
             |pending: &Pending| pending.route.candidate.plan.cost.as_secs_f64().max(1e-9);
         let total: f64 = group.iter().map(estimate).sum();
         self.peer.count_products(group.len());
-        for pending in &group {
-            let Pending { product, route, declines, device_time, .. } = pending;
+        for pending in group {
+            let time = busy.mul_f64(estimate(&pending) / total);
+            let Pending { product, route, mut declines, device_time, redone, .. } = pending;
             let Candidate { lane, plan, simulated, .. } = *route.candidate;
-            let (cost, time) =
-                (self.program.costs[product.node], busy.mul_f64(estimate(pending) / total));
-            lane.counters.lock().ran(plan.tactic, cost.work, time, *device_time);
-            count(declines);
+            let (cost, rows) = (self.program.costs[product.node], product.rows.rows as u64);
+            let redone_rows = redone.iter().map(|redone| redone.rows).sum();
+            if let Some((backend, why)) =
+                product.is_raised.then(|| product.track.get().decline()).flatten()
+            {
+                declines.retain(|(lane, _)| lane.backend != backend);
+                declines.push((self.service.lane(backend), Arc::new(why)));
+            }
+            if !product.shape.is_exact() {
+                let (backend, precision) = (lane.backend, product.shape.precision);
+                product.track.update(|track| {
+                    track.after(Attempt { backend, precision, rows, missed: redone_rows })
+                });
+            }
+            {
+                let mut counters = lane.counters.lock();
+                let counts = counters.tactic(plan.tactic);
+                counts.calls += 1;
+                counts.rows += rows;
+                counts.redone_rows += redone_rows;
+                counts.arithmetic += 2.0 * cost.work as f64;
+                counts.seconds += time.as_secs_f64();
+                counts.device_seconds += device_time.unwrap_or(time).as_secs_f64();
+            }
+            count(&declines);
             self.profile.count(cost.profile_row, time.as_secs_f64());
             if let Some(reports) = &mut self.reports {
                 reports.by_node[product.node] = Some(OpReport {
@@ -201,45 +285,21 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
                     device_seconds: device_time.map(|time| time.as_secs_f64()),
                     simulated,
                     declined: if reports.declines {
-                        status::declined(declines)
+                        status::declined(&declines)
                     } else {
                         Vec::new()
                     },
+                    redone,
                 });
             } else {
                 let work = self.work_of(lane.backend, simulated);
                 work.products += 1;
+                work.redone_rows += redone_rows;
                 work.arithmetic += cost.work as u64;
                 *work.tactics.entry(plan.tactic.into()).or_default() += 1;
             }
         }
     }
-}
-
-/// Gives the products to their driver: in one call, unless they have very many ids or planes.
-fn call_driver(
-    driver: &dyn Driver,
-    group: &mut [Pending],
-    bindings: &Bindings,
-    host: &Host,
-) -> Result<(), Fault> {
-    let mut device_times = Vec::new();
-    for (index, parts) in calls::cut(group.iter().map(|pending| pending.product.rows)).enumerate() {
-        if index > 0 {
-            host.checkpoint()?;
-        }
-        // SAFETY: the group is part of one step, its parts have no row in common, and the tasks
-        // are dropped before any others are made.
-        let task = |Part { op, rows }: &Part| unsafe { group[*op].task(rows.clone(), bindings) };
-        let mut tasks: Vec<Task> = parts.iter().map(task).collect();
-        driver.run(&mut tasks, host)?;
-        let times = parts.iter().zip(&tasks);
-        device_times.extend(times.filter_map(|(part, task)| Some((part.op, task.device_time?))));
-    }
-    for (op, time) in device_times {
-        *group[op].device_time.get_or_insert_default() += time;
-    }
-    Ok(())
 }
 
 impl Pending<'_, '_> {
@@ -250,16 +310,13 @@ impl Pending<'_, '_> {
     /// # Safety
     /// As [`Product::output`].
     unsafe fn task<'t>(&'t self, rows: Range<usize>, bindings: &Bindings<'t>) -> Task<'t> {
-        Task {
-            shape: Shape { m: rows.len(), ..self.product.shape },
-            plan: self.route.candidate.plan,
-            op: self.product.inputs(rows.clone(), bindings),
-            weight: &self.product.weight.master,
-            copy: self.route.copy.as_ref().map(|copy| &copy.data),
-            // SAFETY: passed on to the caller.
-            y: unsafe { self.product.output(rows, bindings) },
-            device_time: None,
-        }
+        let Self { product, route, .. } = self;
+        let shape = Shape { m: rows.len(), ..product.shape };
+        let (op, copy) =
+            (product.inputs(rows.clone(), bindings), route.copy.as_ref().map(|copy| &copy.data));
+        // SAFETY: passed on to the caller.
+        let y = unsafe { product.output(rows, bindings) };
+        Task::new((shape, route.candidate.plan), op, &product.weight.master, copy, y)
     }
 }
 

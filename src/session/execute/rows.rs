@@ -113,7 +113,7 @@ impl RowSource for Source<'_> {
             // SAFETY: these rows of X have just been written, and stay until the next band.
             take(&unsafe { Input::from_raw(start, layout, None) });
         };
-        // SAFETY: the caller asks for each row, and so each unit, once.
+        // SAFETY: no other thread has the same rows, and so the same units.
         unsafe { runner.run_units(rows, true, &mut lend) };
     }
 }

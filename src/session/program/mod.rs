@@ -44,7 +44,13 @@ pub struct Cost {
 }
 
 impl Program {
-    pub fn new(mut graph: Graph, handles: &Handles) -> Result<Self, Refusal> {
+    /// `make_arena` gets the size of the arena. It is asked before sparse regions are charged for,
+    /// since that cannot be undone.
+    pub fn new(
+        mut graph: Graph,
+        handles: &Handles,
+        make_arena: impl FnOnce(usize) -> Result<(), Refusal>,
+    ) -> Result<Self, Refusal> {
         name_each_memory_once(&mut graph, handles);
         check::graph(&graph, handles).map_err(|error| match error {
             check::Error::Node { .. } => ErrorKind::Invalid.because(error),
@@ -57,6 +63,7 @@ impl Program {
         let weights: Vec<_> = graph.nodes.iter().map(weight).collect::<Result<_, Refusal>>()?;
         let plan = ork_planner::plan(&graph);
         let indices = IndexLists::new(&graph, &plan, &weights);
+        make_arena(plan.arena_bytes)?;
         let sparse_scatters = sparse::charge(&graph, &indices, handles)?;
 
         let cost = |(node, &weight): (&Node, _)| Cost {

@@ -4,6 +4,7 @@
 //! start of it. Attention's views cover only that start. But the scatter that writes the cache has
 //! all of it as its output, so it is charged when it runs, for the rows that its ids name.
 
+use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 
 use ork_graph::{Graph, Memory, Operator, RegionId, View};
@@ -32,13 +33,14 @@ impl Scatter {
     }
 }
 
-/// Charges for all that is known before a run, and returns the scatters that are left.
+/// Charges for all that is known before a run, or else for none of it. Returns the scatters that
+/// are left.
 pub fn charge(
     graph: &Graph,
     indices: &IndexLists,
     handles: &Handles,
 ) -> Result<Vec<Scatter>, Refusal> {
-    let mut scatters = Vec::new();
+    let (mut scatters, mut views) = (Vec::new(), BTreeMap::<RegionId, HashSet<View>>::new());
     for (index, node) in graph.nodes.iter().enumerate() {
         let is_scatter_by_client = node.operator == Operator::Scatter
             && node.output.layout.sizes[2..] == [1, 1]
@@ -51,9 +53,15 @@ pub fn charge(
             if is_scatter_by_client && operand == node.inputs.len() {
                 scatters.push(Scatter { node: index, region });
             } else {
-                pieces(*view).try_for_each(|bytes| handles.touch(region, bytes))?;
+                views.entry(region).or_default().insert(*view);
             }
         }
+    }
+    let ranges = |region| views[region].iter().copied().flat_map(pieces);
+    let missing = views.keys().map(|id| Ok(handles.region(*id)?.uncharged_bytes(ranges(id))));
+    handles.check_room(missing.sum::<Result<_, Refusal>>()?)?;
+    for region in views.keys() {
+        ranges(region).try_for_each(|bytes| handles.touch(*region, bytes))?;
     }
     // A later node may have covered one, as a product with a transposed V cache does.
     scatters.retain(|Scatter { node, region }| {

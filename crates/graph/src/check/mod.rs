@@ -121,17 +121,24 @@ pub fn layouts(
 ) -> Result<(), String> {
     for (operand, layout) in inputs.iter().chain([output]).enumerate() {
         let name = OperandName(operand, inputs.len());
-        layout_alone(layout).map_err(|cause| format!("{name} is {layout}, but {cause}"))?;
+        // A transposed cache is written as one row for each of its elements.
+        let is_scattered_to = *operator == Operator::Scatter && operand == inputs.len();
+        let most_rows = if is_scattered_to { i32::MAX as usize } else { MAX_SIZE };
+        layout_alone(layout, most_rows)
+            .map_err(|cause| format!("{name} is {layout}, but {cause}"))?;
     }
     require!(!output.may_overlap_itself(), "the output overlaps itself: {:?}", output.strides);
     parameters::check(operator)?;
     shapes::check(operator, inputs, output, weight)
 }
 
-fn layout_alone(layout: &Layout) -> Result<(), String> {
+fn layout_alone(layout: &Layout, most_rows: usize) -> Result<(), String> {
     let Layout { ty, sizes, strides } = *layout;
     require!(
-        sizes.iter().all(|size| (1..=MAX_SIZE).contains(size)),
+        sizes
+            .iter()
+            .zip([MAX_SIZE, most_rows, MAX_SIZE, MAX_SIZE])
+            .all(|(size, most)| (1..=most).contains(size)),
         "each size must be from 1 to {MAX_SIZE}"
     );
     require!(layout.elements() <= MAX_ELEMENTS, "the limit is {MAX_ELEMENTS} elements");

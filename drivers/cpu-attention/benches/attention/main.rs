@@ -1,5 +1,5 @@
 //! One thread's speed on llama.cpp's layouts, as shares of the FMA peak and of read bandwidth.
-//! See docs/performance/attention.md.
+//! See docs/attention.md.
 //!
 //! Usage: `cargo bench -p ork-cpu-attention -- [SET] [WORDS IN THE NAMES OF CASES]`
 

@@ -15,6 +15,7 @@ mod staged;
 mod stream;
 pub mod ternary;
 mod tile;
+pub mod widen;
 
 #[cfg(target_arch = "aarch64")]
 use ork_simd::Neon;
@@ -75,6 +76,7 @@ pub struct Kernels {
     pub has_dot: bool,
     pub routine: fn(Method, WeightType) -> Routine,
     pub quantise: unsafe fn(&quantise::Row),
+    pub widen: fn(WeightType) -> unsafe fn(&widen::Part),
 }
 
 impl Kernels {
@@ -95,7 +97,8 @@ impl Kernels {
 
     fn of<S: Simd>(set: KernelSet) -> Option<Self> {
         let quantise = S::enter::<quantise::Quantise>;
-        S::detect().map(|_| Self { set, has_dot: S::HAS_DOT, routine: routine::<S>, quantise })
+        let (routine, widen) = (routine::<S>, widen::routine::<S>);
+        S::detect().map(|_| Self { set, has_dot: S::HAS_DOT, routine, quantise, widen })
     }
 }
 

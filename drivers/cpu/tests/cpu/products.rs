@@ -24,7 +24,7 @@ fn try_matmul(
     let plan = cpu.plan(&shape, Residency::Resident).unwrap();
     let mut values = vec![f32::NAN; shape.m * spec.n];
     let (op, y) = (Op::Matmul { x: Input::dense(x, spec.k) }, Output::dense(&mut values, spec.n));
-    cpu.run(&mut [Task { shape, plan, op, weight, copy: None, y, device_time: None }], host)?;
+    cpu.run(&mut [Task::new((shape, plan), op, weight, None, y)], host)?;
     Ok(values)
 }
 

@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 
 use half::f16;
 use ork_driver_api::{
-    DeviceCopy, DmaBufRange, Fault, Host, Input, Layout, Op, Output, PlainWeight, Plan, Shape, Task,
+    DeviceCopy, DmaBufRange, Fault, Host, Input, Layout, Op, Output, PlainWeight, Plan, Rounding,
+    Shape, Task,
 };
 use ork_tensor::{ElementType, OpKind, Precision, WeightSpec, WeightType, reference, synthetic};
 
@@ -209,9 +210,14 @@ impl Prober<'_> {
         y: Output<'t>,
         is_probe: bool,
     ) -> Result<Timing, Stop> {
-        let plan =
-            Plan { tactic: "self-test", cost: Duration::ZERO, copy: None, passed_over: None };
-        let task = Task { shape, plan, op: Op::Matmul { x }, weight, copy, y, device_time: None };
+        let plan = Plan {
+            tactic: "self-test",
+            cost: Duration::ZERO,
+            copy: None,
+            passed_over: None,
+            rounding: Rounding::F32,
+        };
+        let task = Task::new((shape, plan), Op::Matmul { x }, weight, copy, y);
         self.engine.run(&mut [task], Settings { modes: self.modes, is_probe }, self.host)
     }
 }

@@ -17,7 +17,7 @@ pub use depth::{Depth, EXTENDED_K, Gate};
 pub use estimate::Estimate;
 pub use jobs::{Limits, Panel, Product, Work};
 pub use layout::{MOST_HEAP_BYTES, PER_CALL_PANEL_BYTES, Recipe, heap_bytes};
-use ork_driver_api::Shape;
+use ork_driver_api::{Rounding, Shape};
 use ork_tensor::{ElementType, Precision};
 pub use tasks::{InputBlock, Job, OutputBlock, PROGRAM_BYTES, Task, Tile};
 
@@ -46,6 +46,11 @@ impl Arithmetic {
             (_, Precision::Auto) => Self::Rotated,
             _ => Self::Half,
         }
+    }
+
+    /// The steps of int8 depend on the rotated rows, so a run reports them as staging errors.
+    pub fn rounding(self) -> Rounding {
+        if self == Self::Half { Rounding::F16 } else { Rounding::F32 }
     }
 
     pub fn format(self) -> Format {

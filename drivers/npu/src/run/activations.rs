@@ -9,6 +9,8 @@ use half::slice::HalfFloatSliceExt;
 use ork_driver_api::{Input, Workers};
 
 use super::in_parallel;
+use crate::checksum::SMALLEST_NORMAL;
+use crate::host::Rotation;
 use crate::plan::{Arithmetic, Depth};
 use crate::weight::RowConverter;
 
@@ -100,6 +102,19 @@ impl<'a> Activations<'a> {
         scratch.resize(self.depth.padded(), 0.0);
         bytemuck::cast_slice::<u8, f16>(self.row(row)).convert_to_f32_slice(scratch);
         scratch
+    }
+
+    /// [`StagingError::x`](ork_driver_api::StagingError) for a row. It is 0 if no job used the row.
+    pub fn error(&self, row: usize) -> f64 {
+        let scale = f64::from(self.scales[row - self.first].unwrap_or(0.0));
+        match self.depth.arithmetic {
+            Arithmetic::Rotated => {
+                scale * (f64::from(Rotation::new(self.depth.k).shortfall()) / 12.0).sqrt()
+            }
+            // Nothing has scaled the row clear of the subnormals.
+            Arithmetic::Half if self.is_in_place => SMALLEST_NORMAL,
+            _ => 0.0,
+        }
     }
 
     #[inline]

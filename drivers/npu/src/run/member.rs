@@ -4,10 +4,12 @@ use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::Arc;
 
-use ork_driver_api::{Fault, Input, Op, Routes, Shape, Task};
+use ork_driver_api::{Fault, Input, Routes, Shape, StagingError, Task};
 use ork_tensor::ElementType;
+use parking_lot::Mutex;
 
 use super::Engine;
+use super::activations::Activations;
 use super::in_place::InPlace;
 use crate::plan::{Arithmetic, Depth, Modes, Recipe};
 use crate::weight::Resident;
@@ -21,16 +23,14 @@ pub struct Member<'a> {
     pub recipe: Recipe,
     pub routes: Option<Routes<'a>>,
     pub in_place: InPlace<'a>,
+    /// What becomes [`Task::staging_errors`].
+    pub errors: Mutex<Vec<StagingError>>,
 }
 
 impl<'a> Member<'a> {
     /// Panics if the task's parts disagree, since the NPU's addresses are worked out from them.
     pub fn new(task: &'a Task<'a>, engine: &Engine, modes: &Modes) -> Result<Self, Fault> {
-        let (x, routes) = match task.op {
-            Op::Matmul { x } => (x, None),
-            Op::MatmulId { x, routes } => (x, Some(routes)),
-            Op::GetRows { .. } => unreachable!("the NPU plans no get_rows"),
-        };
+        let (x, routes) = (task.op.x().expect("the NPU plans no get_rows"), task.op.routes());
         let resident =
             task.copy.map(|copy| copy.downcast_ref::<Resident>().expect("the NPU made it"));
         assert_operands_fit(task, x, routes);
@@ -52,7 +52,28 @@ impl<'a> Member<'a> {
             Some(weight) => Cow::Borrowed(&weight.depth),
             None => Cow::Owned(recipe.depth(task.shape.weight.k)),
         };
-        Ok(Self { task, x, resident, depth, recipe, routes, in_place: InPlace::default() })
+        let rounded_rows = if task.shape.is_exact() { 0 } else { task.shape.m };
+        let errors = Mutex::new(vec![StagingError::default(); rounded_rows]);
+        Ok(Self { task, x, resident, depth, recipe, routes, in_place: InPlace::default(), errors })
+    }
+
+    /// Notes the variance of the panels that gave these rows of Y.
+    #[allow(clippy::cast_possible_truncation, reason = "an estimate")]
+    pub fn note_weight_error(&self, rows: &[usize], variance: f64) {
+        if let errors @ [_, ..] = &mut self.errors.lock()[..] {
+            rows.iter().for_each(|&row| errors[row].weight = variance.sqrt() as f32);
+        }
+    }
+
+    /// Notes the errors of some rows of X, once all their jobs have started.
+    #[allow(clippy::cast_possible_truncation, reason = "an estimate")]
+    pub fn note_x_errors(&self, x: &Activations, rows: Range<usize>) {
+        let mut errors = self.errors.lock();
+        for (row, errors) in
+            rows.clone().zip(errors.chunks_mut(self.outputs_per_input()).skip(rows.start))
+        {
+            errors.iter_mut().for_each(|error| error.x = x.error(row) as f32);
+        }
     }
 
     /// Whether one conversion of X serves both.

@@ -218,8 +218,9 @@ impl Engine {
             .chunk_by(|&a, &b| members[a].can_share(&members[b]))
             .try_for_each(|indices| run_together(&members, indices))?;
 
-        drop(members);
-        for (task, seconds) in tasks.iter_mut().zip(device_times) {
+        let errors = Vec::from_iter(members.into_iter().map(|member| member.errors.into_inner()));
+        for ((task, seconds), errors) in tasks.iter_mut().zip(device_times).zip(errors) {
+            task.staging_errors = errors;
             task.device_time = Some(Duration::from_secs_f64(seconds));
         }
         Ok(total)

@@ -93,6 +93,7 @@ impl<'a> Batch<'a> {
                 flying: None,
             };
             let started = pass.start_all(self.members, &rows);
+            self.members.iter().for_each(|member| member.note_x_errors(&pass.x, rows.clone()));
             timing.add(&pass.finish(started)?);
         }
         if size_of_val(&storage[..]) <= MOST_SPARE_BYTES {
@@ -121,6 +122,7 @@ impl<'a> Pass<'a> {
     /// Starts every job, and collects all but the last.
     fn start_all(&mut self, members: &[&'a Member<'a>], inputs: &Range<usize>) -> Result<(), Stop> {
         let (mut resident, mut listed) = (Vec::new(), 0);
+        let variance = |panels: &[Arc<Panel>]| panels.iter().map(|it| it.variance).sum();
         for member in members {
             for (expert, rows) in member.rows_by_expert(inputs) {
                 let product = |rows, panels| Product {
@@ -131,6 +133,7 @@ impl<'a> Pass<'a> {
                     is_plain: member.routes.is_none(),
                 };
                 if let Some(weight) = member.resident {
+                    member.note_weight_error(&rows, variance(&weight.experts[expert]));
                     // A product's own record is as large as about 16 of those.
                     listed += 16 + rows.len() + weight.experts[expert].len();
                     resident.push(product(rows, weight.experts[expert].clone()));
@@ -145,10 +148,13 @@ impl<'a> Pass<'a> {
                     member.task.shape.weight.n,
                     PER_CALL_PANEL_BYTES,
                 );
+                let mut total = 0.0;
                 for wave in panels.chunks(member.recipe.windows) {
                     let panels = self.convert(member, expert, wave)?;
+                    total += variance(&panels);
                     self.multiply(Rc::new([product(rows.clone(), panels)]))?;
                 }
+                member.note_weight_error(&rows, total);
             }
         }
         self.multiply(resident.into())

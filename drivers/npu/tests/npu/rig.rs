@@ -125,7 +125,7 @@ impl<'a> Loaded<'a> {
         let shape = Shape { input: x.layout().element, ..self.shape(m) };
         let (plan, op, weight, copy) =
             (self.plan(m), Op::Matmul { x }, &self.weight, self.copy.as_ref());
-        Task { shape, plan, op, weight, copy, y, device_time: None }
+        Task::new((shape, plan), op, weight, copy, y)
     }
 
     /// Multiplies `m` random rows. If that succeeds they must be right, though only the first and

@@ -49,15 +49,13 @@ fn each_row_of_a_weight_keeps_high_precision_whatever_its_scale() {
         };
         let (x, mut y) = (synthetic::floats(m * K, 99), vec![f32::NAN; m * N]);
         let copy = vulkan.prepare(&weight, 0, &host).unwrap();
-        let mut task = [Task {
-            shape,
-            plan: vulkan.plan(&shape, Residency::Resident).unwrap(),
-            op: Op::Matmul { x: Input::dense(&x, K) },
-            weight: &weight,
-            copy: Some(&copy),
-            y: Output::dense(&mut y, N),
-            device_time: None,
-        }];
+        let mut task = [Task::new(
+            (shape, vulkan.plan(&shape, Residency::Resident).unwrap()),
+            Op::Matmul { x: Input::dense(&x, K) },
+            &weight,
+            Some(&copy),
+            Output::dense(&mut y, N),
+        )];
         vulkan.run(&mut task, &host).unwrap();
         let expected = reference::matmul(&x, weight.spec, &weight.bytes);
         for column in 0..N {

@@ -20,6 +20,8 @@ pub struct Report {
     declined: Counts,
     /// Multiply-adds by backend.
     arithmetic: Counts,
+    /// Rows of products that missed the precision, and were computed again.
+    redone_rows: i64,
 }
 
 impl Report {
@@ -43,6 +45,7 @@ impl Report {
     fn sum(&mut self, field: &str, key: &str) -> Option<&mut i64> {
         let counts = match field {
             "calls" => return Some(&mut self.calls),
+            "redone_rows" => return Some(&mut self.redone_rows),
             "ops" => &mut self.ops,
             "tactics" => &mut self.tactics,
             "declined" => &mut self.declined,
@@ -78,7 +81,7 @@ mod tests {
     #[test]
     fn the_counts_of_all_processes_add_up() {
         let tally = "007 ops npu\n2 calls \n011 ops npu\n18 tactics full-k\n1 calls \n\
-                     4096 arithmetic npu\n3 declined SIN\n2 declined ADD\n-02 declined ADD\n";
+                     4096 arithmetic npu\n5 redone_rows \n3 declined SIN\n2 declined ADD\n-02 declined ADD\n";
         let report = Report::from_tally(tally);
         assert_eq!(
             serde_json::to_value(&report).unwrap(),
@@ -86,6 +89,7 @@ mod tests {
                 "ops": {"cpu": 0, "npu": 18, "vulkan": 0},
                 "tactics": {"full-k": 18},
                 "calls": 3,
+                "redone_rows": 5,
                 "declined": {"SIN": 3},
                 "arithmetic": {"cpu": 0, "npu": 4096, "vulkan": 0},
             })

@@ -109,9 +109,21 @@ fn profile(status: &Status) -> String {
             format!("{:.1}%", 100.0 * output::ratio(tactic.seconds, total)),
             output::seconds(tactic.device_seconds),
             format!("{:.1}", output::ratio(tactic.arithmetic / 1e9, tactic.seconds)),
+            tactic.rows.to_string(),
+            tactic.redone_rows.to_string(),
         ]
     });
-    let headings = ["BACKEND", "TACTIC", ">CALLS", ">TIME", ">SHARE", ">ON DEVICE", ">GOP/s"];
+    let headings = [
+        "BACKEND",
+        "TACTIC",
+        ">CALLS",
+        ">TIME",
+        ">SHARE",
+        ">ON DEVICE",
+        ">GOP/s",
+        ">ROWS",
+        ">REDONE",
+    ];
     let simulated = tactics.iter().any(|(backend, _)| backend.simulated);
     output::section(headings, rows) + output::simulation_note(simulated)
 }

@@ -69,6 +69,12 @@ impl Metrics {
                 &[labels[0], labels[1], ("tactic", &tactic.tactic)],
                 [
                     ("tactic_calls_total", "Operations by tactic.", tactic.calls as f64),
+                    ("tactic_rows_total", "Rows of results by tactic.", tactic.rows as f64),
+                    (
+                        "tactic_redone_rows_total",
+                        "Those that missed the precision, and were redone.",
+                        tactic.redone_rows as f64,
+                    ),
                     ("tactic_seconds_total", "Wall time by tactic.", tactic.seconds),
                     (
                         "tactic_device_seconds_total",

@@ -1,17 +1,18 @@
 //! A weight on its way in.
 
-use std::hash::Hasher;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Weak};
 
 use ork_cpu::Packer;
-use ork_driver_api::{SharedSlice, WeightSource};
+use ork_driver_api::{SharedSlice, WeightSource, Workers};
 use ork_guard::WeightNorms;
 use ork_protocol::{ErrorKind, Refusal};
 use ork_tensor::WeightSpec;
 use twox_hash::XxHash3_64;
 
 use super::{Held, Key, Store, Weight};
-use crate::quota::{Charge, try_vec};
+use crate::quota::Charge;
 
 /// What a weight costs beside its master copy, so that tiny ones are not free.
 const OVERHEAD: usize = 512;
@@ -22,8 +23,10 @@ pub struct Loading {
     spec: WeightSpec,
     charge: Charge,
     _promise: Charge,
-    hasher: XxHash3_64,
-    opening: u64,
+    /// Depends on the store's seed, and on the type and the shape.
+    seed: u64,
+    /// The hash of the first row, and the sum of all the rows' hashes.
+    key: Key,
     rows: usize,
     sink: Sink,
 }
@@ -50,19 +53,9 @@ impl Store {
                 result => break result?,
             }
         };
-        let mut hasher = XxHash3_64::with_seed(self.seed);
-        hasher.write(format!("{spec}\0").as_bytes());
+        let seed = XxHash3_64::oneshot_with_seed(self.seed, spec.to_string().as_bytes());
         let (store, _promise) = (Arc::clone(self), self.promised.add(size));
-        Ok(Loading {
-            store,
-            spec,
-            charge,
-            _promise,
-            hasher,
-            opening: 0,
-            rows: 0,
-            sink: Sink::Empty,
-        })
+        Ok(Loading { store, spec, charge, _promise, seed, key: (0, 0), rows: 0, sink: Sink::Empty })
     }
 
     /// Adds a weight to the index, unless an equal one is there. Returns the one that is.
@@ -99,26 +92,26 @@ impl Loading {
             );
             return Err(ErrorKind::Invalid.because(message));
         }
-        // Hashed and packed from one private copy, so that the key is always of what is stored.
-        // The copy is no larger than the reservation, which has been charged.
-        let mut private = try_vec(rows.len())?;
-        private.resize(rows.len(), 0);
-        rows.copy_to(&mut private);
-        let rows = &private[..];
+        let (seed, workers, sum) =
+            (self.seed, self.store.cpu.workers(), AtomicU64::new(self.key.1));
         if self.rows == 0 {
-            self.opening = XxHash3_64::oneshot_with_seed(self.hasher.finish(), &rows[..row_bytes]);
-            self.sink = self.store.twin(self.opening).map_or(Sink::Empty, Sink::Following);
+            self.key.0 = hash_rows(seed, 0, row_bytes, &private(rows.part(0..row_bytes)));
+            self.sink = self.store.twin(self.key.0).map_or(Sink::Empty, Sink::Following);
         }
+        let add = |first: usize, rows: &[u8]| {
+            sum.fetch_add(hash_rows(seed, first, row_bytes, rows), Relaxed);
+        };
         match &mut self.sink {
-            Sink::Following(twin) if has_rows(twin, self.rows, rows) => {}
-            Sink::Packing(packer) => packer.push(rows),
+            Sink::Following(twin) if has_rows(twin, self.rows, rows, workers, &add) => {}
+            Sink::Packing(packer) => packer.push_shared(rows, workers, &add),
             _ => {
+                sum.store(self.key.1, Relaxed);
                 let mut packer = self.start_packing()?;
-                packer.push(rows);
+                packer.push_shared(rows, workers, &add);
                 self.sink = Sink::Packing(packer);
             }
         }
-        self.hasher.write(rows);
+        self.key.1 = sum.into_inner();
         self.rows += rows.len() / row_bytes;
         Ok(())
     }
@@ -129,7 +122,7 @@ impl Loading {
 
     /// The stored weight with these bytes, whoever loaded it first.
     pub fn finish(self) -> Held {
-        let Self { store, spec, charge, hasher, opening, sink, .. } = self;
+        let Self { store, spec, charge, key, sink, .. } = self;
         let master = match sink {
             Sink::Packing(packer) => packer.finish(),
             Sink::Following(twin) => return store.hold(twin),
@@ -138,7 +131,7 @@ impl Loading {
         let (size, (holders, usage)) = (store.cpu.packed_bytes(spec), Default::default());
         let norms = WeightNorms::new(spec);
         let ours = Arc::new(Weight { master, norms, size, holders, usage, charge });
-        store.hold(store.list((opening, hasher.finish()), ours))
+        store.hold(store.list(key, ours))
     }
 
     /// A packer that holds the rows so far.
@@ -153,12 +146,38 @@ impl Loading {
     }
 }
 
-/// Whether `rows` are the weight's own from `first` on.
-fn has_rows(weight: &Weight, first: usize, rows: &[u8]) -> bool {
-    const AT_ONCE: usize = 16;
-    let mut parts =
-        (first..).step_by(AT_ONCE).zip(rows.chunks(AT_ONCE * weight.master.spec().row_bytes()));
-    parts.all(|(first, part)| read_rows(weight, first, part.len()) == part)
+/// Each row is hashed alone, so that neither the threads nor the client's chunks change the sum.
+fn hash_rows(seed: u64, first: usize, row_bytes: usize, rows: &[u8]) -> u64 {
+    let hash = |(number, row): (usize, &[u8])| {
+        XxHash3_64::oneshot_with_seed(seed.wrapping_add(number as u64), row)
+    };
+    (first..).zip(rows.chunks(row_bytes)).map(hash).fold(0, u64::wrapping_add)
+}
+
+/// Whether `rows` are the weight's own from `first` on. `see` is as in [`Packer::push_shared`].
+fn has_rows(
+    weight: &Weight,
+    first: usize,
+    rows: SharedSlice<u8>,
+    workers: &dyn Workers,
+    see: &(dyn Fn(usize, &[u8]) + Sync),
+) -> bool {
+    const JOB_BYTES: usize = 32 << 10;
+    let (row_bytes, is_equal) = (weight.master.spec().row_bytes(), AtomicBool::new(true));
+    let job_bytes = JOB_BYTES.next_multiple_of(row_bytes);
+    workers.run(rows.len().div_ceil(job_bytes), &|job| {
+        let (start, first) = (job * job_bytes, first + job * job_bytes / row_bytes);
+        let part = private(rows.part(start..rows.len().min(start + job_bytes)));
+        see(first, &part);
+        is_equal.fetch_and(read_rows(weight, first, part.len()) == part, Relaxed);
+    });
+    is_equal.into_inner()
+}
+
+fn private(rows: SharedSlice<u8>) -> Vec<u8> {
+    let mut copy = vec![0; rows.len()];
+    rows.copy_to(&mut copy);
+    copy
 }
 
 fn read_rows(weight: &Weight, first: usize, len: usize) -> Vec<u8> {

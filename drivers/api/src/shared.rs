@@ -19,6 +19,11 @@ pub struct SharedSlice<'a, T> {
     memory: PhantomData<&'a [T]>,
 }
 
+// SAFETY: it only reads plain numbers, and allows for others writing them.
+unsafe impl<T: Pod> Send for SharedSlice<'_, T> {}
+// SAFETY: as above.
+unsafe impl<T: Pod> Sync for SharedSlice<'_, T> {}
+
 impl<'a, T: Pod> SharedSlice<'a, T> {
     /// The `len` elements at `start`.
     ///

@@ -2,11 +2,15 @@
 
 use std::ops::Range;
 
-use ork_driver_api::WeightSource;
+use ork_driver_api::{Inline, SharedSlice, WeightSource, Workers};
 use ork_tensor::WeightSpec;
+use parking_lot::Mutex;
 
 use crate::layout::{Layout, PANEL, pack, unpack};
 use crate::memory::Memory;
+
+/// The fewest bytes that are worth another thread.
+const JOB_BYTES: usize = 64 << 10;
 
 /// A weight in the CPU's layout, from which its source can be read back byte for byte.
 ///
@@ -116,11 +120,32 @@ impl Packer {
     /// # Panics
     /// If they are not whole rows, or are more than the weight has left.
     pub fn push(&mut self, rows: &[u8]) {
-        let spec = self.weight.spec;
+        self.push_shared(rows.into(), &Inline, &|_, _| {});
+    }
+
+    /// The same on several threads, for rows that may change meanwhile. `see` gets the very bytes
+    /// that are packed, a few rows at a time and in any order, with the number of the first.
+    pub fn push_shared(
+        &mut self,
+        rows: SharedSlice<u8>,
+        workers: &dyn Workers,
+        see: &(dyn Fn(usize, &[u8]) + Sync),
+    ) {
+        let (spec, first, panel_bytes) = (self.weight.spec, self.rows, self.weight.panel_bytes);
         let pack: fn(&[u8], Range<usize>, &mut [u8]) = with_format!(spec.ty, F => pack::<F>);
-        for Piece { source, panel, lanes } in self.weight.pieces(self.rows, rows.len()) {
-            pack(&rows[source], lanes, &mut self.weight.memory[panel]);
-        }
+        let mut pieces = self.weight.pieces(first, rows.len()).peekable();
+        let start = pieces.peek().map_or(0, |piece| piece.panel.start);
+        let work = Mutex::new(pieces.zip(self.weight.memory[start..].chunks_mut(panel_bytes)));
+        let next = || work.lock().next();
+        workers.run(workers.threads().min(rows.len().div_ceil(JOB_BYTES)), &|_| {
+            let mut private = Vec::new();
+            while let Some((Piece { source, lanes, .. }, panel)) = next() {
+                private.resize(source.len(), 0);
+                rows.part(source.clone()).copy_to(&mut private);
+                see(first + source.start / spec.row_bytes(), &private);
+                pack(&private, lanes, panel);
+            }
+        });
         self.rows += rows.len() / spec.row_bytes();
     }
 

@@ -4,22 +4,25 @@
 //! each row as it passes, and leaves a [`Forecast`] for each row of Y that comes from it.
 
 use std::ops::Range;
-use std::sync::OnceLock;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 
-use bytemuck::cast_slice;
+use bytemuck::{Pod, Zeroable};
 use ork_cpu::{Cpu, RowSource};
 use ork_driver_api::{Cancelled, Input, Pacer, Rounding, Routes, SharedSlice, Task};
-use ork_simd::{Simd, vectorised};
 
 use crate::norms::Norms;
-use crate::{GROUP, Standard, packed};
+use crate::squares::{self, GROUP, GroupLine};
+use crate::{Standard, packed};
 
 /// The RMS error of one operation in f32, as a share of its result.
-const F32_ERROR: f64 = 3.5e-8;
+const F32_ERROR: f32 = 3.5e-8;
 /// Beyond this product of the operands' energies, a sum or a square might overflow in f32.
 const MOST_ENERGY: f64 = 1e36;
 /// The nanoseconds for each element of X: once, and again for each row of Y that it gives.
-const ELEMENT_TIME: f32 = 0.1;
+const ELEMENT_TIME: f32 = 0.08;
+/// Up to this many ids, waiting for the norms to arrive from memory would be much of a call's time.
+const FEW_ROWS: usize = 8;
 
 /// One task, and what is expected of its rows.
 pub struct Guard<'a> {
@@ -29,24 +32,18 @@ pub struct Guard<'a> {
     pub standard: Standard<'a>,
     routes: Option<Routes<'a>>,
     rounding: Rounding,
-    /// For each row of Y. A row that rounding cannot spoil, or that is not finite anyway, has none.
-    pub forecasts: Vec<OnceLock<Forecast>>,
+    /// The bits of each row's [`Forecast`], which any thread may write.
+    forecasts: Vec<[AtomicU32; 3]>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
 pub struct Forecast {
     /// The expected energy of the row's error, leaving out what only the driver knows.
-    pub noise: f64,
-    pub x_energy: f64,
+    pub noise: f32,
+    pub x_energy: f32,
     /// What the probe's outputs should add up to.
     pub probe: f32,
-}
-
-/// The squares of one group of a row of X.
-#[derive(Clone, Copy, Default)]
-struct Squares {
-    largest: f32,
-    sum: f32,
 }
 
 impl<'a> Guard<'a> {
@@ -61,9 +58,12 @@ impl<'a> Guard<'a> {
         let ids = routes.map_or(&[0][..], |routes| routes.ids);
         for expert in ids.iter().filter_map(|&id| usize::try_from(id).ok()) {
             standard.norms.measure(cpu, packed(task), expert, pacer)?;
+            if ids.len() <= FEW_ROWS {
+                standard.norms.of(expert).prefetch();
+            }
         }
         let x = task.op.x().expect("a product that rounds has an X");
-        let forecasts = vec![OnceLock::new(); task.shape.m];
+        let forecasts = (0..task.shape.m).map(|_| Default::default()).collect();
         Ok(Self { task: index, x, standard, routes, rounding: task.plan.rounding, forecasts })
     }
 
@@ -81,35 +81,46 @@ impl<'a> Guard<'a> {
         self.routes.map_or(1, |routes| routes.outputs_per_input)
     }
 
-    fn forecast(&self, x_row: usize, x: SharedSlice<f32>, squares: &[Squares]) {
+    /// A row that rounding cannot spoil, or that is not finite anyway, has none.
+    pub fn forecast(&self, row: usize) -> Option<Forecast> {
+        let bits = self.forecasts[row].each_ref().map(|word| word.load(Relaxed));
+        Some(bytemuck::cast::<_, Forecast>(bits)).filter(|forecast| forecast.x_energy != 0.0)
+    }
+
+    fn make_forecasts(&self, x_row: usize, x: &MeasuredRow) {
         for row in x_row * self.outputs_per_input()..(x_row + 1) * self.outputs_per_input() {
             if let Some(norms) = self.norms(row) {
-                let _ = self.forecasts[row].set(Forecast::new(self.rounding, x, squares, norms));
+                let bits: [u32; 3] = bytemuck::cast(Forecast::new(self.rounding, x, norms));
+                self.forecasts[row].iter().zip(bits).for_each(|(word, it)| word.store(it, Relaxed));
             }
         }
     }
 }
 
+/// A row of X.
+struct MeasuredRow<'a> {
+    values: SharedSlice<'a, f32>,
+    groups: &'a [GroupLine],
+    energy: f32,
+}
+
 impl Forecast {
-    fn new(rounding: Rounding, x: SharedSlice<f32>, squares: &[Squares], norms: &Norms) -> Self {
-        let [mut x_energy, mut terms, mut x_groups, mut weight_groups] = [0.0; 4];
-        for (x, weight) in squares.iter().zip(&norms.groups) {
-            // As with the weight's energies, a floor makes up for squares that underflowed.
-            let [largest, sum] = [x.largest, x.sum].map(|it| f64::from(it + f32::MIN_POSITIVE));
-            x_energy += sum;
-            terms += sum * f64::from(weight.strongest);
-            x_groups += largest * f64::from(weight.energy);
-            weight_groups += sum * f64::from(weight.energy);
-        }
-        let (squared, both) = (|share: f32| f64::from(share).powi(2), x_energy * norms.energy);
+    #[allow(clippy::cast_possible_truncation, reason = "an estimate, which may become infinite")]
+    fn new(rounding: Rounding, x: &MeasuredRow, norms: &Norms) -> Self {
+        let Rounding { of_terms, of_x_groups, of_weight_groups, of_rows } = rounding;
+        let k = x.values.len() as f32;
         // Each of K additions rounds a partial sum, which on average has half the terms in it.
-        let of_sums = F32_ERROR.powi(2) * x.len() as f64 / 2.0;
-        let noise = (squared(rounding.of_terms) + of_sums) * terms
-            + squared(rounding.of_x_groups) * x_groups
-            + squared(rounding.of_weight_groups) * weight_groups
-            + squared(rounding.of_rows) * 2.0 * both;
-        let noise = if both < MOST_ENERGY { noise } else { f64::INFINITY };
-        Self { noise, x_energy, probe: norms.probe.expected(x) }
+        let of_sums = F32_ERROR.powi(2) * k / 2.0;
+        let factors = [of_terms.powi(2) + of_sums, of_x_groups.powi(2), of_weight_groups.powi(2)];
+        let by_groups = f64::from(squares::weigh_groups(x.groups, &norms.groups, factors));
+        // An element whose square underflowed is taken to be all error.
+        let x_energy = x.energy + k * f32::MIN_POSITIVE;
+        let underflow = f64::from(f32::MIN_POSITIVE) * norms.energy;
+        let noise = match f64::from(x_energy) * norms.energy {
+            both @ ..MOST_ENERGY => by_groups + f64::from(of_rows).powi(2) * 2.0 * both + underflow,
+            _ => f64::INFINITY,
+        };
+        Self { noise: noise as f32, x_energy, probe: norms.probe.expected(x.values) }
     }
 }
 
@@ -127,15 +138,16 @@ impl RowSource for Watched<'_> {
     }
 
     unsafe fn produce(&self, rows: Range<usize>, take: &mut dyn FnMut(&Input)) {
-        let groups = self.guards[0].x.layout().columns.div_ceil(GROUP);
-        let (mut squares, mut widened) = (vec![Squares::default(); groups], Vec::new());
+        let lines = squares::lines(self.guards[0].x.layout().columns);
+        let (mut groups, mut widened) = (vec![GroupLine::default(); lines], Vec::new());
         let mut numbers = rows.clone();
         let mut watch = |x: &Input| {
             for (row, number) in (0..x.layout().rows).zip(&mut numbers) {
-                let x = x.floats(row, &mut widened);
-                let energy = measure_squares(x, &mut squares);
-                if energy.is_normal() || is_finite_and_not_zero(x) {
-                    self.guards.iter().for_each(|guard| guard.forecast(number, x, &squares));
+                let values = x.floats(row, &mut widened);
+                let energy = squares::measure_groups(values, &mut groups);
+                if energy.is_normal() || is_finite_and_not_zero(values) {
+                    let row = MeasuredRow { values, groups: &groups, energy };
+                    self.guards.iter().for_each(|guard| guard.make_forecasts(number, &row));
                 }
             }
             take(x);
@@ -147,44 +159,4 @@ impl RowSource for Watched<'_> {
 
 fn is_finite_and_not_zero(x: SharedSlice<f32>) -> bool {
     x.values().all(f32::is_finite) && x.values().any(|value| value != 0.0)
-}
-
-/// The elements after the last whole group, padded with zeros, if there are any.
-#[inline(always)]
-pub fn last_group(x: SharedSlice<f32>) -> Option<[f32; GROUP]> {
-    let rest = x.remainder(GROUP);
-    (!rest.is_empty()).then(|| {
-        let mut group = [0.0; GROUP];
-        rest.copy_to(&mut group[..rest.len()]);
-        group
-    })
-}
-
-vectorised! {
-    /// Returns the row's energy.
-    fn measure_squares<S>(s, x: SharedSlice<f32>, groups: &mut [Squares]) -> f32 {
-        let mut energy = 0.0;
-        for (x, group) in x.runs::<GROUP>().zip(&mut *groups) {
-            *group = squares_of(s, &x);
-            energy += group.sum;
-        }
-        if let (Some(x), [.., group]) = (last_group(x), groups) {
-            *group = squares_of(s, &x);
-            energy += group.sum;
-        }
-        energy
-    }
-}
-
-#[inline(always)]
-fn squares_of<S: Simd>(s: S, group: &[f32; GROUP]) -> Squares {
-    let vectors: &[S::Floats] = cast_slice(group);
-    let first = s.load_floats(&vectors[0]);
-    let [mut largest, mut sum] = [s.fmul(first, first); 2];
-    for values in &vectors[1..] {
-        let values = s.load_floats(values);
-        let squares = s.fmul(values, values);
-        (largest, sum) = (s.fmax(largest, squares), s.fadd(sum, squares));
-    }
-    Squares { largest: s.largest_float(largest), sum: s.sum_of_floats(sum) }
 }

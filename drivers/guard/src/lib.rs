@@ -13,6 +13,7 @@ mod in_f64;
 mod norms;
 mod probe;
 mod redo;
+mod squares;
 mod verdict;
 
 use std::any::Any;
@@ -26,9 +27,6 @@ use ork_cpu::{Cpu, PackedWeight, RowSource};
 use ork_driver_api::{Cancelled, Driver, Fault, Host, Pacer, Task};
 use ork_tensor::Precision;
 pub use redo::Redo;
-
-/// The elements of a row that share a scale, as in [`ork_driver_api::Rounding`].
-const GROUP: usize = 32;
 
 /// What a task's rows are judged by.
 #[derive(Clone, Copy)]

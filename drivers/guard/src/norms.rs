@@ -9,37 +9,32 @@ use std::sync::OnceLock;
 use bytemuck::{Zeroable, cast_slice};
 use ork_cpu::{Column, Cpu, PANEL, PackedWeight, WIDENED_DEPTH};
 use ork_driver_api::{Cancelled, Pacer, WeightSource};
-use ork_simd::vectorised;
+use ork_simd::{Simd, prefetch, vectorised};
 use ork_tensor::WeightSpec;
 use parking_lot::Mutex;
 
-use crate::GROUP;
 use crate::probe::Probe;
+use crate::squares::{self, GROUP, GroupLine, LINE};
 
+/// How far a row's error may be over its limit, by bad luck that has about one chance in 10,000.
+pub const BAD_LUCK: f64 = 1.4;
 /// The panels that one job goes through.
 const JOB_PANELS: usize = 128;
 /// The nanoseconds that measuring one weight takes, roughly.
 pub const WEIGHT_TIME: f32 = 0.4;
 
 /// The norms of each expert of a weight, which are measured when a product first needs them.
-pub struct WeightNorms(Box<[OnceLock<Box<Norms>>]>);
+pub struct WeightNorms(Box<[OnceLock<Norms>]>);
 
 /// One matrix's.
 pub struct Norms {
-    pub groups: Vec<GroupNorms>,
+    pub groups: Vec<GroupLine>,
     /// The whole matrix's. It is zero only if every weight is.
     pub energy: f64,
-    /// How many equal rows would share the energy as evenly as the matrix's do, at least.
-    pub effective_rows: f64,
+    /// What a predicted error is multiplied by. Over many outputs the error comes close to its
+    /// prediction. Where a few outweigh the others, it may be several times that.
+    pub margin: f64,
     pub probe: Probe,
-}
-
-/// Those of one group of columns.
-#[derive(Clone, Copy)]
-pub struct GroupNorms {
-    pub energy: f32,
-    /// The energy of its strongest column.
-    pub strongest: f32,
 }
 
 /// What has been found so far in the columns that are decoded together.
@@ -58,9 +53,8 @@ impl WeightNorms {
 
     /// The memory that they take once all have been measured.
     pub fn bytes(spec: WeightSpec) -> usize {
-        let group = size_of::<GroupNorms>() + size_of::<[f32; GROUP]>();
-        let fixed = size_of::<OnceLock<Box<Norms>>>() + size_of::<Norms>();
-        spec.experts * (fixed + spec.k.div_ceil(GROUP) * group)
+        let groups = squares::lines(spec.k) * size_of::<GroupLine>();
+        spec.experts * (size_of::<OnceLock<Norms>>() + groups + Probe::bytes(spec.k))
     }
 
     pub(crate) fn measure(
@@ -72,7 +66,7 @@ impl WeightNorms {
     ) -> Result<(), Cancelled> {
         // Not `get_or_init`: another session may come here during a checkpoint, and must not block.
         if self.0[expert].get().is_none() {
-            let _ = self.0[expert].set(Box::new(Norms::new(cpu, weight, expert, pacer)?));
+            let _ = self.0[expert].set(Norms::new(cpu, weight, expert, pacer)?);
         }
         Ok(())
     }
@@ -116,18 +110,30 @@ impl Norms {
             true => 0.0,
             false => n as f32 * f32::MIN_POSITIVE,
         };
-        let mut groups = Vec::with_capacity(k.div_ceil(GROUP));
-        for columns in slices.iter().flat_map(|slice| slice.column_energies.chunks(GROUP)) {
-            let energy = columns.iter().map(|energy| energy + floor).sum();
-            let strongest = columns.iter().copied().fold(0.0, f32::max) + floor;
-            groups.push(GroupNorms { energy, strongest });
+        let (mut groups, mut energy) = (vec![GroupLine::default(); squares::lines(k)], 0.0);
+        let columns = slices.iter().flat_map(|slice| slice.column_energies.chunks(GROUP));
+        for (group, columns) in columns.enumerate() {
+            let (line, lane) = (&mut groups[group / LINE], group % LINE);
+            line.energy[lane] = columns.iter().map(|energy| energy + floor).sum();
+            line.strongest[lane] = columns.iter().copied().fold(0.0, f32::max) + floor;
+            energy += f64::from(line.energy[lane]);
         }
-        let energy: f64 = groups.iter().map(|group| f64::from(group.energy)).sum();
         let strongest_rows = slices.iter().map(|slice| slice.strongest_row);
         let strongest: f64 = strongest_rows.clone().map(|(energy, _)| f64::from(energy)).sum();
         let (_, panel) = strongest_rows.max_by(|a, b| a.0.total_cmp(&b.0)).expect("K is not 0");
         let probe = Probe::new(cpu, weight, [expert, panel], energy, pacer)?;
-        Ok(Self { groups, energy, effective_rows: (energy / strongest).min(n as f64), probe })
+        // At least this many equal rows would share the energy as evenly as the matrix's do.
+        let effective_rows = (energy / strongest).min(n as f64);
+        let margin = ((1.0 + 3.5 / effective_rows.sqrt()) / BAD_LUCK).max(1.0);
+        Ok(Self { groups, energy, margin, probe })
+    }
+
+    /// Starts to fetch what a forecast reads, or the start of that.
+    pub fn prefetch(&self) {
+        const MOST_LINES: usize = 24;
+        for bytes in [cast_slice::<_, u8>(&self.groups), cast_slice(&self.probe.sum)] {
+            bytes.chunks(64).take(MOST_LINES).for_each(|line| prefetch::<0>(line.as_ptr()));
+        }
     }
 }
 
@@ -144,19 +150,31 @@ impl Slice {
 vectorised! {
     /// Adds the square of each weight to its place in `squares`. Returns the strongest row's energy.
     fn add_squares<S>(s, columns: &[Column], squares: &mut [Column]) -> f32 {
-        let mut rows = [s.splat(0); PANEL];
-        for (column, squares) in columns.iter().zip(squares) {
-            let squares: &mut [S::Floats] = bytemuck::cast_slice_mut(&mut squares.0);
-            for ((weights, squares), row) in cast_slice(&column.0).iter().zip(squares).zip(&mut rows) {
-                let weights = s.load_floats(weights);
-                *squares = s.to_floats(s.fma(s.load_floats(squares), weights, weights));
-                *row = s.fma(*row, weights, weights);
-            }
+        // Even and odd columns have sums of their own, which do not wait for each other.
+        let mut rows = [[s.splat(0); PANEL]; 2];
+        let (pairs, rest) = columns.as_chunks::<2>();
+        let (places, last) = squares.as_chunks_mut::<2>().0.split_at_mut(pairs.len());
+        for ([even, odd], [even_place, odd_place]) in pairs.iter().zip(places) {
+            add_column(s, even, even_place, &mut rows[0]);
+            add_column(s, odd, odd_place, &mut rows[1]);
         }
-        let mut strongest = rows[0];
-        for &row in &rows[..PANEL / S::LANES] {
-            strongest = s.fmax(strongest, row);
+        if let [column] = rest {
+            add_column(s, column, &mut last[0][0], &mut rows[0]);
+        }
+        let mut strongest = s.splat(0);
+        for (&even, &odd) in rows[0][..PANEL / S::LANES].iter().zip(&rows[1]) {
+            strongest = s.fmax(strongest, s.fadd(even, odd));
         }
         s.largest_float(strongest)
+    }
+}
+
+#[inline(always)]
+fn add_column<S: Simd>(s: S, column: &Column, squares: &mut Column, rows: &mut [S::Vector; PANEL]) {
+    let squares: &mut [S::Floats] = bytemuck::cast_slice_mut(&mut squares.0);
+    for ((weights, squares), row) in cast_slice(&column.0).iter().zip(squares).zip(rows) {
+        let weights = s.load_floats(weights);
+        *squares = s.to_floats(s.fma(s.load_floats(squares), weights, weights));
+        *row = s.fma(*row, weights, weights);
     }
 }

@@ -8,27 +8,37 @@
 
 use std::ops::Range;
 
-use bytemuck::{Zeroable, cast_slice};
+use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 use ork_cpu::{Column, Cpu, PANEL, PackedWeight, WIDENED_DEPTH};
 use ork_driver_api::{Cancelled, Pacer, SharedSlice, WeightSource};
 use ork_simd::vectorised;
 
-use crate::GROUP;
-use crate::forecast::last_group;
 use crate::norms::WEIGHT_TIME;
+
+/// The elements that the dot product takes at once: enough for several sums to be under way.
+const RUN: usize = 64;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+pub struct Run([f32; RUN]);
 
 pub struct Probe {
     /// The rows of the weight, and so the outputs, that it adds up.
-    outputs: Range<usize>,
+    pub outputs: Range<usize>,
     /// Rows that point against the strongest are subtracted, so that shared errors do not cancel.
     signs: [f32; PANEL],
     /// The sum, padded with zeros.
-    sum: Vec<[f32; GROUP]>,
+    pub sum: Vec<Run>,
     /// From an error in the outputs' sum to that of the whole row, if all outputs share it.
     gain: f64,
 }
 
 impl Probe {
+    /// The memory that its sum takes.
+    pub fn bytes(k: usize) -> usize {
+        k.div_ceil(RUN) * size_of::<Run>()
+    }
+
     /// A probe of one panel, of a matrix with this energy.
     pub fn new(
         cpu: &Cpu,
@@ -58,8 +68,8 @@ impl Probe {
         })?;
         let signs = alignments.map(f32::signum);
 
-        let mut sum = vec![[0.0; GROUP]; spec.k.div_ceil(GROUP)];
-        let mut places = sum.as_flattened_mut().iter_mut();
+        let mut sum = vec![Run::zeroed(); spec.k.div_ceil(RUN)];
+        let mut places = cast_slice_mut::<_, f32>(&mut sum).iter_mut();
         each_column(&mut |Column(column)| {
             let signed = column.iter().zip(signs).map(|(weight, sign)| weight * sign);
             *places.next().expect("the sum has a place for each column") = signed.sum();
@@ -78,27 +88,31 @@ impl Probe {
     /// The size of the error that all the outputs in a row of Y share.
     #[inline]
     pub fn shared_error(&self, y: SharedSlice<f32>, expected: f32) -> f64 {
-        let outputs = y.part(self.outputs.clone()).values();
-        let found: f32 = outputs.zip(self.signs).map(|(output, sign)| output * sign).sum();
+        let mut outputs = [0.0; PANEL];
+        match y.part(self.outputs.clone()) {
+            whole if whole.len() == PANEL => whole.copy_to(&mut outputs),
+            few => few.copy_to(&mut outputs[..few.len()]),
+        }
+        // Four sums at once, which the compiler does in one vector.
+        let quarter = |lane: usize| (lane..PANEL).step_by(4).map(|i| outputs[i] * self.signs[i]);
+        let found: f32 = [0, 1, 2, 3].map(|lane| quarter(lane).sum::<f32>()).iter().sum();
         f64::from(found - expected) * self.gain
     }
 }
 
 vectorised! {
-    fn dot<S>(s, x: SharedSlice<f32>, groups: &[[f32; GROUP]]) -> f32 {
-        let mut sums = [s.splat(0); GROUP];
-        for (x, weights) in x.runs::<GROUP>().zip(groups) {
+    fn dot<S>(s, x: SharedSlice<f32>, runs: &[Run]) -> f32 {
+        let mut sums = [s.splat(0); RUN];
+        for (x, Run(weights)) in x.runs::<RUN>().zip(runs) {
             for ((sum, x), weights) in sums.iter_mut().zip(cast_slice(&x)).zip(cast_slice(weights)) {
                 *sum = s.fma(*sum, s.load_floats(x), s.load_floats(weights));
             }
         }
         let mut total = sums[0];
-        for &sum in &sums[1..GROUP / S::LANES] {
+        for &sum in &sums[1..RUN / S::LANES] {
             total = s.fadd(total, sum);
         }
-        let rest = last_group(x).map_or(0.0, |x| {
-            x.iter().zip(groups[groups.len() - 1]).map(|(x, weight)| x * weight).sum()
-        });
-        s.sum_of_floats(total) + rest
+        let rest = x.remainder(RUN).values().zip(&runs[runs.len() - 1].0);
+        s.sum_of_floats(total) + rest.map(|(x, weight)| x * weight).sum::<f32>()
     }
 }

@@ -8,6 +8,8 @@
 #[cfg(target_arch = "aarch64")]
 mod neon;
 
+use std::ops::RangeInclusive;
+
 use half::f16;
 #[cfg(target_arch = "aarch64")]
 pub use neon::NeonFp16;
@@ -20,8 +22,9 @@ use crate::rows::{RowList, Rows};
 /// A logit is summed in runs of about this many products, whose sizes show whether it is accurate.
 pub const RUN: usize = 32;
 
-/// The error of a sum grows with its length.
-const LONGEST_ROW: usize = 256;
+/// A row of one run would have its whole logit rounded again and again at full size. And the error
+/// of a sum grows with its length.
+const ROW_LENGTHS: RangeInclusive<usize> = 2 * RUN..=256;
 
 /// Queries are multiplied by this, so that small ones are not subnormal.
 pub const QUERY_GAIN: f32 = 64.0;
@@ -29,7 +32,9 @@ pub const QUERY_GAIN: f32 = 64.0;
 /// Whether a cache with rows of this type and length can use fp16. One of f32 or bf16 was chosen
 /// for its precision or its range.
 pub fn suits(ty: DataType, len: usize) -> bool {
-    !matches!(ty, DataType::F32 | DataType::BF16) && len.is_multiple_of(RUN) && len <= LONGEST_ROW
+    !matches!(ty, DataType::F32 | DataType::BF16)
+        && len.is_multiple_of(RUN)
+        && ROW_LENGTHS.contains(&len)
 }
 
 /// The counterparts of some [`Routines`](crate::routines::Routines), for rows that [suit](suits).

@@ -57,7 +57,9 @@ def trace(program: str, qemu: str, case: Case) -> list[int]:
     command = [qemu, "-cpu", "cortex-a76", *log, program, *map(str, case[1:])]
     # qemu lists a block's instructions when it translates them, and its address whenever it runs.
     blocks: dict[int, list[int]] = {}
-    translated, addresses, marks = [], [], []
+    translated: list[int] = []
+    addresses: list[int] = []
+    marks: list[int] = []
     for line in subprocess.check_output(command, text=True).splitlines():
         if line.startswith("0x"):
             translated.append(int(line.split(":")[0], 16))

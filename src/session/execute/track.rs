@@ -7,6 +7,9 @@ use ork_tensor::{Backend, Precision};
 
 /// Above this share of rows that miss, starting more precisely is the cheaper way.
 const MOST_MISSING: f32 = 0.6;
+/// About how many of the latest rows are averaged. The first few tokens of a text may all miss in
+/// some layer. If that raised its weight, the same request would get another answer the next time.
+const AVERAGED_ROWS: f32 = 32.0;
 /// After this many products, what the client asked for gets another chance.
 const PRODUCTS_BEFORE_RETRY: u16 = 256;
 
@@ -40,8 +43,8 @@ pub struct Attempt {
 
 impl Track {
     pub fn after(mut self, Attempt { backend, precision, rows, missed }: Attempt) -> Self {
-        // It takes two large products to decide, or four single rows.
-        let weight = (rows as f32 / (rows + 3) as f32).min(0.5);
+        // However large they are, it takes two products to decide.
+        let weight = (rows as f32 / AVERAGED_ROWS).min(0.5);
         self.missing += weight * (missed as f32 / rows as f32 - self.missing);
         let higher = match (precision, backend) {
             (Precision::Auto, _) => Start::High,
@@ -92,12 +95,13 @@ mod tests {
     fn a_weight_that_keeps_missing_is_tried_as_asked_only_now_and_then() {
         let always = |rows| starts(rows, |_, start| if start == Start::AsAsked { rows } else { 0 });
         assert_eq!(as_asked(always(64)), [0, 1, 258, 515]);
-        assert_eq!(as_asked(always(1)), [0, 1, 2, 3, 260, 517]);
+        assert_eq!(as_asked(always(1)), Vec::from_iter((0..29).chain([285, 542])));
     }
 
     #[test]
     fn a_weight_that_misses_seldom_or_no_longer_starts_as_asked() {
         assert_eq!(as_asked(starts(1, |index, _| u64::from(index % 3 == 0))).len(), 600);
+        assert_eq!(as_asked(starts(1, |index, _| u64::from(index % 60 < 8))).len(), 600);
         assert_eq!(as_asked(starts(64, |_, _| 30)).len(), 600);
         assert_eq!(as_asked(starts(64, |index, _| if index < 2 { 64 } else { 0 })).len(), 344);
     }

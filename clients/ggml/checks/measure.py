@@ -14,9 +14,9 @@ import numpy as np
 
 import measure_conformance
 import measure_divergence
-from comparison import worst_error
+from comparison import TOLERANCE, worst_error
 from harness import CLIENT, Daemon, Words, compile_against, execute, serving, through_ork
-from measure_speed import TOLERANCE, Benchmark
+from measure_speed import Benchmark
 from shaped_model import QUANTISATIONS, SHAPES, shaped_model
 
 Arguments = argparse.Namespace
@@ -91,7 +91,7 @@ def backend_ops(arguments: Arguments, _scratch: Path) -> None:
 
 
 def python_host(arguments: Arguments, scratch: Path) -> None:
-    """llama-cpp-python, which must be installed for the interpreter PYTHON, as the host."""
+    """llama-cpp-python, installed for the interpreter PYTHON, as the host of an F32 model."""
     script = (
         "import sys, llama_cpp, numpy\n"
         "llama_cpp.llama_cpp._lib.ggml_backend_load_all()\n"
@@ -104,7 +104,7 @@ def python_host(arguments: Arguments, scratch: Path) -> None:
     execute([*program, scratch / "alone.npy"])
     outcome = through_ork(["--standalone"], [*program, scratch / "ork.npy"])
     error = worst_error(np.load(scratch / "ork.npy"), np.load(scratch / "alone.npy"))
-    print(f"logits differ by {error:.3f}; {outcome.report}")
+    print(f"logits differ by {error:.4f}; {outcome.report}")
     assert error < TOLERANCE
     assert outcome.report["calls"] > 0 and outcome.report["declined"] == {}
 

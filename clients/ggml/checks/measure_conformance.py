@@ -9,7 +9,8 @@ from tempfile import TemporaryDirectory
 from harness import CLIENT, Words, execute
 
 COLOUR = re.compile(r"\x1b\[[\d;]*m")
-CASE = re.compile(r"^  ([A-Z][A-Z\d_]*)\(.*?\): .*?(OK|FAIL|not supported)", re.MULTILINE)
+# A case that fails is printed after its error, on the same line.
+CASE = re.compile(r"  ([A-Z][A-Z\d_]*)\(.*?\): .*?(OK|FAIL|not supported)")
 
 
 def measure(program: Path, operators: str | None) -> None:

@@ -106,3 +106,12 @@ fn quantising_scales_by_the_first_extreme() {
         assert_eq!(ork_reference::read(&view, &bytes)[..4], expected);
     }
 }
+
+#[test]
+fn a_tie_in_q8_0_goes_the_way_of_ggml_on_this_kind_of_cpu() {
+    let mut values = [0.0; 32];
+    values[..2].copy_from_slice(&[11.0, 5.5]);
+    let mut bytes = [0; 34];
+    ork_reference::write(&view(0, Q8_0, &[32]), &mut bytes, &values);
+    assert_eq!(bytes[2..4], [127, if cfg!(target_arch = "x86_64") { 64 } else { 63 }]);
+}

@@ -18,11 +18,15 @@ const SCALE_BYTES: usize = 2;
 pub unsafe fn encode_q8_0<S: Simd>(s: S, floats: Floats, blocks: *mut u8) {
     for index in 0..floats.len() / VALUES {
         let x = floats.nth_part(index, VALUES);
-        let scale = largest_magnitude(s, x) / 127.0;
+        let largest = largest_magnitude(s, x);
+        let scale = largest / 127.0;
+        // ggml's two ways differ in the last bit, which decides the many ties among bf16 values.
+        let is_as_on_x86 = cfg!(target_arch = "x86_64") && largest != 0.0;
+        let factor = s.splat_float(if is_as_on_x86 { 127.0 / largest } else { reciprocal(scale) });
         // SAFETY: the caller vouches for the block.
         unsafe {
             let block = blocks.add(index * Q8_0.block_bytes());
-            let factor = store_scale(s, block, scale);
+            store_scale(s, block, scale);
             for first in (0..VALUES).step_by(S::LANES) {
                 let scaled = s.fmul(x.load(s, Lanes::whole::<S>(first)), factor);
                 s.store_u8(block.add(SCALE_BYTES + first), s.fadd(scaled, s.splat_float(ROUNDER)));
@@ -59,10 +63,12 @@ pub unsafe fn encode_q4_0<S: Simd>(s: S, floats: Floats, blocks: *mut u8) {
 
     for index in 0..floats.len() / VALUES {
         let x = floats.nth_part(index, VALUES);
+        let scale = extreme(s, x) / -8.0;
+        let factor = s.splat_float(reciprocal(scale));
         // SAFETY: the caller vouches for the block.
         unsafe {
             let block = blocks.add(index * Q4_0.block_bytes());
-            let factor = store_scale(s, block, extreme(s, x) / -8.0);
+            store_scale(s, block, scale);
             for first in (0..VALUES / 2).step_by(S::LANES) {
                 let (low, high) = (codes(s, x, first, factor), codes(s, x, first + 16, factor));
                 s.store_u8(block.add(SCALE_BYTES + first), s.or(low, s.shl(high, 4)));
@@ -114,9 +120,13 @@ fn extreme<S: Simd>(s: S, x: Floats) -> f32 {
     std::hint::select_unpredictable(below > above, -below, above)
 }
 
-/// Returns what to multiply the block's values by.
 #[inline(always)]
-unsafe fn store_scale<S: Simd>(s: S, block: *mut u8, scale: f32) -> S::Vector {
+fn reciprocal(scale: f32) -> f32 {
+    if scale == 0.0 { 0.0 } else { 1.0 / scale }
+}
+
+#[inline(always)]
+unsafe fn store_scale<S: Simd>(s: S, block: *mut u8, scale: f32) {
     // `half` would look for the instruction anew for each value.
     let mut halves = [f16::ZERO; 16];
     // SAFETY: no vector has more than 16 lanes, and the caller vouches for the block.
@@ -124,7 +134,6 @@ unsafe fn store_scale<S: Simd>(s: S, block: *mut u8, scale: f32) -> S::Vector {
         s.store_f16(halves.as_mut_ptr().cast(), s.splat_float(scale));
         block.cast::<f16>().write(halves[0]);
     }
-    s.splat_float(if scale == 0.0 { 0.0 } else { 1.0 / scale })
 }
 
 #[inline(always)]

@@ -53,7 +53,13 @@ impl Session<'_> {
         let program = self.handles.graph(graph)?;
         let control = control.map(|words| Control::new(words, &self.handles)).transpose()?;
         let options = RunOptions { control, client_core: self.channel.peer_core(), reports: None };
-        match self.executor.run(program, &self.handles, options) {
+        let result = self.executor.run(program, &self.handles, options);
+        // A model that runs whole repeats one graph, and waking the workers would delay each token.
+        // Between different graphs the client computes the rest of its model, and needs their cores.
+        if self.last_graph.replace(graph) != Some(graph) {
+            self.service.cpu.expect_no_work();
+        }
+        match result {
             Ok(report) => Ok(report),
             Err(Halt::Stopped) => Ok(GraphReport { stopped: true, ..GraphReport::default() }),
             Err(Halt::Failed(failure)) => Err(failure),

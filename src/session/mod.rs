@@ -24,7 +24,8 @@ use handles::Handles;
 use ork_graph::Operator;
 use ork_protocol::mailbox::{End, Mailbox};
 use ork_protocol::{
-    Channel, ChannelError, ErrorKind, Hello, Refusal, Reply, Request, VERSION, Welcome, plain_text,
+    Channel, ChannelError, ErrorKind, GraphId, Hello, Refusal, Reply, Request, VERSION, Welcome,
+    plain_text,
 };
 pub use peer::{Admission, Peer};
 pub use region::RetiredMemory;
@@ -57,6 +58,7 @@ struct Session<'a> {
     executor: Executor<'a>,
     /// Programs often send one batch again and again, so the latest stays prepared.
     last_batch: Option<PreparedBatch>,
+    last_graph: Option<GraphId>,
 }
 
 /// Serves one client until it leaves, breaks the framing, or the daemon stops.
@@ -71,7 +73,7 @@ pub fn serve(admission: &Admission) {
     peer.introduce(&hello);
     let executor = Executor::new(service, peer, hello.priority);
     let handles = Handles::new(service, peer);
-    Session { service, peer, channel, handles, executor, last_batch: None }.run();
+    Session { service, peer, channel, handles, executor, last_batch: None, last_graph: None }.run();
     debug!(session = peer.id, "closed");
 }
 

@@ -49,6 +49,8 @@ def test_an_unknown_type_of_weight(load, files, ork):
     assert "no kernel for GGUF type 21" in message
     left = driver.outcome.report["declined"]["MUL_MAT"]
     assert 0 < driver.outcome.products == driver.graphs * (families.SMALL.layers * 7 + 1) - left
+    # Each layer has one call for V, which is of a type that Ork has, and one for attention.
+    assert driver.outcome.report["calls"] <= driver.graphs * (2 * families.SMALL.layers + 1)
 
 
 @pytest.mark.parametrize("mmap", [True, False], ids=["mmap", "no-mmap"])
@@ -65,6 +67,8 @@ def test_a_model_twice_the_budget(each_load, files, tmp_path, mmap):
     products = driver.graphs * PRODUCTS_PER_GRAPH
     assert 0.2 < driver.outcome.products / products < 0.8
     assert driver.outcome.report["declined"]["MUL_MAT"] == products - driver.outcome.products
+    # A layer that ggml multiplies has one call, for attention. The graph's ends may add two.
+    assert driver.outcome.report["calls"] <= driver.graphs * (families.DEEP.layers + 2)
 
 
 @pytest.mark.parametrize("limit", ["memory", "region_memory"])

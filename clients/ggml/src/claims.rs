@@ -4,6 +4,8 @@
 //! *trial* node, whose weight has an empty buffer of the type that it is thinking of. The scheduler
 //! asks it of every node of each new graph, so that answer never needs the daemon.
 
+use std::iter::successors;
+
 use crate::abi::{Node, Tensor, Usage};
 use crate::buffers::{self, Kind};
 use crate::notices::{Topic, left_to_ggml};
@@ -12,6 +14,8 @@ use crate::{plugin, session};
 
 /// llama.cpp's name for the table that each graph starts by looking tokens up in.
 const TOKEN_EMBEDDING: &str = "token_embd.weight";
+/// How far a norm may be from the product that it follows. Each expert in use adds a node.
+const MOST_NODES_TO_PRODUCT: usize = 24;
 
 pub fn takes(tensor: &Tensor) -> bool {
     let node = &plugin().host.node(tensor, None);
@@ -35,17 +39,29 @@ fn daemon_runs(node: &Node) -> bool {
 /// would switch fused operators off for the whole model, and ggml would abort on a write to the KV
 /// cache, or copy operands out for every graph.
 fn takes_node(node: &Node) -> bool {
-    // ggml would copy such a weight in for every graph.
-    let has_foreign_weight = node.is_product()
-        && node.tensor.source(0).and_then(|weight| plugin().host.buffer_of(weight)).is_some_and(
-            |buffer| {
-                buffer.usage == Usage::Weights
-                    && plugin().objects.kind(buffer.buffer_type).is_none()
-            },
-        );
     // llama.cpp probes for attention with a list of cells, and does without if that is declined.
     let is_optional = node.operator == "FLASH_ATTN_EXT" && node.tensor.source(5).is_some();
-    !has_foreign_weight && !is_optional && (plugin().cpu.supports(node.tensor) || daemon_runs(node))
+    let is_ggmls = has_foreign_weight(node) || is_norm_of_foreign_product(node) || is_optional;
+    !is_ggmls && (plugin().cpu.supports(node.tensor) || daemon_runs(node))
+}
+
+/// Whether a product's weight is in another backend's buffer. ggml would copy it in for every graph.
+fn has_foreign_weight(node: &Node) -> bool {
+    let buffer = || plugin().host.buffer_of(node.tensor.source(0)?);
+    node.is_product()
+        && buffer().is_some_and(|buffer| {
+            buffer.usage == Usage::Weights && plugin().objects.kind(buffer.buffer_type).is_none()
+        })
+}
+
+/// llama.cpp gives every norm to its layer's device, if that takes it. Between products that ggml
+/// computes, each would be a call of its own, which takes far longer than the norm.
+fn is_norm_of_foreign_product(node: &Node) -> bool {
+    let earlier = successors(node.tensor.source(0), |tensor| tensor.source(0));
+    let mut earlier = earlier.take(MOST_NODES_TO_PRODUCT).map(|it| plugin().host.node(it, None));
+    matches!(node.operator, "RMS_NORM" | "NORM")
+        && buffers::kind_of(node.tensor).is_none()
+        && earlier.find(Node::is_product).is_some_and(|product| has_foreign_weight(&product))
 }
 
 fn takes_weight(trial: &Node, weight: &Tensor) -> bool {

@@ -69,6 +69,11 @@ impl Cpu {
         })
     }
 
+    /// Frees the workers' cores now. They otherwise wait awake for a while, in case more work comes.
+    pub fn expect_no_work(&self) {
+        self.pool.expect_no_work();
+    }
+
     /// The pool.
     pub fn workers(&self) -> &dyn Workers {
         &self.pool

@@ -41,6 +41,8 @@ struct Shared {
     board: Board,
     /// Threads in use, counting the caller. Zero tells the workers to end.
     threads: AtomicUsize,
+    /// Whether workers wait awake for more.
+    expects_work: AtomicBool,
     cores: Cores,
     work_posted: Signal,
     work_done: Signal,
@@ -72,12 +74,13 @@ struct Signal {
 }
 
 impl Signal {
-    /// Returns once `ready`, which must read with `SeqCst` what the waker wrote with it.
-    fn wait(&self, patience: Duration, ready: impl Fn() -> bool) {
+    /// Returns once `ready`, which must read with `SeqCst` what the waker wrote with it. It sleeps
+    /// once it has waited for as long as `patience` says.
+    fn wait(&self, patience: impl Fn() -> Duration, ready: impl Fn() -> bool) {
         let mut since = None;
         while !(0..POLLS_PER_YIELD).any(|_| ready() || pause()) {
             let waited = since.get_or_insert_with(Instant::now).elapsed();
-            if waited >= patience {
+            if waited >= patience() {
                 let mut guard = self.lock.lock();
                 self.sleepers.fetch_add(1, SeqCst);
                 if !ready() {
@@ -115,6 +118,7 @@ impl Pool {
                 posted: UnsafeCell::new((0, nothing)),
             },
             threads: AtomicUsize::new(1),
+            expects_work: AtomicBool::new(false),
             cores: Cores::detect(),
             work_posted: Signal::default(),
             work_done: Signal::default(),
@@ -129,6 +133,11 @@ impl Pool {
 
     pub fn cores(&self) -> &Cores {
         &self.shared.cores
+    }
+
+    /// Until the next jobs, workers sleep as soon as they have none.
+    pub fn expect_no_work(&self) {
+        self.shared.expects_work.store(false, Relaxed);
     }
 
     /// Uses `threads` threads, or as many as the system will start.
@@ -158,15 +167,20 @@ impl Workers for Pool {
     fn run(&self, jobs: usize, job: Job) {
         let turn = (jobs > 1 && self.threads() > 1).then(|| self.turn.try_lock()).flatten();
         let Some(_turn) = turn else { return Inline.run(jobs, job) };
-        let Shared { board, work_posted, work_done, panic, panicked, .. } = &*self.shared;
+        let Shared { board, expects_work, work_posted, work_done, panic, panicked, .. } =
+            &*self.shared;
         // SAFETY: the last turn's jobs are finished, so nobody reads `posted`. The lifetime can be
         // erased because this call neither returns nor unwinds until its own jobs are finished.
         unsafe { *board.posted.get() = (jobs, std::mem::transmute::<Job, Job<'static>>(job)) };
+        // Waiting workers poll the flag, so a needless store would take it out of their caches.
+        if !expects_work.load(Relaxed) {
+            expects_work.store(true, Relaxed);
+        }
         board.unfinished.store(jobs, Relaxed);
         board.unclaimed.store(jobs, SeqCst);
         work_posted.wake();
         self.shared.work();
-        work_done.wait(INSISTENCE, || board.unfinished.load(SeqCst) == 0);
+        work_done.wait(|| INSISTENCE, || board.unfinished.load(SeqCst) == 0);
         if panicked.load(Relaxed) {
             panicked.store(false, Relaxed);
             resume_unwind(panic.lock().take().expect("stored before the flag"));
@@ -195,13 +209,14 @@ impl Shared {
     fn serve(&self, rank: usize) {
         self.cores.place(rank);
         let threads = || self.threads.load(SeqCst);
+        let patience = || if self.expects_work.load(Relaxed) { PATIENCE } else { Duration::ZERO };
         while threads() > 0 {
             if rank < threads() {
                 self.work();
                 let ready = || self.board.unclaimed.load(SeqCst) > 0 || rank >= threads();
-                self.work_posted.wait(PATIENCE, ready);
+                self.work_posted.wait(patience, ready);
             } else {
-                self.resized.wait(Duration::ZERO, || !(1..=rank).contains(&threads()));
+                self.resized.wait(|| Duration::ZERO, || !(1..=rank).contains(&threads()));
             }
         }
     }

@@ -38,6 +38,16 @@ fn sleeping_workers_all_wake() {
 }
 
 #[test]
+fn work_that_was_not_expected_still_reaches_every_worker() {
+    let (cpu, all) = (Cpu::new(Some(3)), Barrier::new(3));
+    for pause in 0..200 {
+        cpu.workers().run(3, &|_| _ = all.wait());
+        cpu.expect_no_work();
+        thread::sleep(Duration::from_micros(pause));
+    }
+}
+
+#[test]
 fn a_job_may_use_the_pool() {
     let cpu = Cpu::new(Some(2));
     cpu.workers().run(4, &|_| assert_each_job_runs_once(&cpu, 5));

@@ -79,7 +79,9 @@ fn main() -> Result<()> {
     let board = Board::new(args.simulate);
     let devices = Devices::none().simulating(board.clone(), &Default::default());
     // With one thread the router prefers the NPU for large products, so faults strike those too.
-    let daemon = daemon_on(devices, "cpu.threads = 1\nlimits.keep_idle_seconds = 1");
+    // All the clients are one user's, and each has a region for every operand of its layer.
+    let settings = "cpu.threads = 1\nlimits.keep_idle_seconds = 1\nlimits.per_user.regions = 1024";
+    let daemon = daemon_on(devices, settings);
     let (watcher, mut rng, start) = (connect(&daemon), Rng::with_seed(args.seed), Instant::now());
     let (mut checked, mut killed, mut samples) = (0, 0, Vec::new());
     let resident_at_start = resident_bytes(at_rest(&watcher))?;

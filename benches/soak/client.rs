@@ -81,6 +81,15 @@ fn new_region(client: &Client, rng: &mut Rng) -> Result<Region> {
     })
 }
 
+/// A request that names the NPU does not fall back, so it is told of a fault or a failed allocation.
+fn is_from_an_injection(error: &ork_client::Error) -> bool {
+    match error.kind() {
+        ErrorKind::Declined | ErrorKind::Fault => true,
+        ErrorKind::Limit => error.to_string().contains("bytes on the NPU"),
+        _ => false,
+    }
+}
+
 impl Case {
     fn load(client: &Client, index: usize, rng: &mut Rng) -> Self {
         let (ty, n, k) = WEIGHTS[index];
@@ -124,12 +133,7 @@ impl Case {
             region.operand(self.input.product(), Y_AT, m, spec.n),
         );
         let report = match client.run(&[op.with(Options::default().backend(named))]) {
-            Err(why)
-                if named.is_some()
-                    && matches!(why.kind(), ErrorKind::Declined | ErrorKind::Fault) =>
-            {
-                return Ok(false);
-            }
+            Err(why) if named.is_some() && is_from_an_injection(&why) => return Ok(false),
             reports => reports?.remove(0),
         };
         let (error, tolerance) = match self.input {
@@ -162,11 +166,7 @@ impl LayerCase {
     fn check(&mut self, rng: &mut Rng) -> Result<bool> {
         let is_named = rng.u16(..500) == 0;
         let report = match self.graphs[usize::from(is_named)].run(&self.layer.regions()) {
-            Err(why)
-                if is_named && matches!(why.kind(), ErrorKind::Declined | ErrorKind::Fault) =>
-            {
-                return Ok(false);
-            }
+            Err(why) if is_named && is_from_an_injection(&why) => return Ok(false),
             report => report?,
         };
         let error = known_layer::error(&mut self.layer, &self.expected);

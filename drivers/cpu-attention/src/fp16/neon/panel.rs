@@ -42,7 +42,11 @@ pub fn rows_times_panel(product: Product<f16>, spare: &mut [f16], logits: &mut [
             std::array::from_fn(|r| matrix[(ROWS * index + r).min(rows - 1) * stride..].as_ptr());
         for (half, (sums, queries)) in half_runs.iter_mut().zip(queries).enumerate() {
             // SAFETY: a row of keys is as long as the panel is deep.
-            *sums = unsafe { half_run(keys, RUN / 2 * half, queries) }.map(|row| row.map(to_array));
+            let vectors = unsafe { half_run(keys, RUN / 2 * half, queries) };
+            // A closure here would have this function's features, so `map` could not inline it.
+            for (sum, &vector) in sums.as_flattened_mut().iter_mut().zip(vectors.as_flattened()) {
+                *sum = to_array(vector);
+            }
         }
         add_runs(half_runs.as_chunks().0, &mut largest, tile);
     }

@@ -79,7 +79,7 @@ fn main() -> Result<()> {
     let board = Board::new(args.simulate);
     let devices = Devices::none().simulating(board.clone(), &Default::default());
     // With one thread the router prefers the NPU for large products, so faults strike those too.
-    // All the clients are one user's, and each has a region for every operand of its layer.
+    // The clients are all one user's, and together they hold more regions than the default allows.
     let settings = "cpu.threads = 1\nlimits.keep_idle_seconds = 1\nlimits.per_user.regions = 1024";
     let daemon = daemon_on(devices, settings);
     let (watcher, mut rng, start) = (connect(&daemon), Rng::with_seed(args.seed), Instant::now());

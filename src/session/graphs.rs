@@ -54,8 +54,8 @@ impl Session<'_> {
         let control = control.map(|words| Control::new(words, &self.handles)).transpose()?;
         let options = RunOptions { control, client_core: self.channel.peer_core(), reports: None };
         let result = self.executor.run(program, &self.handles, options);
-        // A model that runs whole repeats one graph, and waking the workers would delay each token.
-        // Between different graphs the client computes the rest of its model, and needs their cores.
+        // A client that computes part of its model itself, between different graphs, needs the cores
+        // that waiting workers keep. One that repeats a graph is faster if they stay awake.
         if self.last_graph.replace(graph) != Some(graph) {
             self.service.cpu.expect_no_work();
         }

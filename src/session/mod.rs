@@ -58,6 +58,7 @@ struct Session<'a> {
     executor: Executor<'a>,
     /// Programs often send one batch again and again, so the latest stays prepared.
     last_batch: Option<PreparedBatch>,
+    /// The graph that ran most recently.
     last_graph: Option<GraphId>,
 }
 

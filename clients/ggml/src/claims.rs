@@ -41,8 +41,9 @@ fn daemon_runs(node: &Node) -> bool {
 fn takes_node(node: &Node) -> bool {
     // llama.cpp probes for attention with a list of cells, and does without if that is declined.
     let is_optional = node.operator == "FLASH_ATTN_EXT" && node.tensor.source(5).is_some();
-    let is_ggmls = has_foreign_weight(node) || is_norm_of_foreign_product(node) || is_optional;
-    !is_ggmls && (plugin().cpu.supports(node.tensor) || daemon_runs(node))
+    let stays_with_ggml =
+        has_foreign_weight(node) || is_norm_of_foreign_product(node) || is_optional;
+    !stays_with_ggml && (plugin().cpu.supports(node.tensor) || daemon_runs(node))
 }
 
 /// Whether a product's weight is in another backend's buffer. ggml would copy it in for every graph.
@@ -55,7 +56,8 @@ fn has_foreign_weight(node: &Node) -> bool {
 }
 
 /// llama.cpp gives every norm to its layer's device, if that takes it. Between products that ggml
-/// computes, each would be a call of its own, which takes far longer than the norm.
+/// computes, each would be a call of its own, which takes far longer than the norm. One that
+/// writes to the plug-in's own memory is still taken, since ggml aborts if that is declined.
 fn is_norm_of_foreign_product(node: &Node) -> bool {
     let earlier = successors(node.tensor.source(0), |tensor| tensor.source(0));
     let mut earlier = earlier.take(MOST_NODES_TO_PRODUCT).map(|it| plugin().host.node(it, None));

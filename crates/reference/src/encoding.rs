@@ -81,13 +81,13 @@ fn encode(ty: DataType, values: &[f64]) -> Block {
 }
 
 // A cache that ggml and Ork both write should hold the same codes. Which code is nearest depends on
-// how each step rounds, so these two work in f32, by the steps that ggml takes on this machine.
+// how each step rounds, so these two work in f32, by ggml's steps for the same kind of CPU.
 
 fn q8_0(values: [f32; 32]) -> Block {
     let largest = extreme(values).abs();
     let scale = largest / 127.0;
-    let is_as_on_x86 = cfg!(target_arch = "x86_64") && largest != 0.0;
-    let factor = if is_as_on_x86 { 127.0 / largest } else { reciprocal(scale) };
+    let divides_by_largest = cfg!(target_arch = "x86_64") && largest != 0.0;
+    let factor = if divides_by_largest { 127.0 / largest } else { reciprocal(scale) };
     let codes = values.map(|x| ((x * factor).round_ties_even() as i8).cast_unsigned());
     block(&[&f16::from_f32(scale).to_le_bytes()[..], &codes].concat())
 }

@@ -7,8 +7,8 @@ use ork_tensor::{Backend, Precision};
 
 /// Above this share of rows that miss, starting more precisely is the cheaper way.
 const MOST_MISSING: f32 = 0.6;
-/// About how many of the latest rows are averaged. The first few tokens of a text may all miss in
-/// some layer. If that raised its weight, the same request would get another answer the next time.
+/// The first few tokens of a text may all miss in some layer. If that raised the precision, the same
+/// request would get another answer the next time. So about this many rows are averaged.
 const AVERAGED_ROWS: f32 = 32.0;
 /// After this many products, what the client asked for gets another chance.
 const PRODUCTS_BEFORE_RETRY: u16 = 256;
@@ -44,8 +44,8 @@ pub struct Attempt {
 impl Track {
     pub fn after(mut self, Attempt { backend, precision, rows, missed }: Attempt) -> Self {
         // However large they are, it takes two products to decide.
-        let weight = (rows as f32 / AVERAGED_ROWS).min(0.5);
-        self.missing += weight * (missed as f32 / rows as f32 - self.missing);
+        let influence = (rows as f32 / AVERAGED_ROWS).min(0.5);
+        self.missing += influence * (missed as f32 / rows as f32 - self.missing);
         let higher = match (precision, backend) {
             (Precision::Auto, _) => Start::High,
             (_, Backend::Cpu) => Start::AsAsked,

@@ -19,10 +19,7 @@ pub unsafe fn encode_q8_0<S: Simd>(s: S, floats: Floats, blocks: *mut u8) {
     for index in 0..floats.len() / VALUES {
         let x = floats.nth_part(index, VALUES);
         let largest = largest_magnitude(s, x);
-        let scale = largest / 127.0;
-        // ggml's two ways differ in the last bit, which decides the many ties among bf16 values.
-        let is_as_on_x86 = cfg!(target_arch = "x86_64") && largest != 0.0;
-        let factor = s.splat_float(if is_as_on_x86 { 127.0 / largest } else { reciprocal(scale) });
+        let (scale, factor) = (largest / 127.0, s.splat_float(q8_0_factor(largest)));
         // SAFETY: the caller vouches for the block.
         unsafe {
             let block = blocks.add(index * Q8_0.block_bytes());
@@ -118,6 +115,17 @@ fn extreme<S: Simd>(s: S, x: Floats) -> f32 {
         return (0..VALUES).map(|i| x.get(i)).find(|value| value.abs() == above).unwrap_or(above);
     }
     std::hint::select_unpredictable(below > above, -below, above)
+}
+
+/// What a block's values are multiplied by. ggml computes it one way on x86 and another on Arm. The
+/// two differ in the last bit, which decides the many ties among bf16 values, so each is followed.
+#[inline(always)]
+fn q8_0_factor(largest: f32) -> f32 {
+    if cfg!(target_arch = "x86_64") && largest != 0.0 {
+        127.0 / largest
+    } else {
+        reciprocal(largest / 127.0)
+    }
 }
 
 #[inline(always)]

@@ -41,6 +41,7 @@ mod neon;
 mod operations;
 mod portable;
 mod prefetch;
+mod transpose;
 mod vectorised;
 
 #[cfg(target_arch = "x86_64")]
@@ -53,3 +54,4 @@ pub use neon::Neon;
 pub use operations::{BIAS, Kernel, ROUNDER, Simd};
 pub use portable::Portable;
 pub use prefetch::{prefetch, prefetch_to_second_level};
+pub use transpose::{transpose, transpose_square};

@@ -117,46 +117,6 @@ unsafe fn blocks<S: Simd, const BITS: usize>(
     }
 }
 
-/// Transposes a matrix, whose rows become the `to_stride` columns of `to`. Both sides are whole
-/// vectors long.
-#[inline(always)]
-pub fn transpose<S: Simd>(
-    s: S,
-    from: &[f32],
-    from_stride: usize,
-    to: &mut [f32],
-    to_stride: usize,
-) {
-    let (rows, columns) = (to_stride, to.len() / to_stride);
-    assert!(rows.is_multiple_of(S::LANES) && columns.is_multiple_of(S::LANES));
-    assert!(columns <= from_stride && rows * from_stride <= from.len());
-    for row in (0..rows).step_by(S::LANES) {
-        for column in (0..columns).step_by(S::LANES) {
-            let mut square = [s.splat(0); 16];
-            for (i, vector) in square.iter_mut().enumerate().take(S::LANES) {
-                // SAFETY: the square is within the matrix.
-                *vector =
-                    unsafe { s.load(from.as_ptr().add((row + i) * from_stride + column).cast()) };
-            }
-            // An element's position is its vector's number and then its lane's. Each round rotates
-            // those bits by one, until the two have changed places.
-            for _ in 0..S::LANES.ilog2() {
-                let before = square;
-                for i in 0..S::LANES / 2 {
-                    [square[2 * i], square[2 * i + 1]] =
-                        s.interleave(before[i], before[i + S::LANES / 2]);
-                }
-            }
-            for (i, &vector) in square.iter().enumerate().take(S::LANES) {
-                // SAFETY: as above.
-                unsafe {
-                    s.store(to.as_mut_ptr().add((column + i) * to_stride + row).cast(), vector)
-                };
-            }
-        }
-    }
-}
-
 /// Whether the first `len` of every `stride` floats are neither infinite nor NaN.
 #[inline(always)]
 pub fn are_finite<S: Simd>(s: S, floats: &[f32], len: usize, stride: usize) -> bool {

@@ -80,7 +80,7 @@ macro_rules! compile {
 
 routines! {
     fn convert::to_floats(rows: Rows, factor: f32, to: &mut [f32], stride: usize, ahead: Ahead);
-    fn convert::transpose(from: &[f32], from_stride: usize, to: &mut [f32], to_stride: usize);
+    fn ork_simd::transpose(from: &[f32], from_stride: usize, to: &mut [f32], to_stride: usize);
     fn convert::are_finite(floats: &[f32], len: usize, stride: usize) -> bool;
     fn convert::deliver(from: &[f32], stride: usize, results: Results, adds: bool);
     fn mask::survey(mask: Rows) -> Visible;

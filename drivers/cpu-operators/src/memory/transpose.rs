@@ -3,7 +3,7 @@
 //! Element by element, one side would use four bytes of each cache line that it fetches. So square
 //! tiles are loaded along one axis, transposed in registers, and stored along the other.
 
-use ork_simd::Simd;
+use ork_simd::{Simd, transpose_square};
 
 use super::Grid;
 
@@ -39,32 +39,9 @@ fn transpose<S: Simd>(s: S, from: Grid, to: Grid) {
                 unsafe {
                     let source = from.first.start.add(column * from.stride + row * ELEMENT);
                     let target = to.first.start.add(row * to.stride + column * ELEMENT);
-                    tile(s, source, from.stride, target, to.stride);
+                    transpose_square(s, source, from.stride, target, to.stride);
                 }
             }
         }
-    }
-}
-
-/// Interleaving the first half of the vectors with the second rotates the bits of each element's
-/// number by one. After as many rounds as a lane's number has bits, row and lane have changed places.
-#[inline(always)]
-#[allow(clippy::needless_range_loop, reason = "only the first of the array are vectors in use")]
-unsafe fn tile<S: Simd>(s: S, from: *const u8, from_stride: usize, to: *mut u8, to_stride: usize) {
-    let mut vectors = [s.splat(0); 16];
-    for i in 0..S::LANES {
-        // SAFETY: the caller vouches for the tile.
-        vectors[i] = unsafe { s.load(from.add(i * from_stride)) };
-    }
-    for _ in 0..S::LANES.ilog2() {
-        let before = vectors;
-        for i in 0..S::LANES / 2 {
-            [vectors[2 * i], vectors[2 * i + 1]] =
-                s.interleave(before[i], before[i + S::LANES / 2]);
-        }
-    }
-    for i in 0..S::LANES {
-        // SAFETY: as above.
-        unsafe { s.store(to.add(i * to_stride), vectors[i]) };
     }
 }

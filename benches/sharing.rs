@@ -29,7 +29,7 @@ const SPELL: Duration = Duration::from_secs(3);
 const PROMPT: [usize; 3] = [2048, 4096, 4096];
 /// The last 1,024 tokens of a long prompt, in a layer of Qwen3-1.7B's width.
 const PROMPT_LAYER: Sizes =
-    Sizes { heads: 32, kv_heads: 16, hidden: 6144, context: 8192, tokens: 1024 };
+    Sizes { head: 64, heads: 32, kv_heads: 16, hidden: 6144, context: 8192, tokens: 1024 };
 const DECODE: [usize; 3] = [1, 2048, 2048];
 
 /// SmolLM2-135M's matrices, as count, N and K.

@@ -11,6 +11,7 @@ mod config;
 mod daemon;
 mod devices;
 mod memory;
+mod modelled;
 mod profile;
 mod quota;
 mod router;

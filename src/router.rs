@@ -9,6 +9,7 @@ use ork_driver_api::{Decline, Description, Host, Plan, Residency, Shape};
 use ork_tensor::Backend;
 
 use crate::backend::{Job, Lane};
+use crate::modelled;
 use crate::service::Service;
 use crate::store::{Copy, Wanted, Weight};
 
@@ -38,11 +39,24 @@ pub struct Ranking<'a> {
     /// Cheapest first. Ties go to the NPU, then to Vulkan.
     pub candidates: Vec<Rc<Candidate<'a>>>,
     pub declines: Declines<'a>,
+    /// The time that the cheapest plan saves by having a copy of the weight.
+    copy_saves: Duration,
 }
 
 pub struct Route<'a> {
     pub candidate: Rc<Candidate<'a>>,
     pub copy: Option<Arc<Copy>>,
+}
+
+/// What is known of where an operation should run.
+#[derive(Clone, Copy)]
+pub enum Wish {
+    Cheapest,
+    /// This backend is the only one tried, and the caller waits for its copy of the weight.
+    Named(Backend),
+    /// This backend has another product of the same X. A small product is slower there alone, but
+    /// would share that one's staging and jobs, so its copy is used if it is at hand.
+    Beside(Backend),
 }
 
 /// One session's router. It keeps its own cache, so that a warm call contends with nobody.
@@ -55,24 +69,36 @@ pub struct Router<'a> {
 }
 
 impl<'a> Ranking<'a> {
-    pub fn of(shape: &Shape, lanes: &'a [Lane]) -> Self {
+    pub fn of(shape: &Shape, service: &'a Service) -> Self {
         let (mut candidates, mut declines) = (Vec::new(), Vec::new());
-        for lane in lanes {
-            match Candidate::all(shape, lane) {
+        for lane in &service.lanes {
+            match Candidate::all(shape, lane, service.stand_in.is_some()) {
                 Ok(plans) => candidates.extend(plans),
                 Err(why) => declines.push((lane, why)),
             }
         }
         candidates.sort_by_key(|candidate| (candidate.only_by_name.is_some(), candidate.plan.cost));
-        Self { candidates: candidates.into_iter().map(Rc::new).collect(), declines }
+        let without_copy = candidates.iter().find(|candidate| candidate.plan.copy.is_none());
+        let copy_saves = without_copy.map_or(Duration::ZERO, |other| {
+            other.plan.cost.saturating_sub(candidates[0].plan.cost)
+        });
+        Self { candidates: candidates.into_iter().map(Rc::new).collect(), declines, copy_saves }
     }
 }
 
 impl<'a> Candidate<'a> {
     /// The plan with a resident copy, and the one without if that is another.
-    fn all(shape: &Shape, lane: &'a Lane) -> Result<Vec<Self>, Arc<Decline>> {
+    fn all(
+        shape: &Shape,
+        lane: &'a Lane,
+        is_board_simulated: bool,
+    ) -> Result<Vec<Self>, Arc<Decline>> {
         let device = lane.device()?;
-        let resident = device.driver.plan(shape, Residency::Resident)?;
+        let mut resident = device.driver.plan(shape, Residency::Resident)?;
+        // A simulated NPU's costs are a board's, so they compare only with that board's CPU.
+        if is_board_simulated && lane.backend == Backend::Cpu {
+            resident.cost = Duration::from_secs_f64(modelled::product(shape).streamed_seconds());
+        }
         let per_call =
             resident.copy.and_then(|_| device.driver.plan(shape, Residency::PerCall).ok());
         let Description { only_by_name, simulated, .. } = device.driver.describe();
@@ -110,22 +136,22 @@ impl<'a> Router<'a> {
 
     /// Finds a route, and adds to `declines` why each other backend is not it.
     ///
-    /// A backend that is already in `declines` is passed by. One that is `named` is the only one
-    /// tried, and the caller waits for its copy of the weight.
+    /// A backend that is already in `declines` is passed by.
     pub fn route(
         &mut self,
         shape: &Shape,
         weight: &Arc<Weight>,
-        named: Option<Backend>,
+        wish: Wish,
         declines: &mut Declines<'a>,
     ) -> Option<Route<'a>> {
         let (service, now) = (self.service, Instant::now());
+        let named = if let Wish::Named(backend) = wish { Some(backend) } else { None };
         if let Some(backend) = named {
             service.lane(backend).settle_for_named_request(now + SETTLE);
         }
-        weight.note_use(now);
         let waiting_session = named.map(|_| self.session);
         let ranking = self.ranking(shape, now);
+        weight.note_use(now, ranking.copy_saves);
         let failed = declines.len();
         let is_eligible = |lane: &Lane, declines: &Declines| {
             named.is_none_or(|backend| backend == lane.backend) && !has(&declines[..failed], lane)
@@ -136,7 +162,9 @@ impl<'a> Router<'a> {
             }
         }
         let mut route = None;
-        for candidate in &ranking.candidates {
+        let goes_first = |it: &&Rc<Candidate>| matches!(wish, Wish::Beside(backend) if backend == it.lane.backend && it.plan.copy.is_some());
+        let all = ranking.candidates.iter();
+        for candidate in all.clone().filter(goes_first).chain(all.filter(|it| !goes_first(it))) {
             let lane = candidate.lane;
             if !is_eligible(lane, declines) {
                 continue;
@@ -166,15 +194,15 @@ impl<'a> Router<'a> {
     }
 
     fn ranking(&mut self, shape: &Shape, now: Instant) -> &Ranking<'a> {
-        let lanes = &self.service.lanes;
-        let health_changes = lanes.iter().map(Lane::changes).sum();
+        let service = self.service;
+        let health_changes = service.lanes.iter().map(Lane::changes).sum();
         let is_stale =
             health_changes != self.health_changes || now - self.ranked_at > RANKING_LIFETIME;
         if is_stale || self.rankings.len() >= MAX_RANKINGS {
             self.rankings.clear();
             (self.ranked_at, self.health_changes) = (now, health_changes);
         }
-        self.rankings.entry(*shape).or_insert_with(|| Ranking::of(shape, lanes))
+        self.rankings.entry(*shape).or_insert_with(|| Ranking::of(shape, service))
     }
 }
 

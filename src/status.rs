@@ -42,7 +42,7 @@ pub fn status(service: &Service, viewer: &Peer) -> Status {
 }
 
 pub fn explain(service: &Service, shape: &Shape) -> Explanation {
-    let ranking = Ranking::of(shape, &service.lanes);
+    let ranking = Ranking::of(shape, service);
     let candidates = ranking.candidates.iter().map(|candidate| Candidate {
         backend: candidate.lane.backend,
         tactic: candidate.plan.tactic.into(),

@@ -153,8 +153,14 @@ impl Case {
 
 impl LayerCase {
     fn load(client: &Client, rng: &mut Rng) -> Result<Self> {
-        let sizes =
-            Sizes { heads: 2, kv_heads: 1, hidden: 96, context: 32, tokens: rng.usize(1..4) };
+        let sizes = Sizes {
+            head: 64,
+            heads: 2,
+            kv_heads: 1,
+            hidden: 96,
+            context: 32,
+            tokens: rng.usize(1..4),
+        };
         let layer = known_layer::layer(client, sizes);
         let high = Options::default().precision(Precision::High);
         let [anywhere, on_npu] = [high, high.backend(Backend::Npu)].map(|it| layer.graph(it));

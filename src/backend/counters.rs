@@ -1,6 +1,7 @@
 //! What a backend has run, declined and failed.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use ork_driver_api::Decline;
 use ork_protocol::{DeclineCount, TacticProfile};
@@ -17,8 +18,24 @@ pub struct Counters {
 }
 
 impl Counters {
-    /// The counts of one tactic.
-    pub fn tactic(&mut self, tactic: &str) -> &mut TacticProfile {
+    /// Counts one operation of `work` multiply-adds, with its whole time and its time on the device.
+    pub fn ran(
+        &mut self,
+        tactic: &str,
+        rows: u64,
+        work: usize,
+        [time, on_device]: [Duration; 2],
+    ) -> &mut TacticProfile {
+        let counts = self.tactic(tactic);
+        counts.calls += 1;
+        counts.rows += rows;
+        counts.arithmetic += 2.0 * work as f64;
+        counts.seconds += time.as_secs_f64();
+        counts.device_seconds += on_device.as_secs_f64();
+        counts
+    }
+
+    fn tactic(&mut self, tactic: &str) -> &mut TacticProfile {
         let index =
             self.tactics.iter().position(|profile| profile.tactic == tactic).unwrap_or_else(|| {
                 self.tactics

@@ -252,7 +252,7 @@ impl Lane {
         let capacity =
             Limit::Bytes(key_name, device.driver.describe().copy_capacity.unwrap_or(usize::MAX));
         let built = store
-            .charge_copy(self.backend, need.bytes, &self.copy_bytes, capacity)
+            .charge_copy(weight, self.backend, need.bytes, &self.copy_bytes, capacity)
             .and_then(|charges| {
                 let _in_use = self.start_using().map_err(|why| Decline::clone(&why))?;
                 let data = self.outside_turn(session, || {

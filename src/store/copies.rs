@@ -9,9 +9,12 @@ use ork_tensor::Backend;
 use super::{Store, Weight};
 use crate::quota::{Charge, Limit, Meter};
 
-/// A copy gives way to another only once its weight has gone unused for this long. So a model that
-/// is larger than the budget keeps the copies it got first, and does not thrash.
+/// A copy gives way to any other once its weight has gone unused for this long. It is also the time
+/// in which what a weight's copy saved counts for half.
 const STALE: Duration = Duration::from_secs(60);
+/// Before that, it gives way to one that saves this many times as much for each byte. So a model that
+/// is larger than the budget keeps its best copies, and equal ones do not thrash.
+const CLEARLY_BETTER: f64 = 3.0;
 /// How long before a copy that could not be built is tried again.
 const RETRY: Duration = Duration::from_secs(10);
 
@@ -45,16 +48,22 @@ enum Slot {
 
 pub struct Usage {
     last_used: Instant,
+    /// The seconds that a copy has saved, or would have, as of then.
+    saved: f64,
     slots: Vec<(CopyKey, Slot)>,
 }
 
 impl Default for Usage {
     fn default() -> Self {
-        Self { last_used: Instant::now(), slots: Vec::new() }
+        Self { last_used: Instant::now(), saved: 0.0, slots: Vec::new() }
     }
 }
 
 impl Usage {
+    fn saved_at(&self, now: Instant) -> f64 {
+        self.saved * (-now.saturating_duration_since(self.last_used).div_duration_f64(STALE)).exp2()
+    }
+
     fn set(&mut self, key: CopyKey, slot: Slot) {
         self.slots.retain(|(other, _)| *other != key);
         self.slots.push((key, slot));
@@ -62,8 +71,23 @@ impl Usage {
 }
 
 impl Weight {
-    pub fn note_use(&self, now: Instant) {
-        self.usage.lock().last_used = now;
+    /// Notes a product, and the time that a copy of the weight saves in it.
+    pub fn note_use(&self, now: Instant, copy_saves: Duration) {
+        let mut usage = self.usage.lock();
+        (usage.saved, usage.last_used) = (usage.saved_at(now) + copy_saves.as_secs_f64(), now);
+    }
+
+    /// What its copies on a backend save for each byte, and their bytes, unless one is in use.
+    fn worth(&self, backend: Backend, now: Instant) -> Option<(f64, usize)> {
+        let (usage, mut bytes) = (self.usage.lock(), 0);
+        for (_, slot) in usage.slots.iter().filter(|(key, _)| key.backend == backend) {
+            match slot {
+                Slot::Ready(copy) if Arc::strong_count(copy) > 1 => return None,
+                Slot::Ready(copy) => bytes += copy.charges[0].amount(),
+                Slot::Building | Slot::Refused(..) => {}
+            }
+        }
+        (bytes > 0).then(|| (usage.saved_at(now) / bytes as f64, bytes))
     }
 
     /// After `Missing`, others are told `Building` until [`Weight::settle_copy`].
@@ -123,6 +147,7 @@ impl Store {
     /// Takes a copy's memory from its device's capacity and from the budget.
     pub fn charge_copy(
         &self,
+        weight: &Weight,
         backend: Backend,
         size: usize,
         on_device: &Meter,
@@ -134,10 +159,28 @@ impl Store {
                 (Ok(_), Err(_)) if self.evict_idle(Duration::ZERO) => continue,
                 (Err(refusal), _) | (_, Err(refusal)) => refusal,
             };
-            if !self.evict_copy(Some(backend), STALE) {
+            if !self.evict_copy(Some(backend), STALE) && !self.displace(weight, backend, size) {
                 return Err(Decline::new("copy-budget", refusal.message));
             }
         }
+    }
+
+    /// Drops `size` bytes of copies that save clearly less than a new one would, if there are so many.
+    fn displace(&self, newcomer: &Weight, backend: Backend, size: usize) -> bool {
+        let (now, weights) = (Instant::now(), self.weights());
+        let limit = newcomer.usage.lock().saved_at(now) / size as f64 / CLEARLY_BETTER;
+        let worths =
+            weights.iter().filter_map(|weight| Some((weight.worth(backend, now)?, weight)));
+        let mut worse = Vec::from_iter(worths.filter(|&((worth, _), _)| worth < limit));
+        worse.sort_by(|((a, _), _), ((b, _), _)| a.total_cmp(b));
+        let mut freed = 0;
+        let enough = worse.iter().position(|((_, bytes), _)| {
+            freed += bytes;
+            freed >= size
+        });
+        let Some(last) = enough else { return false };
+        worse[..=last].iter().for_each(|(_, weight)| weight.drop_copies(Some(backend)));
+        true
     }
 
     pub fn drop_copies(&self, backend: Backend) {

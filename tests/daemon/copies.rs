@@ -52,6 +52,23 @@ fn copies_past_the_budget_or_the_devices_room_are_declined_and_do_not_thrash() {
 }
 
 #[test]
+fn a_copy_that_saves_clearly_more_time_takes_the_place_of_the_one_that_saves_least() {
+    let (npu, daemon) = Fake::npu(Some(COPY), "");
+    *npu.copy_capacity.lock() = Some(2 * COPY);
+    let client = connect(&daemon);
+    let [least, middling, most] = [1, 2, 3].map(|seed| small(&client, seed));
+    for known in [&least, &middling, &middling] {
+        known.check(1, on(Npu));
+    }
+    // Its use counts though the CPU does the work, as it does while a copy is being built.
+    for _ in 0..10 {
+        most.check(1, on(Cpu));
+    }
+    most.check(1, on(Npu));
+    assert_eq!([&middling, &least].map(|it| it.check(1, Options::default()).backend), [Npu, Cpu]);
+}
+
+#[test]
 fn the_least_recently_used_copy_gives_way_to_a_weight() {
     let (npu, daemon) = Fake::npu(Some(COPY), "limits.memory = '2.5 MiB'");
     let client = connect(&daemon);

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use ork_driver_api::{
-    Claim, Decline, Description, DeviceCopy, Driver, Fault, Host, Plan, Residency, SelfTest, Shape,
-    Task, WeightSource,
+    Attends, Claim, Decline, Description, DeviceCopy, Driver, Fault, Host, Plan, Residency,
+    RunsBands, SelfTest, Shape, Task, WeightSource,
 };
 use ork_tensor::Backend;
 
@@ -40,6 +40,14 @@ impl<D: Driver> Driver for Favoured<D> {
 
     fn run(&self, tasks: &mut [Task], host: &Host) -> Result<(), Fault> {
         self.0.run(tasks, host)
+    }
+
+    fn bands(&self) -> Option<&dyn RunsBands> {
+        self.0.bands()
+    }
+
+    fn attention(&self) -> Option<&dyn Attends> {
+        self.0.attention()
     }
 
     fn self_test(&self, thorough: bool, host: &Host) -> SelfTest {

@@ -9,7 +9,7 @@ use ork_client::{ErrorKind, Options};
 use crate::known_layer::{self, Sizes};
 use crate::support::{assert_fails, connect, cpu_daemon};
 
-const SMALL: Sizes = Sizes { heads: 2, kv_heads: 1, hidden: 64, context: 32, tokens: 2 };
+const SMALL: Sizes = Sizes { head: 64, heads: 2, kv_heads: 1, hidden: 64, context: 32, tokens: 2 };
 const MIB: usize = 1 << 20;
 
 #[test]

@@ -18,7 +18,7 @@ use crate::fake::{Fake, LONG_M};
 use crate::known_layer::{self, Sizes, error, expected};
 use crate::support::{Known, assert_fails, backend_status, connect, cpu_daemon, eventually, on};
 
-const SMALL: Sizes = Sizes { heads: 4, kv_heads: 2, hidden: 320, context: 96, tokens: 1 };
+const SMALL: Sizes = Sizes { head: 64, heads: 4, kv_heads: 2, hidden: 320, context: 96, tokens: 1 };
 const DOUBLE: Operator = Operator::Scale { factor: 2.0, offset: 0.0 };
 
 fn high() -> Options {

@@ -16,6 +16,7 @@ import measure_conformance
 import measure_divergence
 from comparison import TOLERANCE, worst_error
 from harness import CLIENT, Daemon, Words, compile_against, execute, serving, through_ork
+from measure_npu import Simulation
 from measure_speed import Benchmark
 from shaped_model import QUANTISATIONS, SHAPES, shaped_model
 
@@ -26,8 +27,8 @@ def driver_program(arguments: Arguments, scratch: Path) -> Path:
     return compile_against(arguments.prefix.resolve(), "driver", scratch, strict=False)
 
 
-def benchmark(arguments: Arguments, scratch: Path) -> Benchmark:
-    model = arguments.model
+def model_file(arguments: Arguments, scratch: Path) -> Path:
+    model: Path = arguments.model
     shape, _, quantisation = str(model).partition(":")
     if shape in SHAPES and quantisation in QUANTISATIONS:
         model = (arguments.keep or scratch) / f"{shape}-{quantisation}.gguf"
@@ -35,8 +36,17 @@ def benchmark(arguments: Arguments, scratch: Path) -> Benchmark:
             shaped_model(SHAPES[shape], quantisation).write(model)
             # Writing the file back to disk would compete with what is timed.
             os.sync()
-    program = driver_program(arguments, scratch)
+    return model
+
+
+def benchmark(arguments: Arguments, scratch: Path) -> Benchmark:
+    program, model = driver_program(arguments, scratch), model_file(arguments, scratch)
     return Benchmark(program, model, arguments.threads, arguments.rounds, scratch)
+
+
+def simulation(arguments: Arguments, scratch: Path) -> Simulation:
+    program, model = driver_program(arguments, scratch), model_file(arguments, scratch)
+    return Simulation(program, model, arguments.simulate, scratch)
 
 
 def speed(arguments: Arguments, scratch: Path) -> None:
@@ -69,6 +79,16 @@ def divergence(arguments: Arguments, scratch: Path) -> None:
     models, text = (arguments.f16, arguments.model), arguments.text.read_text()
     program = driver_program(arguments, scratch)
     measure_divergence.measure(program, *models, text, arguments.context, arguments.chunks, ork)
+
+
+def timeline(arguments: Arguments, scratch: Path) -> None:
+    """Tokens a second on an RK3588, as modelled, with the NPU and without."""
+    simulation(arguments, scratch).timeline(arguments.prompts)
+
+
+def host_time(arguments: Arguments, scratch: Path) -> None:
+    """This machine's CPU time for a prompt on the simulated NPU. It needs `perf`."""
+    simulation(arguments, scratch).host_time(arguments.prompts)
 
 
 def npu_memory(arguments: Arguments, scratch: Path) -> None:
@@ -131,7 +151,12 @@ def main() -> None:
     command.add_argument("--context", type=int, default=512)
     command.add_argument("--chunks", type=int, default=4)
     command.add_argument("--precision", choices=["auto", "high"], default="auto")
-    command.add_argument("--npu", action="store_true", help="multiply on the simulated NPU")
+    command.add_argument("--npu", action="store_true", help="run on the simulated NPU")
+    for check in [timeline, host_time]:
+        command = add(check, "prefix model")
+        command.add_argument("--simulate", default="rk3588", help="or rk3588-rocket, for mainline")
+        command.add_argument("--prompts", type=int, nargs="+", default=[512, 4096])
+        command.add_argument("--keep", type=Path, help="a folder to keep generated files in")
     add(npu_memory, "prefix model")
     add(backend_ops, "program").add_argument("--operators", help="names, with commas between")
     add(python_host, "python model")

@@ -23,12 +23,19 @@ from comparison import (
 from families import DECODERS, ENCODERS, FAMILIES
 from harness import Daemon
 
+# The NPU rounds both operands of every product: to fp16, or to int8 with one scale for a row.
+NPU_TOLERANCE = {"high": TOLERANCE, "auto": 4e-2}
+
 
 def usual_file(files, family):
     return files.get(family, "MXFP4_MOE" if family is families.gpt_oss else "Q8_0")
 
 
-def run(load, family, model, ork=None, prompt=PROMPT_TOKENS, **settings):
+def run(load, family, model, ork=None, **settings):
+    return run_and_report(load, family, model, ork, **settings)[0]
+
+
+def run_and_report(load, family, model, ork, prompt=PROMPT_TOKENS, **settings):
     """A model's logits, or an encoder's embeddings. Under Ork, every batch must be one call."""
     sequences = settings.get("sequences", 1)
     with load(model, ork, embeddings=family in ENCODERS, **settings) as driver:
@@ -40,7 +47,7 @@ def run(load, family, model, ork=None, prompt=PROMPT_TOKENS, **settings):
             rows = decode_both_ways(driver, sequences, prompt)
     if ork:
         assert_ran_whole(driver)
-    return rows
+    return rows, driver.outcome.report if ork else None
 
 
 @pytest.fixture
@@ -167,6 +174,37 @@ def test_the_tolerance_would_show_a_small_mistake(load, files, tmp_path, family,
     assert worst_error(wrong, right) > 3 * TOLERANCE
 
 
+@pytest.fixture(scope="module", params=["rk3588", "rk3588-rocket"])
+def npu(request, tmp_path_factory):
+    """The options of `ork-client run` for a simulated NPU, on the vendor kernel and on mainline."""
+    with Daemon(tmp_path_factory.mktemp("daemon"), flags=["--simulate", request.param]) as daemon:
+        yield [*daemon.options, "--backend", "npu"]
+
+
+@over(*FAMILIES)
+def test_high_precision_and_attention_on_the_npu(load, files, npu, family):
+    model = usual_file(files, family)
+    exact = run(load, family, files.dequantised(model), **EXACT)
+    rows, report = run_and_report(load, family, model, [*npu, "--precision", "high"])
+
+    assert worst_error(rows, exact) < NPU_TOLERANCE["high"]
+    assert report["ops"]["npu"] > 0
+    assert ("npu-attention" in report["tactics"]) == (family is not families.mamba2)
+
+
+@over(*FAMILIES)
+def test_a_prompt_in_bands_on_the_npu(load, files, npu, family):
+    model = usual_file(files, family)
+    sizes = {"prompt": 150, "sequences": 2, "context": 1024, "unified": family in ENCODERS}
+    sizes = {} if family is families.t5 else sizes
+    exact = run(load, family, files.dequantised(model), **sizes | EXACT)
+    rows, report = run_and_report(load, family, model, npu, **sizes)
+
+    assert median_error(rows, exact) < NPU_TOLERANCE["auto"]
+    assert report["banded_steps"] > 0
+    assert ("npu-attention" in report["tactics"]) == (family is not families.mamba2)
+
+
 def test_qwen3_widths_on_the_simulated_npu(load, files):
     def wide():
         return families.llama(families.Sizes(2048, 6144, heads=16, kv_heads=8, head=128))
@@ -177,7 +215,7 @@ def test_qwen3_widths_on_the_simulated_npu(load, files):
     with load(model, ["--standalone", "--simulate", "rk3588", "--backend", "npu"]) as driver:
         rows = driver.decode(tokens(PROMPT_TOKENS))
 
-    assert worst_error(rows, expected) < 4e-2
+    assert worst_error(rows, expected) < NPU_TOLERANCE["auto"]
     assert_ran_whole(driver)
     report = driver.outcome.report
     assert report["ops"] == {"npu": 2 * 7 + 1, "vulkan": 0, "cpu": 0}

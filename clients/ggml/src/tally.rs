@@ -10,7 +10,7 @@ use std::os::fd::AsRawFd;
 use std::path::Path;
 
 use memmap2::{MmapMut, MmapOptions};
-use ork_client::GraphReport;
+use ork_client::{GraphReport, Modelled};
 
 /// Enough for any `i64`.
 const DIGITS: usize = 20;
@@ -40,6 +40,7 @@ impl Tally {
     /// Counts a graph that the daemon ran.
     pub fn count_call(&mut self, report: &GraphReport) {
         self.add("calls", "", 1);
+        self.add("banded_steps", "", i64::try_from(report.banded_steps).unwrap_or(0));
         for work in &report.backends {
             let backend = work.backend.to_string();
             self.add("ops", &backend, work.products.cast_signed());
@@ -47,6 +48,19 @@ impl Tally {
             self.add("redone_rows", "", work.redone_rows.cast_signed());
             for (tactic, products) in &work.tactics {
                 self.add("tactics", tactic, products.cast_signed());
+            }
+        }
+        if let Some(Modelled { tokens, seconds, npu_seconds, host_seconds, .. }) = report.modelled {
+            let tokens = tokens.to_string();
+            self.add("modelled_calls", &tokens, 1);
+            let times = [
+                ("modelled_ns", seconds),
+                ("modelled_npu_ns", npu_seconds),
+                ("modelled_host_ns", host_seconds),
+            ];
+            for (field, seconds) in times {
+                #[allow(clippy::cast_possible_truncation, reason = "the cast saturates")]
+                self.add(field, &tokens, (1e9 * seconds) as i64);
             }
         }
     }

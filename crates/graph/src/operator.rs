@@ -128,6 +128,9 @@ parameters! {
         pub softmax: Softmax,
         /// If not 0, a logit `z` becomes `cap * tanh(z / cap)` before the mask is added.
         pub cap: f32,
+        /// Where it runs if it can run there; otherwise on the CPU. If absent, the daemon chooses.
+        #[serde(default)]
+        pub backend: Option<Backend>,
     }
 
     /// `x [L, T, H, S]`, then any mask and sinks: the softmax of `scale * x + slope * mask` by row.

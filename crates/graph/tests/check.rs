@@ -65,7 +65,7 @@ fn examples() -> Vec<Node> {
         node(Operator::MatmulId(product(4)), &[(F32, &[32, 1, 3]), (I32, &[2, 3]), (F32, &[8, 2, 3])]),
         node(Operator::GetRows(product(1)), &[(I32, &[3]), (F32, &[32, 3])]),
         node(Operator::MatmulViews, &[(Q8_0, &[32, 5, 2]), (F32, &[32, 3, 4]), (F32, &[5, 3, 4])]),
-        node(Operator::Attention(Attention { softmax: MASKED, cap: 0.0 }), &[
+        node(Operator::Attention(Attention { softmax: MASKED, cap: 0.0, backend: None }), &[
             (F32, &[32, 3, 4]), (Q8_0, &[32, 7, 2]), (F16, &[16, 7, 2]), (F16, &[7, 3]), (F32, &[4]),
             (F32, &[16, 4, 3]),
         ]),

@@ -22,13 +22,21 @@ pub struct Chain {
     pub units: usize,
     /// The scratch memory that a unit needs for its [`Slot`](crate::Slot)s.
     pub unit_bytes: usize,
+    /// The same for the results of the step before it. See [`Place`](crate::Place).
+    pub result_bytes: usize,
     elements: usize,
 }
 
 impl Chain {
     pub(crate) fn new(graph: &Graph, index: usize) -> Self {
         let node = &graph.nodes[index];
-        Self { nodes: vec![index], units: rows(node), unit_bytes: 0, elements: elements(node) }
+        Self {
+            nodes: vec![index],
+            units: rows(node),
+            unit_bytes: 0,
+            result_bytes: 0,
+            elements: elements(node),
+        }
     }
 
     /// Adds a node, if the units then still do not depend on each other, and are still short.
@@ -63,8 +71,7 @@ impl Chain {
         let own_accesses = || self.nodes.iter().flat_map(|&member| &accesses[member]);
         let computes_x = x.layout.ty.is_float()
             && x.layout.is_dense()
-            && self.units.is_multiple_of(x.layout.rows())
-            && self.elements / x.layout.rows() <= MAX_UNIT_ELEMENTS
+            && self.can_have_units(x.layout.rows())
             && self.nodes.iter().map(|&member| accesses.output(member)).any(|output| {
                 output.is_in_order && (output.memory, &output.bytes) == (x.memory, &x_access.bytes)
             });
@@ -88,9 +95,14 @@ impl Chain {
         feeds
     }
 
+    /// Whether its units can be merged into this many.
+    pub(crate) fn can_have_units(&self, units: usize) -> bool {
+        self.units.is_multiple_of(units) && self.elements / units <= MAX_UNIT_ELEMENTS
+    }
+
     /// A row whose product misses its precision is computed again, so a source must leave what it
     /// reads as it was, unless it wrote that itself.
-    fn is_repeatable(&self, accesses: &Accesses) -> bool {
+    pub(crate) fn is_repeatable(&self, accesses: &Accesses) -> bool {
         self.nodes.iter().enumerate().all(|(position, &node)| {
             let (earlier, later) = self.nodes.split_at(position);
             let is_written = |input, nodes: &[usize]| {

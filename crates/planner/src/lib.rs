@@ -6,7 +6,8 @@
 //! 1. `history` finds the writes after which a run cannot be repeated, and moves them to the end.
 //! 2. `schedule` puts independent products together, and consecutive row operators in a [`Chain`].
 //!    A chain that computes the input of the next products becomes their source.
-//! 3. `places` gives each temporary a place in one arena, unless a few rows at a time will do.
+//! 3. `segment` finds the steps through which some of a prompt's tokens can run ahead of the others.
+//! 4. `places` gives each temporary a place in one arena, unless a few rows at a time will do.
 //!
 //! Each pass takes time in proportion to the graph.
 
@@ -16,18 +17,22 @@ mod chain;
 mod history;
 mod places;
 mod schedule;
+mod segment;
 
 pub use access::{elements, rows};
 pub use byte_set::ByteSet;
 pub use chain::Chain;
 use ork_graph::Graph;
 pub use places::{Place, Slot};
+pub use segment::Segment;
 
 /// How a graph runs. Nodes and temporaries go by their indices in it.
 #[derive(Clone, Debug)]
 pub struct Plan {
     /// The steps, in order.
     pub steps: Vec<Step>,
+    /// In order. No two have a step in common.
+    pub segments: Vec<Segment>,
     /// The first step that overwrites bytes of a region which the graph needs in order to run again.
     pub commit: Option<usize>,
     /// For each node, whether an earlier one writes its indices. If not, they are the client's.
@@ -67,6 +72,11 @@ impl Step {
         }
     }
 
+    /// Its products, if it has any.
+    pub fn products(&self) -> &[usize] {
+        if let Self::Products { nodes, .. } = self { nodes } else { &[] }
+    }
+
     /// Its nodes, in order.
     pub fn nodes(&self) -> impl Iterator<Item = usize> {
         let others = match self {
@@ -83,7 +93,15 @@ pub fn plan(graph: &Graph) -> Plan {
     let accesses = access::Accesses::of(graph);
     let history = history::History::of(graph, &accesses);
     let mut steps = schedule::steps(graph, &accesses, &history.order(graph, &accesses));
-    let (places, arena_bytes) = places::assign(graph, &accesses, &mut steps);
+    let segments = segment::find(graph, &accesses, &history.has_computed_indices, &mut steps);
+    let (places, arena_bytes) = places::assign(graph, &accesses, &segments, &mut steps);
     let commit = steps.iter().position(|step| step.nodes().any(|node| history.commits[node]));
-    Plan { steps, commit, has_computed_indices: history.has_computed_indices, places, arena_bytes }
+    Plan {
+        steps,
+        segments,
+        commit,
+        has_computed_indices: history.has_computed_indices,
+        places,
+        arena_bytes,
+    }
 }

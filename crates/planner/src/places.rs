@@ -8,8 +8,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use ork_graph::{Graph, Memory};
 
-use crate::Step;
 use crate::access::Accesses;
+use crate::{Segment, Step};
 
 /// Every place starts on a cache line.
 const ALIGNMENT: usize = 64;
@@ -18,14 +18,17 @@ const MAX_UNIT_BYTES: usize = 256 << 10;
 
 /// Where a temporary lies. One that no node uses has no place.
 ///
-/// A source's X may have both kinds. The slot serves when the CPU multiplies it row by row, and the
-/// arena when another device wants it whole.
+/// A source's X may have a slot and lie in the arena too. The slot serves when it is multiplied row by
+/// row, and the arena when a device wants it whole.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Place {
     /// Its offset in the arena.
     pub arena: Option<usize>,
     /// Its part of a thread's scratch memory.
     pub slot: Option<Slot>,
+    /// The same for a product's result that only the next step's chain reads. It serves when both
+    /// steps run in bands, and counts from the start of that chain's room for results.
+    pub result_slot: Option<Slot>,
 }
 
 /// Room for some units' share of a temporary. For `n` units, it starts at `n * offset`.
@@ -45,33 +48,55 @@ pub struct Slot {
 struct Usage {
     first_step: usize,
     last_step: usize,
-    /// Each use is of all of it: by a chain, in order, or as the X that the chain computes.
+    /// Its first use is as a product's result.
+    is_result: bool,
+    /// Each use is of all of it: as that, by a chain, in order, or as the X that the chain computes.
     is_by_unit: bool,
     is_multiplied: bool,
 }
 
 /// Places every temporary, and returns the size of the arena too.
-pub fn assign(graph: &Graph, accesses: &Accesses, steps: &mut [Step]) -> (Vec<Place>, usize) {
+pub fn assign(
+    graph: &Graph,
+    accesses: &Accesses,
+    segments: &[Segment],
+    steps: &mut [Step],
+) -> (Vec<Place>, usize) {
+    // The steps of a step's segment, or else just itself.
+    let segment_of = |step: usize| {
+        let next = segments.get(segments.partition_point(|segment| segment.steps.end <= step));
+        next.map(|it| it.steps.clone()).filter(|it| it.contains(&step)).unwrap_or(step..step + 1)
+    };
     let mut places = vec![Place::default(); graph.temporaries.len()];
     let mut events = Vec::new();
     for (temporary, usage) in usages(graph, accesses, steps).into_iter().enumerate() {
-        let Some(Usage { first_step, last_step, is_by_unit, is_multiplied }) = usage else {
+        let Some(Usage { first_step, last_step, is_result, is_by_unit, is_multiplied }) = usage
+        else {
             continue;
         };
+        let place = &mut places[temporary];
         if let Step::Rows(chain) | Step::Products { source: Some(chain), .. } =
-            &mut steps[first_step]
+            &mut steps[last_step]
             && is_by_unit
-            && first_step == last_step
-            && let unit_bytes = graph.temporaries[temporary] / chain.units
-            && chain.unit_bytes + unit_bytes <= MAX_UNIT_BYTES
         {
-            places[temporary].slot = Some(Slot { offset: chain.unit_bytes, unit_bytes });
-            chain.unit_bytes += unit_bytes.next_multiple_of(ALIGNMENT);
+            let unit_bytes = graph.temporaries[temporary] / chain.units;
+            if !is_result && first_step == last_step {
+                place.slot = add_slot(&mut chain.unit_bytes, unit_bytes);
+            } else if is_result
+                && first_step + 1 == last_step
+                && segment_of(first_step).contains(&last_step)
+            {
+                place.result_slot = add_slot(&mut chain.result_bytes, unit_bytes);
+            }
         }
-        if places[temporary].slot.is_none() || is_multiplied {
-            events.push((first_step, Event::Begin, temporary));
-            events.push((last_step, Event::End, temporary));
-        }
+        // Bands are at different steps of a segment at once, so there no memory is used twice. They
+        // never store an X that has a slot.
+        let (begin, end) = match place.slot {
+            None => (segment_of(first_step).start, segment_of(last_step).end - 1),
+            Some(_) if is_multiplied => (first_step, last_step),
+            Some(_) => continue,
+        };
+        events.extend([(begin, Event::Begin, temporary), (end, Event::End, temporary)]);
     }
     events.sort_unstable();
     let mut arena = Arena::default();
@@ -85,6 +110,15 @@ pub fn assign(graph: &Graph, accesses: &Accesses, steps: &mut [Step]) -> (Vec<Pl
     (places, arena.bytes)
 }
 
+/// A slot after those that take `used` bytes, if there is room.
+fn add_slot(used: &mut usize, unit_bytes: usize) -> Option<Slot> {
+    let offset = *used;
+    (offset + unit_bytes <= MAX_UNIT_BYTES).then(|| {
+        *used += unit_bytes.next_multiple_of(ALIGNMENT);
+        Slot { offset, unit_bytes }
+    })
+}
+
 /// Within a step, everything is placed before anything is freed.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Event {
@@ -93,23 +127,24 @@ enum Event {
 }
 
 fn usages(graph: &Graph, accesses: &Accesses, steps: &[Step]) -> Vec<Option<Usage>> {
-    let mut usages = vec![None; graph.temporaries.len()];
+    let mut usages: Vec<Option<Usage>> = vec![None; graph.temporaries.len()];
     for (index, step) in steps.iter().enumerate() {
         for node in step.nodes() {
-            let has_source =
-                step.chain().is_some() && graph.nodes[node].operator.product().is_some();
+            let is_product = graph.nodes[node].operator.product().is_some();
             for (operand, access) in accesses[node].iter().enumerate() {
                 let Memory::Temporary(temporary) = access.memory else { continue };
+                let is_result = is_product && access.writes && usages[temporary].is_none();
                 let usage = usages[temporary].get_or_insert(Usage {
                     first_step: index,
                     last_step: index,
+                    is_result,
                     is_by_unit: true,
                     is_multiplied: false,
                 });
-                let is_x = has_source && operand == 0;
+                let is_x = is_product && step.chain().is_some() && operand == 0;
                 usage.last_step = index;
                 usage.is_multiplied |= is_x;
-                usage.is_by_unit &= (access.is_in_order || is_x)
+                usage.is_by_unit &= (access.is_in_order || is_x || is_result)
                     && access.bytes == (0..graph.temporaries[temporary]);
             }
         }

@@ -39,7 +39,7 @@ fn layer(graph: &mut Graph, x: View, id: u64) -> View {
         cache.reshaped(&[64, 2, 1024]).transposed(1, 2)
     });
     let softmax = Softmax { scale: 1.0, alibi: 0.0, has_mask: false, has_sinks: false };
-    let attention = Operator::Attention(Attention { softmax, cap: 0.0 });
+    let attention = Operator::Attention(Attention { softmax, cap: 0.0, backend: None });
     let mixed = graph.compute(attention, &[q.transposed(1, 2), k, v], &[64, 4, tokens]);
     let out = graph.compute(matmul(), &[mixed.reshaped(&[256, tokens])], &[256, tokens]);
     let x = graph.compute(ADD, &[out, x], &[256, tokens]);
@@ -89,7 +89,30 @@ fn a_dense_layer_is_six_steps_for_one_token_and_for_many() {
 fn the_arena_does_not_grow_with_the_layers() {
     let bytes = |layers| plan(&model(layers, 512)).arena_bytes;
     assert_eq!(bytes(40), bytes(4));
-    assert!(bytes(40) <= 512 * 4 * 2560, "{}", bytes(40));
+    assert!(bytes(40) <= 512 * 4 * 4096, "{}", bytes(40));
+}
+
+#[test]
+fn a_prompts_segments_reach_from_one_attention_to_the_next() {
+    let segments =
+        |tokens| Vec::from_iter(plan(&model(2, tokens)).segments.into_iter().map(|it| it.steps));
+    assert_eq!(segments(32), [0..2, 3..8, 9..13]);
+    assert_eq!(segments(31), []);
+    // None of a layer's seven results need be stored.
+    let places = plan(&model(2, 32)).places;
+    assert_eq!(places.iter().filter(|place| place.result_slot.is_some()).count(), 2 * 7);
+}
+
+#[test]
+fn a_segment_ends_where_tokens_mix_or_an_input_is_overwritten() {
+    let x = region(1, F32, &[32, 32]);
+    for (is_mixed, output, has_segment) in [(false, 2, true), (true, 2, false), (false, 1, false)] {
+        let mut graph = Graph::default();
+        let y = graph.compute(matmul(), &[x], &[32, 32]);
+        let input = if is_mixed { y.transposed(0, 1) } else { y };
+        graph.add(NORM, &[input], region(output, F32, &[32, 32]));
+        assert_eq!(plan(&graph).segments.len(), usize::from(has_segment));
+    }
 }
 
 #[test]

@@ -20,7 +20,7 @@ pub use message::{
 pub use ork_graph::{RegionId, WeightId};
 pub use report::{
     BackendStatus, BackendWork, Candidate, ClientStatus, DeclineCount, Declined, Explanation,
-    Facts, GraphReport, MemoryStatus, OpReport, OperatorProfile, Redone, SelfTestReport,
+    Facts, GraphReport, MemoryStatus, Modelled, OpReport, OperatorProfile, Redone, SelfTestReport,
     SelfTestStep, Status, TacticProfile,
 };
 pub use socket::{Socket, WaitPolicy};

@@ -62,8 +62,27 @@ reports! {
         pub steps: usize,
         /// The nodes whose results went straight to the next, and were never stored whole.
         pub fused: usize,
+        /// The steps that an accelerator ran in bands of tokens, fused with their neighbours.
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub banded_steps: usize,
         /// What each backend did, if it did anything.
         pub backends: Vec<BackendWork>,
+        /// Present where the daemon has an NPU, real or simulated.
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub modelled: Option<Modelled>,
+    }
+
+    /// A run's time on an RK3588, by a model. None of it is measured.
+    #[derive(Copy, Default)]
+    pub struct Modelled {
+        /// The most rows in one of its products: in a language model, the tokens.
+        pub tokens: usize,
+        /// From start to end.
+        pub seconds: f64,
+        /// In which the NPU is busy.
+        pub npu_seconds: f64,
+        /// In which the CPU's big cores are.
+        pub host_seconds: f64,
     }
 
     /// One backend's share of a graph.
@@ -77,7 +96,7 @@ reports! {
         /// The rows of its products that missed the precision, and were computed again.
         #[serde(default, skip_serializing_if = "is_default")]
         pub redone_rows: u64,
-        /// How many of the products each tactic ran.
+        /// How many products, or nodes of attention, each tactic ran.
         pub tactics: BTreeMap<Cow<'static, str>, u64>,
         /// The device is simulated.
         #[serde(default, skip_serializing_if = "is_default")]

@@ -49,7 +49,7 @@ pub fn matmul_views(a: &Array, b: &Array, sizes: [usize; 4]) -> Array {
 }
 
 pub fn attention(
-    Attention { softmax, cap }: Attention,
+    Attention { softmax, cap, .. }: Attention,
     inputs: &[Array],
     sizes: [usize; 4],
 ) -> Array {

@@ -70,7 +70,7 @@ fn attention_skips_masked_cells_and_counts_sinks() {
         (F16, &[3], &[0.0, 0.0, f64::NEG_INFINITY]),
         (F32, &[2], &[0.0, 0.0]),
     ];
-    let attention = Operator::Attention(Attention { softmax, cap: 0.0 });
+    let attention = Operator::Attention(Attention { softmax, cap: 0.0, backend: None });
     assert_close(run(attention, 1, &inputs, &[1, 2]), &[12.0 / 3.0, 20.0 / 4.0]);
 }
 

@@ -3,7 +3,10 @@
 use ork_tensor::{Backend, ElementType, OpKind, Precision, WeightType};
 use serde::{Deserialize, Serialize};
 
-use crate::{Decline, DeviceCopy, Facts, Fault, Host, Plan, Residency, Shape, Task, WeightSource};
+use crate::{
+    Attends, Decline, DeviceCopy, Facts, Fault, Host, Plan, Residency, RunsBands, Shape, Task,
+    WeightSource,
+};
 
 /// One device. Any method may be called from several threads at once.
 pub trait Driver: Send + Sync {
@@ -39,6 +42,16 @@ pub trait Driver: Send + Sync {
     ///
     /// No quota counts what a call allocates, so that must stay small whatever the shapes are.
     fn run(&self, tasks: &mut [Task], host: &Host) -> Result<(), Fault>;
+
+    /// Its way to run products while the caller works, if it has one.
+    fn bands(&self) -> Option<&dyn RunsBands> {
+        None
+    }
+
+    /// Its attention, if it is an accelerator that has any.
+    fn attention(&self) -> Option<&dyn Attends> {
+        None
+    }
 
     /// Checks the device against known answers, and calibrates the costs that `plan` gives.
     ///

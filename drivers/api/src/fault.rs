@@ -15,6 +15,10 @@ pub enum Fault {
     /// wait. Another driver takes the work, and this one stays in use.
     #[error("{0}")]
     NotReady(String),
+    /// The operands hold numbers that the device must not be given. Another driver takes the work,
+    /// and this one stays in use.
+    #[error("{0}")]
+    Unsuited(String),
     /// The device failed or miscalculated, and cannot write to the outputs any more. Another
     /// driver takes the work, and this one is quarantined.
     #[error("{0}")]

@@ -1,5 +1,7 @@
 //! What the daemon lends a driver while it works.
 
+use ork_timeline::{Load, Timeline};
+
 /// The work is no longer wanted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Cancelled;
@@ -37,6 +39,8 @@ pub struct Host<'a> {
     /// Whether the driver may hold the work up while it prepares, as by compiling a shader. That is
     /// false when another driver could take the work.
     pub may_wait: bool,
+    /// Where to note the work that is done, if the run's time on an RK3588 is being modelled.
+    pub timeline: Option<&'a Timeline>,
     checkpoint: &'a dyn Fn() -> Result<(), Cancelled>,
 }
 
@@ -46,12 +50,17 @@ impl<'a> Host<'a> {
         workers: &'a dyn Workers,
         checkpoint: &'a dyn Fn() -> Result<(), Cancelled>,
     ) -> Self {
-        Self { workers, may_wait: true, checkpoint }
+        Self { workers, may_wait: true, timeline: None, checkpoint }
     }
 
     /// A host that never interrupts.
     pub fn uninterrupted(workers: &'a dyn Workers) -> Self {
         Self::new(workers, &|| Ok(()))
+    }
+
+    /// Notes the workers' part in some work on the timeline, if there is one.
+    pub fn note(&self, load: Load) {
+        self.timeline.inspect(|timeline| timeline.compute(load));
     }
 
     /// Lets other clients' work overtake. Call it every millisecond or two on the CPU, and between

@@ -4,6 +4,8 @@
 //! [`prepare`](Driver::prepare) its copy of the weight if it needs one, and then lets it
 //! [`run`](Driver::run) the [`Task`]s.
 
+mod attention;
+mod bands;
 mod driver;
 mod fault;
 mod host;
@@ -17,6 +19,8 @@ mod task;
 mod tensor;
 mod weight;
 
+pub use attention::{Attends, AttentionPlan, AttentionTask, Cache};
+pub use bands::{Band, RunsBands};
 pub use driver::{Claim, Description, Driver, SelfTest, SelfTestStep};
 pub use fault::Fault;
 pub use host::{Cancelled, Host, Inline, Workers};

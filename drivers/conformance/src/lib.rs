@@ -3,9 +3,12 @@
 //! Each [`Case`] runs with strided operands, a poisoned output and guard bytes around every row,
 //! and is compared with the f64 reference. A wrong result panics. The suites return a [`Report`],
 //! whose count the caller asserts, so that a missing kernel cannot look like a pass.
+//!
+//! [`nodes`] does the same for attention and the other nodes that have no weight.
 
 mod case;
 mod harness;
+pub mod nodes;
 mod operands;
 mod suites;
 

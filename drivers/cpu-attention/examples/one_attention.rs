@@ -23,7 +23,7 @@ fn main() {
         [(); 5].map(|()| arguments.next().and_then(|word| word.parse().ok()).expect("five sizes"));
 
     let softmax = Softmax { scale: 1.0, alibi: 0.0, has_mask: true, has_sinks: false };
-    let operator = Operator::Attention(Attention { softmax, cap: 0.0 });
+    let operator = Operator::Attention(Attention { softmax, cap: 0.0, backend: None });
     let cache = Layout::dense(F16, &[size, cells, cache_heads]);
     let layouts = [
         Layout::dense(F32, &[size, tokens, heads]),

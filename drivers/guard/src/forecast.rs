@@ -8,12 +8,12 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytemuck::{Pod, Zeroable};
-use ork_cpu::{Cpu, RowSource};
-use ork_driver_api::{Cancelled, Input, Pacer, Rounding, Routes, SharedSlice, Task};
+use ork_cpu::{Cpu, PackedWeight, RowSource};
+use ork_driver_api::{Cancelled, Input, Op, Pacer, Rounding, Routes, SharedSlice};
 
+use crate::Standard;
 use crate::norms::Norms;
 use crate::squares::{self, GROUP, GroupLine};
-use crate::{Standard, packed};
 
 /// The RMS error of one operation in f32, as a share of its result.
 const F32_ERROR: f32 = 3.5e-8;
@@ -24,12 +24,11 @@ const ELEMENT_TIME: f32 = 0.08;
 /// Up to this many ids, waiting for the norms to arrive from memory would be much of a call's time.
 const FEW_ROWS: usize = 8;
 
-/// One task, and what is expected of its rows.
+/// Some rows of one product, and what is expected of them.
 pub struct Guard<'a> {
-    /// The task's index.
-    pub task: usize,
-    pub x: Input<'a>,
-    pub standard: Standard<'a>,
+    /// Where X is, if it is stored.
+    pub(crate) x: Input<'a>,
+    pub(crate) standard: Standard<'a>,
     routes: Option<Routes<'a>>,
     rounding: Rounding,
     /// The bits of each row's [`Forecast`], which any thread may write.
@@ -47,32 +46,34 @@ pub struct Forecast {
 }
 
 impl<'a> Guard<'a> {
+    /// A guard for a product that is not exact, and that will be rounded in this way.
     pub fn new(
         cpu: &Cpu,
-        index: usize,
-        task: &Task<'a>,
+        (op, weight): (Op<'a>, &PackedWeight),
+        rounding: Rounding,
         standard: Standard<'a>,
         pacer: &mut Pacer,
     ) -> Result<Self, Cancelled> {
-        let routes = task.op.routes();
+        let routes = op.routes();
         let ids = routes.map_or(&[0][..], |routes| routes.ids);
         for expert in ids.iter().filter_map(|&id| usize::try_from(id).ok()) {
-            standard.norms.measure(cpu, packed(task), expert, pacer)?;
+            standard.norms.measure(cpu, weight, expert, pacer)?;
             if ids.len() <= FEW_ROWS {
                 standard.norms.of(expert).prefetch();
             }
         }
-        let x = task.op.x().expect("a product that rounds has an X");
-        let forecasts = (0..task.shape.m).map(|_| Default::default()).collect();
-        Ok(Self { task: index, x, standard, routes, rounding: task.plan.rounding, forecasts })
+        let x = op.x().expect("a product that rounds has an X");
+        let rows = routes.map_or(x.layout().rows, |routes| routes.ids.len());
+        let forecasts = (0..rows).map(|_| Default::default()).collect();
+        Ok(Self { x, standard, routes, rounding, forecasts })
     }
 
-    pub fn shares_x(&self, other: &Self) -> bool {
+    pub(crate) fn shares_x(&self, other: &Self) -> bool {
         self.x.is_same(&other.x)
     }
 
     /// The norms behind a row of Y, unless it is a row of zeros.
-    pub fn norms(&self, row: usize) -> Option<&'a Norms> {
+    pub(crate) fn norms(&self, row: usize) -> Option<&'a Norms> {
         let expert = usize::try_from(self.routes.map_or(0, |routes| routes.ids[row])).ok()?;
         Some(self.standard.norms.of(expert)).filter(|norms| norms.energy != 0.0)
     }
@@ -82,7 +83,7 @@ impl<'a> Guard<'a> {
     }
 
     /// A row that rounding cannot spoil, or that is not finite anyway, has none.
-    pub fn forecast(&self, row: usize) -> Option<Forecast> {
+    pub(crate) fn forecast(&self, row: usize) -> Option<Forecast> {
         let bits = self.forecasts[row].each_ref().map(|word| word.load(Relaxed));
         Some(bytemuck::cast::<_, Forecast>(bits)).filter(|forecast| forecast.x_energy != 0.0)
     }
@@ -124,6 +125,33 @@ impl Forecast {
     }
 }
 
+/// Shows rows of X to the guards of all the products that share them. Each thread has its own.
+pub struct Watcher<'a> {
+    guards: &'a [Guard<'a>],
+    groups: Vec<GroupLine>,
+    widened: Vec<f32>,
+}
+
+impl<'a> Watcher<'a> {
+    /// A watcher for guards with the same X.
+    pub fn new(guards: &'a [Guard<'a>]) -> Self {
+        let lines = guards.first().map_or(0, |guard| squares::lines(guard.x.layout().columns));
+        Self { guards, groups: vec![GroupLine::default(); lines], widened: Vec::new() }
+    }
+
+    /// Forecasts the errors that come of these rows of X, which start at the guards' row `first`.
+    pub fn watch(&mut self, first: usize, x: &Input) {
+        for row in 0..x.layout().rows {
+            let values = x.floats(row, &mut self.widened);
+            let energy = squares::measure_groups(values, &mut self.groups);
+            if energy.is_normal() || is_finite_and_not_zero(values) {
+                let measured = MeasuredRow { values, groups: &self.groups, energy };
+                self.guards.iter().for_each(|guard| guard.make_forecasts(first + row, &measured));
+            }
+        }
+    }
+}
+
 /// A source whose rows are shown to the guards of all the tasks that share them.
 pub struct Watched<'a> {
     pub source: &'a dyn RowSource,
@@ -138,18 +166,10 @@ impl RowSource for Watched<'_> {
     }
 
     unsafe fn produce(&self, rows: Range<usize>, take: &mut dyn FnMut(&Input)) {
-        let lines = squares::lines(self.guards[0].x.layout().columns);
-        let (mut groups, mut widened) = (vec![GroupLine::default(); lines], Vec::new());
-        let mut numbers = rows.clone();
+        let (mut watcher, mut next) = (Watcher::new(self.guards), rows.start);
         let mut watch = |x: &Input| {
-            for (row, number) in (0..x.layout().rows).zip(&mut numbers) {
-                let values = x.floats(row, &mut widened);
-                let energy = squares::measure_groups(values, &mut groups);
-                if energy.is_normal() || is_finite_and_not_zero(values) {
-                    let row = MeasuredRow { values, groups: &groups, energy };
-                    self.guards.iter().for_each(|guard| guard.make_forecasts(number, &row));
-                }
-            }
+            watcher.watch(next, x);
+            next += x.layout().rows;
             take(x);
         };
         // SAFETY: passed on to the caller.

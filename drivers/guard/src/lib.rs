@@ -7,6 +7,8 @@
 //! row's noise while its X passes on the way to the driver, from the weight's `norms`. `verdict`
 //! sets that against the row's size. The caller gathers the rows that missed into a [`Redo`], and
 //! runs that more precisely: in the end by [`multiply_in_f64`].
+//!
+//! A caller that moves the rows itself uses a [`Watcher`] and [`Guard::misses`] in place of [`run`].
 
 mod forecast;
 mod in_f64;
@@ -20,7 +22,8 @@ use std::any::Any;
 use std::ops::Range;
 use std::time::Duration;
 
-use forecast::{Guard, Watched};
+use forecast::Watched;
+pub use forecast::{Guard, Watcher};
 pub use in_f64::multiply_in_f64;
 pub use norms::WeightNorms;
 use ork_cpu::{Cpu, PackedWeight, RowSource};
@@ -66,7 +69,8 @@ pub fn run<'a>(
     let (pacer, mut outcome) = (&mut Pacer::new(host), Outcome::default());
     let mut guards = Vec::with_capacity(tasks.len());
     for (index, task) in tasks.iter().enumerate().filter(|(_, task)| !task.shape.is_exact()) {
-        guards.push(Guard::new(cpu, index, task, standard(index), pacer)?);
+        let product = (task.op, packed(task));
+        guards.push(Guard::new(cpu, product, task.plan.rounding, standard(index), pacer)?);
     }
     let is_one_conversion = guards.len() == tasks.len()
         && guards.chunk_by(Guard::shares_x).count() == 1
@@ -83,9 +87,10 @@ pub fn run<'a>(
         Runner::Cpu(None) => watch_then_run(cpu, &guards, tasks, host, pacer)?,
         Runner::Accelerator(driver) => watch_then_run(driver, &guards, tasks, host, pacer)?,
     }
-    for guard in &guards {
-        let rows = verdict::missed_rows(guard, &tasks[guard.task], pacer)?;
-        outcome.missed.extend((!rows.is_empty()).then_some((guard.task, rows)));
+    let guarded = tasks.iter().enumerate().filter(|(_, task)| !task.shape.is_exact());
+    for (guard, (index, task)) in guards.iter().zip(guarded) {
+        let rows = verdict::missed_rows(guard, task, pacer)?;
+        outcome.missed.extend((!rows.is_empty()).then_some((index, rows)));
     }
     Ok(outcome)
 }

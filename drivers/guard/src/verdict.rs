@@ -25,21 +25,30 @@ fn limit(precision: Precision) -> f64 {
     }
 }
 
+impl Guard<'_> {
+    /// Whether the error of a row, whose results are `y`, may be over the limit.
+    #[inline]
+    pub fn misses(&self, row: usize, y: SharedSlice<f32>, staging: StagingError) -> bool {
+        self.forecast(row).zip(self.norms(row)).is_some_and(|(forecast, norms)| {
+            let error = error_energy(forecast, staging, norms, y);
+            let needed = error / limit(self.standard.precision).powi(2) + LEAST_ENERGY;
+            // The probe's outputs have to be read anyway, and are among the largest.
+            !has_energy(y, norms.probe.outputs.start, needed)
+        })
+    }
+}
+
 /// The rows of a task that has run whose errors may be over the limit, in order.
 pub fn missed_rows(guard: &Guard, task: &Task, pacer: &mut Pacer) -> Result<Vec<usize>, Cancelled> {
-    let (y, limit) = (task.y.written(), limit(guard.standard.precision));
-    let stride = y.layout().stride;
+    let y = task.y.written();
     let misses = |&row: &usize| {
-        guard.forecast(row).zip(guard.norms(row)).is_some_and(|(forecast, norms)| {
-            // The probe's outputs have to be read anyway, and are among the largest.
-            let (y, start) = (y.row::<f32>(row), norms.probe.outputs.start);
-            let ahead = y.as_ptr().wrapping_add(start).wrapping_byte_add(ROWS_AHEAD * stride);
-            prefetch::<0>(ahead.cast());
-            prefetch::<64>(ahead.cast());
-            let staging = task.staging_errors.get(row).copied().unwrap_or_default();
-            let error = error_energy(forecast, staging, norms, y);
-            !has_energy(y, start, error / limit.powi(2) + LEAST_ENERGY)
-        })
+        let (results, start) =
+            (y.row::<f32>(row), guard.norms(row).map_or(0, |it| it.probe.outputs.start));
+        let ahead =
+            results.as_ptr().wrapping_add(start).wrapping_byte_add(ROWS_AHEAD * y.layout().stride);
+        prefetch::<0>(ahead.cast());
+        prefetch::<64>(ahead.cast());
+        guard.misses(row, results, task.staging_errors.get(row).copied().unwrap_or_default())
     };
     let missed = Mutex::new(Vec::new());
     in_jobs(pacer, task.shape.m, ROW_TIME, |rows| {

@@ -31,13 +31,13 @@ pub struct ColumnSum {
 /// What a panel's results are checked against. It has only the sum of its own format.
 #[derive(Default)]
 pub struct Checksum {
-    pub integers: Vec<i32>,
-    floats: Vec<f32>,
+    pub(crate) integers: Vec<i32>,
+    pub(crate) floats: Vec<f32>,
     columns: usize,
     /// The root of the total of the weights' squares.
     norm: f64,
     /// The same for the subnormal weights.
-    pub subnormal_norm: f64,
+    pub(crate) subnormal_norm: f64,
 }
 
 /// What its total says of a row of fp16 results.
@@ -47,6 +47,7 @@ pub enum Verdict {
     /// Rounding seldom does this, but can.
     Doubtful,
     Wrong {
+        total: f64,
         expected: f64,
     },
 }
@@ -82,13 +83,24 @@ impl ColumnSum {
 }
 
 impl Checksum {
+    /// For fp16 columns that are scaled so far above the subnormals that a bound on those will do.
+    pub fn of_scaled(sums: Vec<f64>, squares: f64, columns: usize) -> Self {
+        let subnormal = (columns * sums.len()) as f64 * SMALLEST_NORMAL.powi(2);
+        ColumnSum { integers: Vec::new(), floats: sums, squares: [squares, subnormal] }
+            .finish(columns)
+    }
+
     /// Judges the results of row `x` by their total, and the total of their magnitudes.
     ///
     /// Every operand is a finite fp16 value, so nothing here can overflow or underflow.
-    pub fn judge(&self, x: &[f32], [total, magnitude]: [f64; 2]) -> Verdict {
-        let [expected, square] = host::dot_and_square(x, &self.floats);
+    pub fn judge(&self, x: &[f32], totals: [f64; 2]) -> Verdict {
+        self.judge_by(host::dot_and_square(x, &self.floats), totals)
+    }
+
+    /// The same, from the row's product with the columns' sum and a bound on that with itself.
+    pub fn judge_by(&self, [expected, square]: [f64; 2], [total, magnitude]: [f64; 2]) -> Verdict {
         let (error, x_norm, root_k) =
-            ((total - expected).abs(), square.sqrt(), (x.len() as f64).sqrt());
+            ((total - expected).abs(), square.sqrt(), (self.floats.len() as f64).sqrt());
 
         // Errors of like sign grow with the results, and the others with the root of their number.
         let usual = USUAL_ROUNDING * (magnitude + x_norm * self.norm)
@@ -100,7 +112,7 @@ impl Checksum {
                 + x_norm * self.subnormal_norm
                 + SMALLEST_NORMAL * root_k * self.norm);
         match error {
-            _ if !error.is_finite() || error > worst => Verdict::Wrong { expected },
+            _ if !error.is_finite() || error > worst => Verdict::Wrong { total, expected },
             _ if error > usual => Verdict::Doubtful,
             _ => Verdict::Right,
         }

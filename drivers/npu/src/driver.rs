@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use ork_driver_api::{
-    Claim, CopyNeed, Decline, Description, DeviceCopy, Driver, Facts, Fault, Host, Kernel, Plan,
-    Residency, SelfTest, Shape, Task, WeightSource,
+    Attends, Claim, CopyNeed, Decline, Description, DeviceCopy, Driver, Facts, Fault, Host, Kernel,
+    Plan, Residency, RunsBands, SelfTest, Shape, Task, WeightSource,
 };
 use ork_tensor::{Backend, OpKind};
 use parking_lot::Mutex;
@@ -16,7 +16,7 @@ use crate::kernel::{self, Identity, Start};
 use crate::ladder::{self, Ambition, Progress, Record};
 use crate::plan::{Arithmetic, Estimate, FormatModes, MOST_HEAP_BYTES, Modes, Recipe};
 use crate::program::Format;
-use crate::run::{Engine, Settings};
+use crate::run::{Engine, Settings, Stop};
 use crate::weight::Resident;
 use crate::{KernelDriver, NpuConfig};
 
@@ -45,7 +45,7 @@ pub fn is_untested(kernel: &dyn Kernel, config: &NpuConfig, state_dir: Option<&P
 
 /// An RK3588's NPU.
 pub struct Npu {
-    engine: Engine,
+    pub(crate) engine: Engine,
     config: NpuConfig,
     kernel_release: String,
     modes: Mutex<Modes>,
@@ -89,6 +89,26 @@ impl Npu {
         })
     }
 
+    /// How work in service uses the NPU now.
+    pub(crate) fn settings(&self) -> Settings {
+        Settings { modes: *self.modes.lock(), is_probe: false }
+    }
+
+    /// Puts on record what a failure says of the modes that it came in.
+    pub(crate) fn blame(&self, modes: &Modes, stop: Stop, format: Format) -> Fault {
+        // Jobs stay on the NPU between turns, and those queued behind one that fails get its failure.
+        // So the first to hear of it may be another client, with work of another format.
+        let failed = self.engine.submitter.failed_format().filter(|_| matches!(stop, Stop::Job(_)));
+        let format = failed.unwrap_or(format);
+        ladder::learn(&mut self.record.lock(), modes, &stop, format == Format::Fp16);
+        stop.into()
+    }
+
+    /// Why work that needs several large buffers at once is declined.
+    pub(crate) fn cramped() -> Decline {
+        Decline::new("no-memory", "the NPU has lately been refused a large buffer")
+    }
+
     fn estimate(&self, shape: &Shape, residency: Residency) -> Estimate {
         let (modes, model) = (*self.modes.lock(), self.engine.calibration.model());
         Estimate::new(shape, residency, &modes, &model, self.engine.limits())
@@ -125,8 +145,8 @@ impl Driver for Npu {
     fn describe(&self) -> Description {
         let (engine, modes) = (&self.engine, *self.modes.lock());
         let identity @ Identity { location, clock_hz, .. } = engine.device.identity();
+        let word = |is_on| if is_on { "on" } else { "off" };
         let summary = |FormatModes { cores, chains, in_place, .. }| {
-            let word = |is_on| if is_on { "on" } else { "off" };
             format!("cores {cores}, chains {}, dma-buf {}", word(chains), word(in_place))
         };
         let clock = match location.driver {
@@ -150,6 +170,7 @@ impl Driver for Npu {
             (clock, format!("{:.0}", clock_hz / 1e6)),
             ("int8", summary(modes.int8)),
             ("fp16", summary(modes.fp16)),
+            ("attention", word(modes.attention).into()),
             ("programs", if modes.is_cube { "cubes" } else { "rows" }.into()),
             ("submit_mode", submit_mode.into()),
             ("doubtful_fp16_rows", engine.doubtful_rows.load(Relaxed).to_string()),
@@ -233,17 +254,21 @@ impl Driver for Npu {
     }
 
     fn run(&self, tasks: &mut [Task], host: &Host) -> Result<(), Fault> {
-        let modes = *self.modes.lock();
-        let stop = match self.engine.run(tasks, Settings { modes, is_probe: false }, host) {
-            Ok(timing) => {
-                self.engine.calibration.observe(&timing);
-                return Ok(());
-            }
-            Err(stop) => stop,
-        };
         let has_fp16 = tasks.iter().any(|task| Arithmetic::of(&task.shape) == Arithmetic::Half);
-        ladder::learn(&mut self.record.lock(), &modes, &stop, has_fp16);
-        Err(stop.into())
+        let (settings, format) =
+            (self.settings(), if has_fp16 { Format::Fp16 } else { Format::Int8 });
+        let timing = self.engine.run(tasks, settings, host);
+        let timing = timing.map_err(|stop| self.blame(&settings.modes, stop, format))?;
+        self.engine.calibration.observe(&timing);
+        Ok(())
+    }
+
+    fn bands(&self) -> Option<&dyn RunsBands> {
+        Some(self)
+    }
+
+    fn attention(&self) -> Option<&dyn Attends> {
+        Some(self)
     }
 
     fn self_test(&self, thorough: bool, host: &Host) -> SelfTest {

@@ -3,8 +3,11 @@
 //! A product goes down three layers. `plan` cuts it into jobs and tasks without touching a device,
 //! [`program`] turns each task into register writes and checks them, and `kernel` makes the system
 //! calls. `run` drives the three, with the [`host`] kernels before and after each job. `ladder` is
-//! the self-test that decides which modes a board may use.
+//! the self-test that decides which modes a board may use. `band` and `attention` make jobs of their
+//! own, and hand them to the same launcher.
 
+mod attention;
+mod band;
 mod checksum;
 mod config;
 mod driver;
@@ -17,6 +20,7 @@ pub mod program;
 mod run;
 mod weight;
 
+pub use checksum::Checksum;
 pub use config::{FullK, NpuConfig};
 pub use driver::{Npu, awaits_selftest, is_untested};
 pub use kernel::dma_buf::{flush_dma_buf, invalidate_dma_buf};

@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use crate::checksum::{Checksum, ColumnSum};
 use crate::host::{self, Rotation, RowScratch};
 use crate::memory::{Lease, Pool};
-use crate::plan::{Arithmetic, Depth, MOST_HEAP_BYTES, Recipe, heap_bytes};
+use crate::plan::{self, Arithmetic, Depth, MOST_HEAP_BYTES, Recipe, heap_bytes};
 use crate::program::{Format, K_STEP};
 
 /// About a millisecond of one thread's conversion.
@@ -49,6 +49,30 @@ pub struct Panel {
 }
 
 impl Panel {
+    /// What the planner needs to know of a product with these panels.
+    pub fn outline(panels: &[Arc<Self>], rows: usize, input: usize) -> plan::Product {
+        let outline = |panel: &Arc<Self>| plan::Panel {
+            columns: panel.columns.len(),
+            window: panel.window,
+            buffer: Arc::as_ptr(panel.memory.buffer()).addr(),
+        };
+        plan::Product { rows, input, panels: panels.iter().map(outline).collect() }
+    }
+
+    /// [`StagingError::weight`](ork_driver_api::StagingError) for a matrix with these panels.
+    #[allow(clippy::cast_possible_truncation, reason = "an estimate")]
+    pub fn error(panels: &[Arc<Self>]) -> f32 {
+        panels.iter().map(|panel| panel.variance).sum::<f64>().sqrt() as f32
+    }
+
+    /// The columns of Y that some of its own give, and their scales. Padding gives none.
+    #[inline]
+    pub fn outputs(&self, own: &Range<usize>) -> (Range<usize>, &[f32]) {
+        let scales = &self.scales[own.start..own.end.min(self.scales.len())];
+        let first = self.columns.start + own.start;
+        (first..first + scales.len(), scales)
+    }
+
     fn measure_variance(&self, depth: &Depth) -> f64 {
         match depth.arithmetic {
             Arithmetic::Exact => 0.0,

@@ -113,7 +113,11 @@ impl Builder<'_, '_> {
             16 => {
                 let q = self.input(F32, self.sizes).transposed(1, 2);
                 let [k, v] = [(); 2].map(|()| self.floats([width, IDS, heads, 1]));
-                (Operator::Attention(Attention { softmax, cap: 0.0 }), vec![q, k, v], self.sizes)
+                (
+                    Operator::Attention(Attention { softmax, cap: 0.0, backend: None }),
+                    vec![q, k, v],
+                    self.sizes,
+                )
             }
             17 => (
                 Operator::MatmulViews,

@@ -5,6 +5,7 @@ mod bench;
 mod doctor;
 mod explain;
 mod inspect;
+mod layer_timing;
 mod machine;
 mod matmul;
 mod operands;

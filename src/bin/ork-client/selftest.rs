@@ -11,6 +11,7 @@ use serde::Serialize;
 
 use crate::args::{Global, Route, Selftest};
 use crate::bench::{self, Case, Results, Timing, USUAL_M, USUAL_WIDTH};
+use crate::layer_timing::{LayerTiming, QWEN3};
 use crate::machine::{Clock, Machine, Memory, Temperature};
 use crate::output;
 use crate::service::{Service, status_once_the_npu_is_found};
@@ -43,6 +44,8 @@ struct Report {
     temperatures: Vec<Temperature>,
     backends: Vec<SelfTestReport>,
     timings: Vec<Timing>,
+    /// Only on a real NPU.
+    layer: Option<LayerTiming>,
     /// Why a benchmark shape has no timing.
     declines: Vec<String>,
     failures: Vec<String>,
@@ -65,7 +68,13 @@ pub fn run(global: &Global, args: &Selftest) -> Result<()> {
         Some(_) => vec![],
         None => bench::serving_backends(&service)?.collect(),
     };
-    let Results { timings, declines, failures } = time_usual_shapes(&service.client, &timed)?;
+    let Results { timings, declines, mut failures } = time_usual_shapes(&service.client, &timed)?;
+    let is_real_npu = |report: &SelfTestReport| report.backend == Backend::Npu && !report.simulated;
+    let layer = (timed.contains(&Backend::Npu) && backends.iter().any(is_real_npu))
+        .then(|| LayerTiming::measure(&service.client, QWEN3))
+        .and_then(|it| {
+            it.map_err(|why| failures.push(format!("a layer on the NPU: {why:#}"))).ok()
+        });
 
     // A backend that the machine does not have is a failure only if it was asked for.
     let is_fine = |report: &SelfTestReport| {
@@ -89,6 +98,7 @@ pub fn run(global: &Global, args: &Selftest) -> Result<()> {
         temperatures: machine.temperatures(),
         backends,
         timings,
+        layer,
         declines,
         failures,
     };
@@ -170,6 +180,7 @@ fn text(report: &Report) -> String {
         text += "\n";
         text += &bench::table(&report.timings);
     }
+    text.extend(report.layer.iter().map(LayerTiming::text).map(line));
     text.extend(report.declines.iter().chain(&report.failures).cloned().map(line));
     text
 }

@@ -1,8 +1,10 @@
 //! The addresses of a program's views during one run.
 
+use std::cell::RefCell;
 use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::thread::LocalKey;
 
 use ork_driver_api::{DmaBufRange, Layout, Tensor};
 use ork_graph::{DataType, MAX_INPUTS, Memory, View};
@@ -29,12 +31,52 @@ struct BoundRegion<'r> {
 // SAFETY: it only computes addresses. Whoever goes through one vouches for that.
 unsafe impl Sync for Bindings<'_> {}
 
-/// Some consecutive units of a chain, and the scratch memory for their slots.
-pub struct Band {
-    pub units: Range<usize>,
-    pub scratch: *mut u8,
+/// A thread's memory for the slots of some consecutive units.
+#[derive(Clone, Copy)]
+pub struct Scratch {
+    pub start: *mut u8,
+    pub first_unit: usize,
+    pub units: usize,
+}
+
+/// Where the temporaries are that are fused away. By default, all are stored.
+#[derive(Clone, Copy, Default)]
+pub struct Fusion {
+    /// For those that pass within a chain.
+    pub chain: Option<Scratch>,
     /// The chain's X is multiplied row by row, so it need not be stored either.
     pub is_source: bool,
+    /// For the results of the products before the chain.
+    pub results: Option<Scratch>,
+}
+
+#[derive(Clone, Copy)]
+#[repr(align(64))]
+pub struct CacheLine(#[expect(dead_code, reason = "reached through pointers")] [u8; 64]);
+
+impl Scratch {
+    /// Lends `work` some of a thread's memory, with room for some units of `unit_bytes` each.
+    pub fn lend<T>(
+        memory: &'static LocalKey<RefCell<Vec<CacheLine>>>,
+        units: &Range<usize>,
+        unit_bytes: usize,
+        work: impl FnOnce(Self) -> T,
+    ) -> T {
+        memory.with_borrow_mut(|memory| {
+            let lines = (units.len() * unit_bytes).div_ceil(size_of::<CacheLine>());
+            memory.resize(lines.max(memory.len()), CacheLine([0; 64]));
+            work(Self {
+                start: memory.as_mut_ptr().cast(),
+                first_unit: units.start,
+                units: units.len(),
+            })
+        })
+    }
+
+    /// Where a temporary would start, if all its units were here.
+    fn start_of(self, Slot { offset, unit_bytes }: Slot) -> *mut u8 {
+        self.start.wrapping_add(self.units * offset).wrapping_sub(self.first_unit * unit_bytes)
+    }
 }
 
 impl<'r> Bindings<'r> {
@@ -65,14 +107,20 @@ impl<'r> Bindings<'r> {
         place.slot.filter(|_| is_source || place.arena.is_none())
     }
 
-    /// A view of a temporary that is fused away is valid only for the rows of the band.
+    /// The same for a product's result, if the next step can take it row by row.
+    pub fn result_slot(&self, view: &View) -> Option<Slot> {
+        let Memory::Temporary(index) = view.memory else { return None };
+        self.program.plan.places[index].result_slot
+    }
+
+    /// A view of a temporary that is fused away is valid only for the units in its scratch.
     #[inline]
-    pub fn tensor(&self, view: &View, band: Option<&Band>) -> Tensor<'r> {
-        let slot = band.and_then(|band| Some((band, self.slot(view, band.is_source)?)));
-        let start = match (view.memory, slot) {
-            (_, Some((Band { units, scratch, .. }, Slot { offset, unit_bytes }))) => {
-                scratch.wrapping_add(units.len() * offset).wrapping_sub(units.start * unit_bytes)
-            }
+    pub fn tensor(&self, view: &View, fusion: &Fusion) -> Tensor<'r> {
+        let in_chain =
+            fusion.chain.and_then(|it| Some(it.start_of(self.slot(view, fusion.is_source)?)));
+        let fused = in_chain.or_else(|| Some(fusion.results?.start_of(self.result_slot(view)?)));
+        let start = match (view.memory, fused) {
+            (_, Some(start)) => start,
             (Memory::Temporary(index), None) => {
                 let offset = self.program.plan.places[index].arena;
                 self.arena
@@ -89,16 +137,16 @@ impl<'r> Bindings<'r> {
         &self,
         index: usize,
         indices: &Indices,
-        band: Option<&Band>,
-        work: impl FnOnce(&[Tensor], &Tensor) -> T,
+        fusion: &Fusion,
+        work: impl FnOnce(&[Tensor<'r>], &Tensor<'r>) -> T,
     ) -> T {
         let node = &self.program.graph.nodes[index];
-        let output = self.tensor(&node.output, band);
+        let output = self.tensor(&node.output, fusion);
         let mut inputs = [output; MAX_INPUTS];
         inputs
             .iter_mut()
             .zip(&node.inputs)
-            .for_each(|(input, view)| *input = self.tensor(view, band));
+            .for_each(|(input, view)| *input = self.tensor(view, fusion));
         if let Some(input) = node.operator.index_input() {
             let layout = ork_graph::Layout::dense(DataType::I32, &node.inputs[input].layout.sizes);
             inputs[input] = Tensor::new(indices.of(index).as_ptr().cast_mut().cast(), layout);
@@ -111,7 +159,7 @@ impl<'r> Bindings<'r> {
         &self,
         view: &View,
         rows: Range<usize>,
-        band: Option<&Band>,
+        fusion: &Fusion,
     ) -> (NonNull<u8>, Layout, Option<DmaBufRange<'r>>) {
         let (layout, columns) = (&view.layout, view.layout.sizes[0]);
         let element = layout.ty.element().expect("a product's types are checked");
@@ -121,7 +169,8 @@ impl<'r> Bindings<'r> {
             None if rows.len() == 1 => columns * element.bytes(),
             None => layout.strides[1],
         };
-        let start = NonNull::new(self.tensor(view, band).row_at(position)).expect("the row exists");
+        let start =
+            NonNull::new(self.tensor(view, fusion).row_at(position)).expect("the row exists");
         let offset = view.offset + layout.row_offset(position);
         let dma_buf = self.region(view).and_then(|region| region.dma_buf);
         let dma_buf = dma_buf.map(|whole| DmaBufRange { offset, ..whole });

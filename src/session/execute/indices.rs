@@ -5,7 +5,7 @@ use ork_graph::{DataType, Operator};
 use ork_planner::Step;
 
 use super::Halt;
-use super::bindings::Bindings;
+use super::bindings::{Bindings, Fusion};
 use crate::quota::{Charge, Limit, to_usize, try_vec};
 use crate::service::Service;
 use crate::session::program::{IndexList, IndexSource, Program};
@@ -80,7 +80,7 @@ impl<'r> Indices<'r> {
             IndexSource::View { view, least, count, is_destination } => {
                 let is_valid = |&id: &i32| usize::try_from(id).map_or(id >= least, |id| id < count);
                 // SAFETY: the view was checked, and a list of indices is never fused away.
-                let read = unsafe { read_each(bindings.tensor(&view, None)) };
+                let read = unsafe { read_each(bindings.tensor(&view, &Fusion::default())) };
                 for (value, id) in values.iter_mut().zip(read) {
                     let Some(id) = i32::try_from(id).ok().filter(is_valid) else {
                         let whole = counted(&self.program.graph.nodes[node].operator, count);

@@ -1,13 +1,18 @@
 //! Runs a program, step by step.
 
 mod arena;
+mod attention;
+mod bands;
 mod bindings;
 mod calls;
 mod indices;
+mod pass;
 mod product;
 mod products;
 mod redo;
 mod rows;
+mod stretch;
+mod timeline;
 mod track;
 mod turns;
 
@@ -15,13 +20,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arena::Arena;
-use bindings::Bindings;
+use bindings::{Bindings, Fusion};
 use indices::Indices;
 use ork_driver_api::{Fault, Inline, Pacer};
 use ork_graph::Operator;
 use ork_planner::{Chain, Step};
 use ork_protocol::{BackendWork, GraphReport, OpReport, Priority, Refusal};
 use ork_tensor::Backend;
+use products::Pending;
 use rows::ChainRunner;
 pub use track::Track;
 pub use turns::Control;
@@ -171,32 +177,61 @@ impl<'a> Executor<'a> {
     }
 }
 
-impl Run<'_, '_> {
+impl<'r, 'a: 'r> Run<'r, 'a> {
     fn complete(mut self, indices: &mut Indices) -> Result<GraphReport, Halt> {
         let result = self.all_steps(indices);
         self.service.profile.lock().add(&self.profile);
-        result.map(|()| self.summary)
+        result.map(|()| GraphReport { modelled: self.modelled(), ..self.summary })
     }
 
     fn all_steps(&mut self, indices: &mut Indices) -> Result<(), Halt> {
-        for (index, step) in self.program.plan.steps.iter().enumerate() {
-            indices.copy_computed(index, step, self.bindings)?;
-            self.turns.begin_step(self.program.plan.commit == Some(index))?;
-            match step {
-                Step::Rows(chain) => self.chain(chain, indices)?,
-                Step::Products { source, nodes } => {
-                    self.products(source.as_ref(), nodes, indices)?
-                }
-                Step::Single(node) => self.single(*node, indices)?,
+        let plan = &self.program.plan;
+        let (mut index, mut segments) = (0, plan.segments.iter().peekable());
+        while let Some(step) = plan.steps.get(index) {
+            if let Some(segment) = segments.next_if(|segment| segment.steps.start == index) {
+                self.segment(segment, indices)?;
+                index = segment.steps.end;
+            } else {
+                indices.copy_computed(index, step, self.bindings)?;
+                let products = self.route_all(step.products(), indices)?;
+                self.step(index, products, indices)?;
+                index += 1;
             }
         }
         Ok(())
     }
 
+    /// Runs a whole step, whose products have been routed.
+    fn step(
+        &mut self,
+        index: usize,
+        products: Vec<Pending<'_, 'a>>,
+        indices: &Indices,
+    ) -> Result<(), Halt> {
+        self.turns.begin_step(self.program.plan.commit == Some(index))?;
+        match &self.program.plan.steps[index] {
+            Step::Rows(chain) => self.chain(chain, indices),
+            Step::Products { source, .. } => self.products(source.as_ref(), products, indices),
+            &Step::Single(node) => match self.program.graph.nodes[node].operator {
+                Operator::Attention(parameters) => self.attention(node, parameters, indices),
+                _ => {
+                    self.model_single(node);
+                    self.single(node, indices)
+                }
+            },
+        }
+    }
+
+    fn runner<'c>(&self, chain: &'c Chain, indices: &'c Indices) -> ChainRunner<'c>
+    where
+        'r: 'c,
+    {
+        ChainRunner::new(chain, self.program, self.bindings, indices, self.service.operators)
+    }
+
     /// Runs a chain whose results, apart from those that are fused away, are stored whole.
     fn chain(&mut self, chain: &Chain, indices: &Indices) -> Result<(), Halt> {
-        let runner =
-            ChainRunner::new(chain, self.program, self.bindings, indices, self.service.operators);
+        let runner = self.runner(chain, indices);
         // Of rows that are scattered to one place the last must win, which takes a single thread.
         let must_keep_order = chain.nodes.iter().any(|&node| indices.has_repeats(node));
         let busy = self.turns.on_cpu(|mut host| {
@@ -206,6 +241,7 @@ impl Run<'_, '_> {
             Ok(runner.run(&mut Pacer::new(&host))?)
         })?;
         self.count_chain(chain, busy, false);
+        self.model_chain(chain, 1.0, |view| self.bindings.slot(view, false).is_none());
         Ok(())
     }
 
@@ -220,12 +256,13 @@ impl Run<'_, '_> {
         }
     }
 
+    /// Runs a node whose kernel shares out its own work, on the CPU.
     fn single(&mut self, index: usize, indices: &Indices) -> Result<(), Halt> {
         let (service, operator) = (self.service, &self.program.graph.nodes[index].operator);
         let is_recurrence = matches!(operator, Operator::SsmScan | Operator::GatedDelta);
         let busy = self.turns.on_cpu(|host| {
             let pacer = &mut Pacer::new(&host);
-            self.bindings.with_operands(index, indices, None, |inputs, output| {
+            self.bindings.with_operands(index, indices, &Fusion::default(), |inputs, output| {
                 // SAFETY: the node was checked, its views are bound to memory that is borrowed for
                 // the run, and no other step is running.
                 unsafe {

@@ -9,7 +9,7 @@ use ork_graph::{Node, Operator, View};
 use ork_guard::Standard;
 use ork_tensor::{Backend, ElementType, OpKind, Precision};
 
-use super::bindings::Bindings;
+use super::bindings::{Bindings, Fusion};
 use super::calls::OpRows;
 use super::track::{Start, Track};
 use crate::store::Weight;
@@ -79,8 +79,11 @@ impl<'r> Product<'r> {
     pub fn inputs(&self, rows: Range<usize>, bindings: &Bindings<'r>) -> Op<'r> {
         let per_input = self.rows.outputs_per_input;
         let Some(x) = self.x else { return Op::GetRows { rows: &self.ids[rows] } };
-        let (start, layout, dma_buf) =
-            bindings.matrix(x, rows.start / per_input..rows.end.div_ceil(per_input), None);
+        let (start, layout, dma_buf) = bindings.matrix(
+            x,
+            rows.start / per_input..rows.end.div_ceil(per_input),
+            &Fusion::default(),
+        );
         // SAFETY: the view was checked, and is bound to memory that is borrowed for the run.
         let x = unsafe { Input::from_raw(start, layout, dma_buf) };
         if self.ids.is_empty() {
@@ -95,7 +98,7 @@ impl<'r> Product<'r> {
     /// # Safety
     /// While the view lives, only its other rows and the other products of its step have views.
     pub unsafe fn output(&self, rows: Range<usize>, bindings: &Bindings<'r>) -> Output<'r> {
-        let (start, layout, dma_buf) = bindings.matrix(self.y, rows, None);
+        let (start, layout, dma_buf) = bindings.matrix(self.y, rows, &Fusion::default());
         // SAFETY: as in `inputs`; and the planner keeps a step's other operands off these bytes.
         unsafe { Output::from_raw(start, layout, dma_buf) }
     }

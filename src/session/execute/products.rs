@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ork_cpu::RowSource;
-use ork_driver_api::{Decline, Driver, Fault, Host, Shape, Task};
+use ork_driver_api::{Driver, Fault, Host, Shape, Task};
 use ork_guard::{Outcome, Runner};
 use ork_planner::Chain;
 use ork_protocol::{ErrorKind, OpReport, Redone, Refusal};
@@ -16,18 +16,16 @@ use super::bindings::Bindings;
 use super::calls::{self, Part};
 use super::indices::Indices;
 use super::product::Product;
-use super::rows::{ChainRunner, Source};
+use super::rows::Source;
+use super::timeline::model_tasks;
 use super::track::Attempt;
-use super::turns::Setback;
+use super::turns::{NO_MEMORY, NOT_READY, Setback};
 use super::{Halt, Run};
-use crate::backend::contain;
-use crate::router::{Candidate, Declines, Route};
+use crate::backend::{Lane, contain};
+use crate::router::{Candidate, Declines, Route, Wish};
 use crate::session::Failure;
 use crate::session::region::Mapping;
 use crate::status;
-
-const NO_MEMORY: &str = "no-memory";
-const NOT_READY: &str = "not-ready";
 
 /// A product that has a route and no result yet.
 pub(super) struct Pending<'r, 'a> {
@@ -36,7 +34,7 @@ pub(super) struct Pending<'r, 'a> {
     /// The backends that failed it come first.
     declines: Declines<'a>,
     failures: usize,
-    device_time: Option<Duration>,
+    pub device_time: Option<Duration>,
     pub redone: Vec<Redone>,
 }
 
@@ -49,20 +47,33 @@ struct Times {
 }
 
 impl<'r, 'a: 'r> Run<'r, 'a> {
-    pub(super) fn products(
+    pub(super) fn route_all<'p>(
         &mut self,
-        source: Option<&Chain>,
         nodes: &[usize],
-        indices: &Indices,
-    ) -> Result<(), Halt> {
-        let mut pending = Vec::with_capacity(nodes.len());
-        for &index in nodes {
+        indices: &'p Indices,
+    ) -> Result<Vec<Pending<'p, 'a>>, Refusal>
+    where
+        'r: 'p,
+    {
+        let route = |&index: &usize| {
             let node = &self.program.graph.nodes[index];
             let id = node.operator.product().expect("it has a weight").weight;
             let (weight, track) = self.handles.tracked_weight(id)?;
-            let product = Product::new(index, node, weight, track, indices.of(index));
-            pending.push(self.route(product, Declines::new())?);
-        }
+            self.route(
+                Product::new(index, node, weight, track, indices.of(index)),
+                Wish::Cheapest,
+                Declines::new(),
+            )
+        };
+        nodes.iter().map(route).collect()
+    }
+
+    pub(super) fn products(
+        &mut self,
+        source: Option<&Chain>,
+        mut pending: Vec<Pending<'_, 'a>>,
+        indices: &Indices,
+    ) -> Result<(), Halt> {
         match source {
             Some(chain) if self.can_take_rows(&pending) => {
                 return self.run_from(chain, pending, indices);
@@ -83,9 +94,10 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
     }
 
     /// `declines` holds the backends that have already failed the product.
-    fn route<'p>(
+    pub(super) fn route<'p>(
         &mut self,
         product: Product<'p>,
+        unless_named: Wish,
         mut declines: Declines<'a>,
     ) -> Result<Pending<'p, 'a>, Refusal> {
         let Product { shape, weight, backend, .. } = product;
@@ -94,7 +106,8 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
             self.turns.leave_cpu();
         }
         let failures = declines.len();
-        if let Some(route) = self.router.route(&shape, weight, backend, &mut declines) {
+        let wish = backend.map_or(unless_named, Wish::Named);
+        if let Some(route) = self.router.route(&shape, weight, wish, &mut declines) {
             let (device_time, redone) = Default::default();
             return Ok(Pending { product, route, declines, failures, device_time, redone });
         }
@@ -110,7 +123,7 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
     }
 
     /// A backend that failed the products is not tried again.
-    fn route_again<'p>(
+    pub(super) fn route_again<'p>(
         &mut self,
         group: Vec<Pending<'p, 'a>>,
         setback: Setback,
@@ -120,22 +133,13 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
             return Err(Halt::Failed(Failure::Hangup));
         }
         let lane = group[0].route.candidate.lane;
-        let failure = match setback {
-            Setback::DeviceLeft => None,
-            Setback::Fault(fault @ Fault::Memory(_)) => Some((NO_MEMORY, fault)),
-            Setback::Fault(fault @ Fault::NotReady(_)) => Some((NOT_READY, fault)),
-            Setback::Fault(fault @ Fault::Device(_)) => Some(("fault", fault)),
-            Setback::Stopped | Setback::Fault(Fault::Cancelled | Fault::Runaway(_)) => {
-                return Err(setback.into_halt());
-            }
-        };
-        let why = failure.map(|(clause, fault)| Arc::new(Decline::new(clause, fault.to_string())));
+        let why = setback.into_decline()?;
         // A device that is only getting ready has failed nobody.
         let has_failed = why.as_ref().is_none_or(|why| why.clause != NOT_READY);
         let reroute = |Pending { product, mut declines, failures, .. }: Pending<'p, 'a>| {
             declines.truncate(failures);
             declines.extend(why.clone().map(|why| (lane, why)));
-            let pending = self.route(product, declines)?;
+            let pending = self.route(product, Wish::Cheapest, declines)?;
             lane.counters.lock().fallbacks +=
                 u64::from(has_failed && pending.device().0 != lane.backend);
             Ok(pending)
@@ -156,11 +160,11 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
         mut group: Vec<Pending<'_, 'a>>,
         indices: &Indices,
     ) -> Result<(), Halt> {
-        let operators = self.service.operators;
-        let runner = ChainRunner::new(chain, self.program, self.bindings, indices, operators);
-        let source = Source(runner, group[0].product.x.expect("a source computes an X"));
+        let runner = self.runner(chain, indices);
+        let source = Source(&runner, group[0].product.x.expect("a source computes an X"));
         let times = self.run_group(&mut group, Some(&source)).map_err(Setback::into_halt)?;
         self.count_chain(chain, times.source.min(times.busy), true);
+        self.model_chain(chain, 1.0, |view| self.bindings.slot(view, true).is_none());
         self.finish(group, times.busy.saturating_sub(times.source));
         Ok(())
     }
@@ -185,19 +189,25 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
                 (Vec::from_iter(parts.iter().map(task)), Outcome::default());
             let outputs =
                 parts.iter().filter_map(|part| bindings.mapping(group[part.op].product.y));
-            times.busy += self.on_device(&candidate, outputs, |driver, mut host| {
-                host.may_wait = may_wait;
-                if call > 0 {
-                    host.checkpoint()?;
-                }
-                let runner = match candidate.lane.backend {
-                    Backend::Cpu => Runner::Cpu(source),
-                    _ => Runner::Accelerator(driver),
-                };
-                let standard = |index: usize| group[parts[index].op].product.standard;
-                outcome = ork_guard::run(&service.cpu, runner, &mut tasks, standard, &host)?;
-                Ok(())
-            })?;
+            times.busy += self.on_device(
+                (candidate.lane, candidate.opening),
+                outputs,
+                |driver, mut host| {
+                    host.may_wait = may_wait;
+                    if call > 0 {
+                        host.checkpoint()?;
+                    }
+                    let runner = match candidate.lane.backend {
+                        Backend::Cpu => Runner::Cpu(source),
+                        _ => Runner::Accelerator(driver),
+                    };
+                    let standard = |index: usize| group[parts[index].op].product.standard;
+                    host.timeline
+                        .inspect(|timeline| model_tasks(timeline, candidate.lane.backend, &tasks));
+                    outcome = ork_guard::run(&service.cpu, runner, &mut tasks, standard, &host)?;
+                    Ok(())
+                },
+            )?;
             times.source += outcome.source_time;
             let on_device =
                 parts.iter().zip(tasks).filter_map(|(it, task)| Some((it.op, task.device_time?)));
@@ -212,11 +222,11 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
         Ok(times)
     }
 
-    /// Calls a candidate's driver in a turn on its device. `outputs` is the client's memory that
-    /// the driver writes to.
+    /// Calls the driver of one opening of a lane's device, in a turn on it. `outputs` is the client's
+    /// memory that the device writes to.
     pub(super) fn on_device(
         &mut self,
-        &Candidate { lane, opening, .. }: &Candidate<'a>,
+        (lane, opening): (&'a Lane, u64),
         outputs: impl Iterator<Item = Arc<Mapping>>,
         work: impl FnOnce(&dyn Driver, Host) -> Result<(), Fault>,
     ) -> Result<Duration, Setback> {
@@ -243,7 +253,7 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
     }
 
     /// Counts and reports products that ran together. They share the time by their estimated costs.
-    fn finish(&mut self, group: Vec<Pending>, busy: Duration) {
+    pub(super) fn finish(&mut self, group: Vec<Pending>, busy: Duration) {
         let estimate =
             |pending: &Pending| pending.route.candidate.plan.cost.as_secs_f64().max(1e-9);
         let total: f64 = group.iter().map(estimate).sum();
@@ -266,16 +276,9 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
                     track.after(Attempt { backend, precision, rows, missed: redone_rows })
                 });
             }
-            {
-                let mut counters = lane.counters.lock();
-                let counts = counters.tactic(plan.tactic);
-                counts.calls += 1;
-                counts.rows += rows;
-                counts.redone_rows += redone_rows;
-                counts.arithmetic += 2.0 * cost.work as f64;
-                counts.seconds += time.as_secs_f64();
-                counts.device_seconds += device_time.unwrap_or(time).as_secs_f64();
-            }
+            let times = [time, device_time.unwrap_or(time)];
+            lane.counters.lock().ran(plan.tactic, rows, cost.work, times).redone_rows +=
+                redone_rows;
             count(&declines);
             self.profile.count(cost.profile_row, time.as_secs_f64());
             if let Some(reports) = &mut self.reports {
@@ -303,7 +306,7 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
 }
 
 impl Pending<'_, '_> {
-    fn device(&self) -> (Backend, u64) {
+    pub fn device(&self) -> (Backend, u64) {
         (self.route.candidate.lane.backend, self.route.candidate.opening)
     }
 

@@ -12,6 +12,7 @@ use ork_tensor::Backend;
 use super::Run;
 use super::products::Pending;
 use super::turns::Setback;
+use crate::modelled;
 
 /// The means, in the order in which they are tried.
 #[derive(Clone, Copy)]
@@ -84,15 +85,17 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
             return Ok(None);
         }
         let mut done = None;
-        let result = self.on_device(first, std::iter::empty(), |driver, host| {
-            let Some(plan) = other_plan(driver, redo, &first.plan) else { return Ok(()) };
-            let copy = route.copy.as_ref().filter(|_| plan.copy.is_some()).map(|copy| &copy.data);
-            let tasks = &mut [redo.task(plan, &product.weight.master, copy)];
-            let runner = Runner::Accelerator(driver);
-            let outcome = ork_guard::run(cpu, runner, tasks, |_| product.standard, &host)?;
-            done = Some(Done::new(first.lane.backend, plan.tactic, outcome));
-            Ok(())
-        });
+        let result =
+            self.on_device((first.lane, first.opening), std::iter::empty(), |driver, host| {
+                let Some(plan) = other_plan(driver, redo, &first.plan) else { return Ok(()) };
+                let copy =
+                    route.copy.as_ref().filter(|_| plan.copy.is_some()).map(|copy| &copy.data);
+                let tasks = &mut [redo.task(plan, &product.weight.master, copy)];
+                let runner = Runner::Accelerator(driver);
+                let outcome = ork_guard::run(cpu, runner, tasks, |_| product.standard, &host)?;
+                done = Some(Done::new(first.lane.backend, plan.tactic, outcome));
+                Ok(())
+            });
         match result {
             Err(Setback::Fault(Fault::Memory(_))) => {}
             result => *busy += result?,
@@ -114,6 +117,7 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
         let Some(plan) = plan else { return Ok(None) };
         *busy += self.turns.on(service.lane(Backend::Cpu), |host| {
             let tasks = &mut [redo.task(plan, &product.weight.master, None)];
+            host.timeline.inspect(|it| it.stream(modelled::product(&tasks[0].shape)));
             let standard = |_| product.standard;
             let outcome = ork_guard::run(&service.cpu, Runner::Cpu(None), tasks, standard, &host);
             done = Some(Done::new(Backend::Cpu, plan.tactic, outcome.map_err(Setback::Fault)?));

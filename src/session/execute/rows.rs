@@ -10,35 +10,32 @@ use ork_driver_api::{Cancelled, Input, Pacer};
 use ork_graph::View;
 use ork_planner::Chain;
 
-use super::bindings::{Band, Bindings};
+use super::bindings::{Bindings, CacheLine, Fusion, Scratch};
 use super::indices::Indices;
 use crate::session::program::Program;
 
-/// The nanoseconds that a band should take: enough to make light of binding each node's operands,
-/// and little enough for its rows to stay in the first-level cache.
-const BAND_TIME: f32 = 3_000.0;
-/// A band has one unit, or else takes no more scratch memory than this.
-const BAND_BYTES: usize = 32 << 10;
-
-#[derive(Clone, Copy)]
-#[repr(align(64))]
-struct CacheLine(#[expect(dead_code, reason = "reached through pointers")] [u8; 64]);
+/// The nanoseconds that a batch of units should take: enough to make light of binding each node's
+/// operands, and little enough for its rows to stay in the first-level cache.
+const BATCH_TIME: f32 = 3_000.0;
+/// A batch has one unit, or else takes no more scratch memory than this.
+pub const BATCH_BYTES: usize = 32 << 10;
 
 thread_local! {
     static SCRATCH: RefCell<Vec<CacheLine>> = const { RefCell::new(Vec::new()) };
 }
 
 pub struct ChainRunner<'r> {
-    chain: &'r Chain,
+    pub chain: &'r Chain,
     program: &'r Program,
     bindings: &'r Bindings<'r>,
     indices: &'r Indices<'r>,
     operators: Operators,
-    unit_time: f32,
+    /// In nanoseconds.
+    pub unit_time: f32,
 }
 
 /// A chain, and the X of which each of its units computes a row.
-pub struct Source<'r>(pub ChainRunner<'r>, pub &'r View);
+pub struct Source<'r>(pub &'r ChainRunner<'r>, pub &'r View);
 
 impl<'r> ChainRunner<'r> {
     pub fn new(
@@ -54,49 +51,83 @@ impl<'r> ChainRunner<'r> {
 
     pub fn run(&self, pacer: &mut Pacer) -> Result<(), Cancelled> {
         let units = self.chain.units;
-        let job_time = pacer.job_time(self.unit_time * units as f32).max(BAND_TIME);
+        let job_time = pacer.job_time(self.unit_time * units as f32).max(BATCH_TIME);
         let per_job = Pacer::count(job_time / self.unit_time).min(units);
         pacer.run(units.div_ceil(per_job), per_job as f32 * self.unit_time, &|job| {
             let units = job * per_job..units.min((job + 1) * per_job);
             // SAFETY: each unit belongs to one job.
-            unsafe { self.run_units(units, false, &mut |_| {}) };
+            unsafe { self.run_units(units, None) };
         })
     }
 
-    /// Computes some units, and calls `after` with each band of them.
+    /// Computes some units. `results` has them of the products before the chain, unless those are stored.
     ///
     /// # Safety
     /// No other thread is computing the same units.
-    unsafe fn run_units(&self, units: Range<usize>, is_source: bool, after: &mut dyn FnMut(&Band)) {
-        let unit_bytes = self.chain.unit_bytes;
-        let per_band =
-            Pacer::count(BAND_TIME / self.unit_time).min(BAND_BYTES / unit_bytes.max(1)).max(1);
-        SCRATCH.with_borrow_mut(|scratch| {
-            let lines = (per_band * unit_bytes).div_ceil(size_of::<CacheLine>());
-            scratch.resize(lines.max(scratch.len()), CacheLine([0; 64]));
-            for first in units.clone().step_by(per_band) {
-                let units = first..units.end.min(first + per_band);
-                let band = Band { units, scratch: scratch.as_mut_ptr().cast(), is_source };
-                // SAFETY: passed on to the caller.
-                self.chain.nodes.iter().for_each(|&node| unsafe { self.run_node(node, &band) });
-                after(&band);
-            }
-        });
+    pub unsafe fn run_units(&self, units: Range<usize>, results: Option<Scratch>) {
+        // SAFETY: passed on to the caller.
+        unsafe { self.in_batches(units, Fusion { results, ..Fusion::default() }, &mut |_, _| {}) }
+    }
+
+    /// The same, where each unit computes a row of `x`, which is lent to `take`.
+    ///
+    /// # Safety
+    /// As [`ChainRunner::run_units`].
+    pub unsafe fn produce(
+        &self,
+        x: &View,
+        units: Range<usize>,
+        results: Option<Scratch>,
+        take: &mut dyn FnMut(&Input),
+    ) {
+        let mut lend = |units, fusion: &Fusion| {
+            let (start, layout, _) = self.bindings.matrix(x, units, fusion);
+            // SAFETY: these rows of X have just been written, and stay until the next batch.
+            take(&unsafe { Input::from_raw(start, layout, None) });
+        };
+        // SAFETY: passed on to the caller.
+        unsafe {
+            self.in_batches(units, Fusion { chain: None, is_source: true, results }, &mut lend)
+        }
     }
 
     /// # Safety
-    /// As [`ChainRunner::run_units`], and the band's scratch has room for its slots.
-    unsafe fn run_node(&self, index: usize, band: &Band) {
+    /// As [`ChainRunner::run_units`].
+    unsafe fn in_batches(
+        &self,
+        units: Range<usize>,
+        fusion: Fusion,
+        after: &mut dyn FnMut(Range<usize>, &Fusion),
+    ) {
+        let unit_bytes = self.chain.unit_bytes;
+        let per_batch =
+            Pacer::count(BATCH_TIME / self.unit_time).min(BATCH_BYTES / unit_bytes.max(1)).max(1);
+        for first in units.clone().step_by(per_batch) {
+            let batch = first..units.end.min(first + per_batch);
+            Scratch::lend(&SCRATCH, &batch, unit_bytes, |scratch| {
+                let fusion = Fusion { chain: Some(scratch), ..fusion };
+                // SAFETY: passed on to the caller.
+                self.chain
+                    .nodes
+                    .iter()
+                    .for_each(|&node| unsafe { self.run_node(node, &batch, &fusion) });
+                after(batch.clone(), &fusion);
+            });
+        }
+    }
+
+    /// # Safety
+    /// As [`ChainRunner::run_units`], and the fusion has scratch for these units.
+    unsafe fn run_node(&self, index: usize, units: &Range<usize>, fusion: &Fusion) {
         let node = &self.program.graph.nodes[index];
         let per_unit = ork_planner::rows(node) / self.chain.units;
-        let rows = band.units.start * per_unit..band.units.end * per_unit;
-        let result =
-            self.bindings.with_operands(index, self.indices, Some(band), |inputs, output| {
-                // SAFETY: the node was checked, and its views are bound to memory that is borrowed for
-                // the run. The planner fuses away only what is touched row by row, and keeps each
-                // unit's bytes from the others.
-                unsafe { self.operators.run_rows(&node.operator, inputs, output, rows) }
-            });
+        let rows = units.start * per_unit..units.end * per_unit;
+        let result = self.bindings.with_operands(index, self.indices, fusion, |inputs, output| {
+            // SAFETY: the node was checked, and its views are bound to memory that is borrowed for
+            // the run. The planner fuses away only what is touched row by row, and keeps each
+            // unit's bytes from the others.
+            unsafe { self.operators.run_rows(&node.operator, inputs, output, rows) }
+        });
         result.expect("the indices are a private copy that has been checked");
     }
 }
@@ -107,13 +138,7 @@ impl RowSource for Source<'_> {
     }
 
     unsafe fn produce(&self, rows: Range<usize>, take: &mut dyn FnMut(&Input)) {
-        let Self(runner, x) = self;
-        let mut lend = |band: &Band| {
-            let (start, layout, _) = runner.bindings.matrix(x, band.units.clone(), Some(band));
-            // SAFETY: these rows of X have just been written, and stay until the next band.
-            take(&unsafe { Input::from_raw(start, layout, None) });
-        };
         // SAFETY: no other thread has the same rows, and so the same units.
-        unsafe { runner.run_units(rows, true, &mut lend) };
+        unsafe { self.0.produce(self.1, rows, None, take) };
     }
 }

@@ -6,9 +6,10 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
-use ork_driver_api::{Cancelled, Fault, Host};
+use ork_driver_api::{Cancelled, Decline, Fault, Host};
 use ork_protocol::{ControlWords, ErrorKind, Refusal};
 use ork_tensor::Backend;
+use ork_timeline::Timeline;
 use parking_lot::RwLockReadGuard;
 
 use super::Halt;
@@ -17,6 +18,9 @@ use crate::scheduler::{Share, Turn};
 use crate::service::Service;
 use crate::session::handles::Handles;
 use crate::session::{Failure, Peer};
+
+pub const NO_MEMORY: &str = "no-memory";
+pub const NOT_READY: &str = "not-ready";
 
 /// A token is some 170 steps, many of a few microseconds. So the CPU's turn is kept from one to the
 /// next, and offered to others this often.
@@ -50,6 +54,7 @@ impl<'r> Control<'r> {
 }
 
 /// Why work on a device was not finished.
+#[derive(Clone)]
 pub enum Setback {
     /// The device went out of service after the work was routed, through no fault of the work's.
     DeviceLeft,
@@ -58,6 +63,22 @@ pub enum Setback {
 }
 
 impl Setback {
+    /// What to say of the device when other means do its work, unless the run must end. One that
+    /// has left service already has its reason.
+    pub fn into_decline(self) -> Result<Option<Arc<Decline>>, Halt> {
+        let (clause, fault) = match self {
+            Self::DeviceLeft => return Ok(None),
+            Self::Fault(fault @ Fault::Memory(_)) => (NO_MEMORY, fault),
+            Self::Fault(fault @ Fault::NotReady(_)) => (NOT_READY, fault),
+            Self::Fault(fault @ Fault::Unsuited(_)) => ("unsuited", fault),
+            Self::Fault(fault @ Fault::Device(_)) => ("fault", fault),
+            Self::Stopped | Self::Fault(Fault::Cancelled | Fault::Runaway(_)) => {
+                return Err(self.into_halt());
+            }
+        };
+        Ok(Some(Decline::new(clause, fault.to_string()).into()))
+    }
+
     /// Ends the run, where there is nothing to fall back to.
     pub fn into_halt(self) -> Halt {
         match self {
@@ -79,6 +100,8 @@ pub struct Turns<'r> {
     cpu: Option<HeldTurn<'r>>,
     /// Time on devices since the run began, or the client was last seen to be there.
     unwatched: Duration,
+    /// Kept where there is an NPU, since it models the boards that have one.
+    pub timeline: Option<Timeline>,
 }
 
 struct HeldTurn<'r> {
@@ -94,7 +117,8 @@ impl<'r> Turns<'r> {
         share: &'r Arc<Share>,
         control: Option<Control<'r>>,
     ) -> Self {
-        Self { service, peer, share, control, cpu: None, unwatched: Duration::ZERO }
+        let timeline = service.lane(Backend::Npu).health().device.map(|_| Timeline::default());
+        Self { service, peer, share, control, cpu: None, unwatched: Duration::ZERO, timeline }
     }
 
     /// Ends the run if the client asks for that. Otherwise tells it of a step that commits.
@@ -146,7 +170,9 @@ impl<'r> Turns<'r> {
             if must_end { Err(Cancelled) } else { Ok(()) }
         };
         let start = Instant::now();
-        let result = contain(|| Ok(work(Host::new(self.service.cpu.workers(), &checkpoint))));
+        let mut host = Host::new(self.service.cpu.workers(), &checkpoint);
+        host.timeline = self.timeline.as_ref();
+        let result = contain(|| Ok(work(host)));
         let busy = start.elapsed().saturating_sub(paused.get());
         result.map_err(Setback::Fault).flatten().map_err(|setback| match setback {
             Setback::Fault(Fault::Cancelled) if was_stopped.get() => Setback::Stopped,

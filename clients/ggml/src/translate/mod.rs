@@ -157,6 +157,9 @@ impl Target<'_> {
         if let Some((tensor, spec)) = reading.weight {
             self.bind(&mut node.operator, handles.weight(tensor, spec)?);
         }
+        if let Operator::Attention(attention) = &mut node.operator {
+            attention.backend = self.backend;
+        }
         Ok(Placed { node, reading })
     }
 

@@ -359,7 +359,8 @@ fn softmax(node: Reader) -> Result<Reading, Unknown> {
 /// Words 3 and 4, the precision and a bound on a row's unmasked cells, change nothing here.
 fn attention(node: Reader) -> Result<Reading, Unknown> {
     let mut inputs = node.operands(3)?;
-    let attention = Attention { softmax: softmax_of(node, &mut inputs)?, cap: node.float(2) };
+    let attention =
+        Attention { softmax: softmax_of(node, &mut inputs)?, cap: node.float(2), backend: None };
     node.with(Operator::Attention(attention), inputs)
 }
 

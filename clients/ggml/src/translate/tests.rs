@@ -350,7 +350,10 @@ fn attention_drops_the_padding_of_its_mask() {
     program.add("FLASH_ATTN_EXT", &sources, &[16, 4, 3], 1024, &[word(0.25), 0, word(50.0), 10]);
     let graph::Node { operator, inputs, .. } = program.last_node();
     let softmax = graph::Softmax { scale: 0.25, alibi: 0.0, has_mask: true, has_sinks: false };
-    assert_eq!(operator, Operator::Attention(Attention { softmax, cap: 50.0 }));
+    assert_eq!(
+        operator,
+        Operator::Attention(Attention { softmax, cap: 50.0, backend: Some(Backend::Npu) })
+    );
     assert_eq!(inputs[3].layout.sizes, [32, 3, 1, 1]);
 }
 

@@ -4,12 +4,12 @@ use ork_client::graph::DataType::{F16, F32, I32};
 use ork_client::graph::{
     Arithmetic, Attention, Function, Gate, Graph, Norm, Operator, Pairing, Rope, Softmax, View,
 };
-use ork_client::{Client, Options, Region, Result, Weight, WeightSpec, WeightType, f16};
-
-const HEAD: usize = 64;
+use ork_client::{Backend, Client, Options, Region, Result, Weight, WeightSpec, WeightType, f16};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Sizes {
+    /// The numbers in a head.
+    pub head: usize,
     pub heads: usize,
     pub kv_heads: usize,
     /// The width of the feed-forward network.
@@ -46,8 +46,8 @@ pub fn made_up_weight(WeightSpec { n, k, .. }: WeightSpec, index: usize) -> Vec<
 
 impl Layer {
     pub fn new(client: &Client, sizes: Sizes) -> Result<Self> {
-        let Sizes { heads, kv_heads, hidden, context, tokens } = sizes;
-        let (width, kv) = (heads * HEAD, kv_heads * HEAD);
+        let Sizes { head, heads, kv_heads, hidden, context, tokens } = sizes;
+        let (width, kv) = (heads * head, kv_heads * head);
         let mut weights = Vec::new();
         let (square, narrow, wide) = ((width, width), (kv, width), (hidden, width));
         for (n, k) in [square, narrow, narrow, square, wide, wide, (width, hidden)] {
@@ -88,8 +88,8 @@ impl Layer {
 
     /// Sizes are written with the fastest axis first, so T tokens of W numbers are `[W, T]`.
     pub fn graph(&self, options: Options) -> Graph {
-        let Sizes { heads, kv_heads, context, tokens, .. } = self.sizes;
-        let (width, kv) = (heads * HEAD, kv_heads * HEAD);
+        let Sizes { head, heads, kv_heads, context, tokens, .. } = self.sizes;
+        let (width, kv) = (heads * head, kv_heads * head);
         let matmul = |graph: &mut Graph, index: usize, x: View| {
             let weight = &self.weights[index];
             graph.compute(
@@ -118,17 +118,21 @@ impl Layer {
         let input = normalise(&mut graph, x);
         let [q, k, v] = [0, 1, 2].map(|weight| matmul(&mut graph, weight, input));
         let [q, k] = [(q, heads), (k, kv_heads)].map(|(rows, heads)| {
-            let sizes = [HEAD, heads, tokens];
-            graph.compute(Operator::Rope(ROPE), &[rows.reshaped(&sizes), positions], &sizes)
+            let sizes = [head, heads, tokens];
+            graph.compute(rope(head), &[rows.reshaped(&sizes), positions], &sizes)
         });
         // Each token's keys and values go to the row of the cache that its position names.
         let [k, v] = [(k, 0), (v, 2 * kv * context)].map(|(rows, offset)| {
             let cache = self.cache.view(F16, offset, &[kv, context]);
             graph.add(Operator::Scatter, &[rows.reshaped(&[kv, tokens]), positions], cache);
-            cache.reshaped(&[HEAD, kv_heads, context]).transposed(1, 2)
+            cache.reshaped(&[head, kv_heads, context]).transposed(1, 2)
         });
         let inputs = [q.transposed(1, 2), k, v, self.mask.view(F16, 0, &[context, tokens])];
-        let mixed = graph.compute(Operator::Attention(ATTENTION), &inputs, &[HEAD, heads, tokens]);
+        let mixed = graph.compute(
+            attention(head, self.weights[0].product(options).backend),
+            &inputs,
+            &[head, heads, tokens],
+        );
         let out = matmul(&mut graph, 3, mixed.reshaped(&[width, tokens]));
         let x = graph.compute(Operator::Arithmetic(Arithmetic::Add), &[x, out], &[width, tokens]);
 
@@ -149,20 +153,22 @@ impl Layer {
     }
 }
 
-const ROPE: Rope = Rope {
-    first: 0,
-    channels: HEAD,
-    pairing: Pairing::Adjacent,
-    base: 10_000.0,
-    scale: 1.0,
-    magnitude: 1.0,
-    has_factors: false,
-    yarn: None,
-    sections: None,
-};
+fn rope(channels: usize) -> Operator {
+    Operator::Rope(Rope {
+        first: 0,
+        channels,
+        pairing: Pairing::Adjacent,
+        base: 10_000.0,
+        scale: 1.0,
+        magnitude: 1.0,
+        has_factors: false,
+        yarn: None,
+        sections: None,
+    })
+}
 
-/// The scale is one over the root of a head's size.
-const ATTENTION: Attention = Attention {
-    softmax: Softmax { scale: 0.125, alibi: 0.0, has_mask: true, has_sinks: false },
-    cap: 0.0,
-};
+fn attention(head: usize, backend: Option<Backend>) -> Operator {
+    let scale = (head as f32).sqrt().recip();
+    let softmax = Softmax { scale, alibi: 0.0, has_mask: true, has_sinks: false };
+    Operator::Attention(Attention { softmax, cap: 0.0, backend })
+}

@@ -9,7 +9,7 @@ use ork_client::{Client, Options, Result};
 
 fn main() -> Result<()> {
     let client = Client::connect()?;
-    let sizes = Sizes { heads: 8, kv_heads: 2, hidden: 1536, context: 256, tokens: 1 };
+    let sizes = Sizes { head: 64, heads: 8, kv_heads: 2, hidden: 1536, context: 256, tokens: 1 };
     let mut layer = Layer::new(&client, sizes)?;
     let graph = client.prepare(&layer.graph(Options::default()))?;
 

@@ -4,7 +4,7 @@ use crate::{Attention, Gate, Operator, Rope, Softmax, Yarn};
 
 pub fn check(operator: &Operator) -> Result<(), String> {
     match *operator {
-        Operator::Attention(Attention { softmax: Softmax { scale, alibi, .. }, cap }) => {
+        Operator::Attention(Attention { softmax: Softmax { scale, alibi, .. }, cap, .. }) => {
             finite([("scale", scale), ("alibi", alibi), ("cap", cap)])
         }
         Operator::Softmax(Softmax { scale, alibi, .. }) => {

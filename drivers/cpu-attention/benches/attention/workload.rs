@@ -82,7 +82,7 @@ impl Workload {
                 let softmax = Softmax { scale, alibi: 0.0, has_mask: true, has_sinks: false };
                 let inputs = vec![q, cache(), cache(), place(OTHERS, F16, &[cells, tokens])];
                 (
-                    Operator::Attention(Attention { softmax, cap: 0.0 }),
+                    Operator::Attention(Attention { softmax, cap: 0.0, backend: None }),
                     inputs,
                     [size, heads, tokens],
                 )

@@ -1,14 +1,11 @@
 //! Every instruction set against the f64 reference, and the promises about time and memory.
 
 mod attention;
-mod harness;
 mod matmul;
 mod resources;
+mod sets;
 
 use ork_cpu_attention::Kernels;
-use ork_graph::DataType::{self, BF16, F16, F32, Q4_0, Q8_0};
-
-const CACHE_TYPES: [DataType; 5] = [F16, F32, BF16, Q8_0, Q4_0];
 
 #[test]
 fn sets_are_found_by_name() {

@@ -4,8 +4,7 @@ use fastrand::Rng;
 use ork_graph::DataType::{self, BF16, F16, F32};
 use ork_graph::Operator;
 
-use crate::CACHE_TYPES;
-use crate::harness::Case;
+use ork_conformance::nodes::{CACHE_TYPES, Case};
 
 /// The operands' types, `[K, N, M]`, and the planes of each operand.
 fn check(seed: u64, types: [DataType; 2], [k, n, m]: [usize; 3], [a, b]: [[usize; 2]; 2]) {
@@ -13,7 +12,7 @@ fn check(seed: u64, types: [DataType; 2], [k, n, m]: [usize; 3], [a, b]: [[usize
     case.input(types[0], [k, n, a[0], a[1]], |_, x| x);
     case.input(types[1], [k, m, b[0], b[1]], |_, x| x);
     let name = format!("{types:?} {k}x{n}x{m} in {a:?} and {b:?}");
-    case.check(&name, Operator::MatmulViews, [n, m, b[0], b[1]]);
+    case.check(&crate::sets::all(), &name, Operator::MatmulViews, [n, m, b[0], b[1]]);
 }
 
 #[test]

@@ -4,11 +4,9 @@ use std::alloc::{GlobalAlloc, Layout as Allocation, System};
 use std::cell::Cell;
 
 use ork_cpu_attention::Kernels;
-use ork_driver_api::{Cancelled, Host, Inline, Tensor};
+use ork_driver_api::{Cancelled, Host, Inline, Pacer, Tensor};
 use ork_graph::DataType::{F16, F32};
 use ork_graph::{Attention, Layout, Operator, Softmax, check};
-
-use crate::harness;
 
 thread_local! {
     static ALLOCATED: Cell<usize> = const { Cell::new(0) };
@@ -58,7 +56,7 @@ impl Repeating {
         let softmax = Softmax { scale: 0.01, alibi: 0.0, has_mask: false, has_sinks: false };
         let cache = Layout::dense(F32, &[size, cells]);
         let inputs = [Layout::dense(F32, &[size, tokens, heads]), cache, cache];
-        let operator = Operator::Attention(Attention { softmax, cap: 0.0 });
+        let operator = Operator::Attention(Attention { softmax, cap: 0.0, backend: None });
         Self::new(operator, &inputs, [size, heads, tokens, 1], element)
     }
 
@@ -74,8 +72,9 @@ impl Repeating {
             operands.map(|(at, &layout)| Tensor::new(at.as_mut_ptr().cast(), layout)),
         );
         let before = ALLOCATED.get();
+        let (output, inputs) = tensors.split_last().unwrap();
         // SAFETY: the layouts were checked, and each has memory of its own.
-        let result = unsafe { harness::run(kernels, &self.operator, &tensors, host) };
+        let result = unsafe { kernels.run(&self.operator, inputs, output, &mut Pacer::new(host)) };
         (result, ALLOCATED.get() - before)
     }
 

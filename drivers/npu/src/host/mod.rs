@@ -1,13 +1,21 @@
 //! The CPU's share of a product: turning floats into the NPU's types, and its sums back.
+//! For attention, it is also the packing of the cache and the softmax.
 
+mod cache;
 mod rotation;
+mod softmax;
 mod sums;
 
+pub use cache::{pack_group, prefetch_row, range_of_rows, to_two_halves, transpose, widen};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 use ork_driver_api::SharedSlice;
 use ork_simd::vectorised;
 pub use rotation::Rotation;
+pub use softmax::{
+    LARGEST_WEIGHT, Logits, blend, dot_floats, survey_mask, to_logits, to_weights,
+    total_and_largest,
+};
 pub use sums::{add_widened, dot_and_magnitude, dot_and_square, squares, total_and_magnitude};
 
 /// fp16 rows are scaled to just under 2^8: far from both overflow and the subnormals, whose
@@ -15,6 +23,8 @@ pub use sums::{add_widened, dot_and_magnitude, dot_and_square, squares, total_an
 const HALF_EXPONENT: i32 = 7;
 /// Rows whose largest value is at least this lose nothing that matters if subnormals become zero.
 const HALF_SAFE_MAGNITUDE: f32 = 1.0 / 128.0;
+/// The bits of an f32 that fp16 has too.
+const HALF_BITS: i32 = !0x1FFF;
 
 /// Working space for one row, aligned for vectors.
 #[derive(Default)]
@@ -72,13 +82,21 @@ pub fn to_half(
     }
     let mut scale = 1.0;
     if largest != 0.0 && !(was_half && largest >= HALF_SAFE_MAGNITUDE) {
-        let exponent = (largest.to_bits() >> 23).cast_signed() - 127;
-        let gain = 2f32.powi((HALF_EXPONENT - exponent).min(126));
+        let gain = half_gain(largest);
         multiply(values, gain);
         scale = gain.recip();
     }
     out.convert_from_f32_slice(values);
     scale
+}
+
+fn half_gain(largest: f32) -> f32 {
+    2f32.powi((HALF_EXPONENT - exponent(largest)).min(126))
+}
+
+/// The power of two at or below a magnitude, and -127 for the subnormals and zero.
+pub(crate) fn exponent(magnitude: f32) -> i32 {
+    (magnitude.to_bits() >> 23).cast_signed() - 127
 }
 
 vectorised! {
@@ -136,6 +154,11 @@ vectorised! {
     /// Adds one slice's int32 results, wrapping.
     pub fn add_integers<S>(_s, sums: &mut [i32], part: &[i32]) -> () {
         sums.iter_mut().zip(part).for_each(|(sum, &x)| *sum = sum.wrapping_add(x));
+    }
+
+    /// Adds a multiple of some values, wrapping.
+    pub fn add_multiples<S>(_s, sums: &mut [i32], values: &[i32], times: i32) -> () {
+        sums.iter_mut().zip(values).for_each(|(sum, &x)| *sum = sum.wrapping_add(x.wrapping_mul(times)));
     }
 
     /// Adds one slice's fp32 results.

@@ -60,6 +60,11 @@ impl Rotation {
         1.0 / (SHRINK * SHRINK * self.block() as f32)
     }
 
+    /// The RMS error, in each of a row's own values, of rounding the rotated row to steps of `scale`.
+    pub fn rounding_error(self, scale: f32) -> f64 {
+        f64::from(scale) * (f64::from(self.shortfall()) / 12.0).sqrt()
+    }
+
     /// Rotates a row, reading each value once.
     pub fn apply(self, row: SharedSlice<f32>, rotated: &mut [f32]) {
         assert!(row.len() <= self.depth && rotated.len() == self.depth);

@@ -4,6 +4,7 @@
 //! those basic steps pass. Each later step unlocks one faster mode, and failing it just leaves that
 //! mode off.
 
+mod attention;
 mod probe;
 mod progress;
 mod record;
@@ -76,6 +77,9 @@ pub fn climb(
             Fp16 => fp16_cores(&mut runner),
         }
         dma_buf(&mut runner, format);
+    }
+    if runner.prober.modes.fp16.wide {
+        runner.unlock(Step::Attention, |modes| modes.attention = true, attention::ask);
     }
     runner.run(Step::Calibration, timings::calibrate);
     if is_thorough {

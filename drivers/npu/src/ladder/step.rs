@@ -24,6 +24,7 @@ pub enum Step {
     Chain(Format),
     Cores(Format, usize, Start),
     DmaBuf(Format),
+    Attention,
     Calibration,
     Benchmark,
 }
@@ -48,6 +49,7 @@ enum Feature {
     Chains,
     Cores,
     Imports,
+    Attention,
 }
 
 impl Step {
@@ -62,11 +64,21 @@ impl Step {
                 .into_iter()
                 .chain((2..=CORES).flat_map(starts))
         };
-        [FirstJob, NewData, Alternating, FullBanks, AfterIdling, FullK, Calibration, Benchmark]
-            .into_iter()
-            .chain(EXTENDED_K.map(ExtendedK))
-            .chain(FORMATS.into_iter().flat_map(of_format))
-            .find(|step| step.to_string() == name)
+        [
+            FirstJob,
+            NewData,
+            Alternating,
+            FullBanks,
+            AfterIdling,
+            FullK,
+            Attention,
+            Calibration,
+            Benchmark,
+        ]
+        .into_iter()
+        .chain(EXTENDED_K.map(ExtendedK))
+        .chain(FORMATS.into_iter().flat_map(of_format))
+        .find(|step| step.to_string() == name)
     }
 
     /// Whether nothing works without it.
@@ -115,6 +127,7 @@ impl Step {
             Self::Chain(format) => (Feature::Chains, format, 0),
             Self::Cores(format, cores, _) => (Feature::Cores, format, cores),
             Self::DmaBuf(format) => (Feature::Imports, format, 0),
+            Self::Attention => (Feature::Attention, Fp16, 0),
             _ => return None,
         })
     }
@@ -137,6 +150,7 @@ impl fmt::Display for Step {
                 write!(f, "{format} on {cores} cores, a submit each")
             }
             Self::DmaBuf(format) => write!(f, "{format} in a dma-buf"),
+            Self::Attention => write!(f, "attention"),
             Self::Calibration => write!(f, "calibration"),
             Self::Benchmark => write!(f, "benchmark"),
         }

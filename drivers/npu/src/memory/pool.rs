@@ -33,9 +33,10 @@ struct Slab {
     reserved: bool,
 }
 
-/// Part of a slab, until it is dropped.
+/// Part of a buffer, until it is dropped.
 pub struct Lease {
-    pool: Arc<Pool>,
+    /// Where it goes back to, if the buffer is a slab.
+    pool: Option<Arc<Pool>>,
     buffer: Arc<Buffer>,
     range: Range<usize>,
 }
@@ -74,7 +75,7 @@ impl Pool {
         loop {
             let mut candidates = slabs.iter_mut().filter(|slab| slab.window == window);
             if let Some((buffer, range)) = candidates.find_map(|slab| slab.take(bytes)) {
-                return Ok(Lease { pool: self.clone(), buffer, range });
+                return Ok(Lease { pool: Some(self.clone()), buffer, range });
             }
             slabs.push(self.grow(window, bytes)?);
         }
@@ -125,6 +126,11 @@ impl Slab {
 }
 
 impl Lease {
+    /// Part of a buffer that is no slab.
+    pub fn within(buffer: &Arc<Buffer>, range: Range<usize>) -> Self {
+        Self { pool: None, buffer: buffer.clone(), range }
+    }
+
     pub fn buffer(&self) -> &Arc<Buffer> {
         &self.buffer
     }
@@ -144,14 +150,15 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let mut slabs = self.pool.slabs.lock();
+        let Some(pool) = &self.pool else { return };
+        let mut slabs = pool.slabs.lock();
         let index = slabs.iter().position(|slab| Arc::ptr_eq(&slab.buffer, &self.buffer));
         let index = index.expect("a slab outlives its leases");
         let slab = &mut slabs[index];
         slab.give_back(&self.range);
         if !slab.reserved && slab.holes.get(&0) == Some(&self.buffer.len()) {
             slabs.remove(index);
-            self.pool.held.fetch_sub(self.buffer.len(), Relaxed);
+            pool.held.fetch_sub(self.buffer.len(), Relaxed);
         }
     }
 }

@@ -3,11 +3,11 @@
 //! The starting values fit timings that ork-driver published for a ROCK 5B. On a board, the
 //! self-test replaces them with its own.
 
+use ork_timeline::BUS_BYTES_PER_SECOND;
+
+use super::CORES;
 use crate::KernelDriver;
 use crate::program::Matmul;
-
-/// What the memory bus can stream to all cores together.
-const BUS_BYTES_PER_SECOND: f64 = 28e9;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Model {
@@ -19,6 +19,9 @@ pub struct Model {
     pub weight_byte: f64,
     /// A byte of weights multiplied into one row.
     pub product_byte: f64,
+    /// A byte of X or of results. It is 0 for products: they are deep, so those bytes are few, and
+    /// the timings behind the other values include them.
+    pub operand_byte: f64,
     /// A byte that the host converts or copies.
     pub host_byte: f64,
     /// A byte of partial results that the host adds up.
@@ -38,10 +41,21 @@ impl Model {
             },
             weight_byte: 1.0 / 11e9,
             product_byte: 1.0 / (1024.0 * clock_hz),
+            operand_byte: 0.0,
             host_byte: 0.2e-9,
             partial_byte: 0.6e-9,
             conversion: 0.6e-9,
         }
+    }
+
+    /// The same for attention's shallow tasks, whose operands are most of what crosses the bus.
+    pub fn for_attention(self) -> Self {
+        Self { operand_byte: CORES as f64 / BUS_BYTES_PER_SECOND, ..self }
+    }
+
+    /// The same for whichever kind of task `other` is for.
+    pub fn counting_operands_as(self, other: &Self) -> Self {
+        Self { operand_byte: other.operand_byte, ..self }
     }
 
     /// The same with the NPU, the host's work on operands and its conversions each slower by a factor.
@@ -64,7 +78,8 @@ impl Model {
     }
 
     pub fn task(&self, &Matmul { format, m, k, n, .. }: &Matmul, cores: usize) -> f64 {
-        self.pass(m, m, k * n * format.bytes(), cores)
+        let operands = m * (k * format.bytes() + 4 * n);
+        self.pass(m, m, k * n * format.bytes(), cores) + operands as f64 * self.operand_byte
     }
 
     /// Turning the results of `slices` slices into `outputs` elements of Y.

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Arithmetic, CORES, FormatModes, Model, Recipe};
+use super::{Arithmetic, CORES, FormatModes, Model, Modes, Recipe};
 use crate::KernelDriver;
 use crate::host::Rotation;
 use crate::program::{Dialect, Format, K_STEP, Matmul};
@@ -62,6 +62,8 @@ pub struct Depth {
 }
 
 impl Depth {
+    pub const WIDEST_PART: usize = SAFE_SLICE;
+
     pub fn new(Recipe { arithmetic, driver, is_cube, gate, .. }: Recipe, k: usize) -> Self {
         let format = arithmetic.format();
         let needed = if arithmetic == Arithmetic::Rotated { Rotation::new(k).depth() } else { k };
@@ -84,6 +86,14 @@ impl Depth {
             .map(with)
             .min_by(|a, b| a.typical_cost().total_cmp(&b.typical_cost()))
             .expect("K can always be cut at 1024")
+    }
+
+    /// Some fp16 parts of one `width`, in as few slices as are safe without cutting a part.
+    pub fn of_parts(&Modes { driver, is_cube, .. }: &Modes, parts: usize, width: usize) -> Self {
+        assert!(width <= Self::WIDEST_PART && width.is_multiple_of(K_STEP));
+        let k = parts * width;
+        let slices = end_to_end(if k <= SAFE_SLICE { vec![k] } else { vec![width; parts] });
+        Self { arithmetic: Arithmetic::Half, driver, is_cube, k, refusal: None, slices }
     }
 
     /// One prompt and some decoding, under fixed costs so that a layout never changes.

@@ -8,8 +8,8 @@ use ork_driver_api::{Facts, Residency, Shape};
 
 use super::tasks::Pipeline;
 use super::{
-    Arithmetic, Depth, Job, Limits, Model, Modes, PER_CALL_PANEL_BYTES, Panel, Product, Recipe,
-    Work, heap_bytes,
+    Arithmetic, Depth, Job, Limits, Model, Modes, PER_CALL_PANEL_BYTES, Product, Recipe, Work,
+    heap_bytes,
 };
 use crate::program::Matmul;
 
@@ -94,14 +94,8 @@ impl Estimate {
                 (panels, 1, waves)
             }
         };
-        let product = |expert: usize| {
-            let panel = |(index, columns): (usize, &Range<usize>)| Panel {
-                columns: columns.len(),
-                window: (expert + index) % recipe.windows,
-                buffer: 0,
-            };
-            Product { rows, input: expert, panels: panels.iter().enumerate().map(panel).collect() }
-        };
+        let product =
+            |expert| Product { rows, input: expert, panels: recipe.outline(expert, &panels) };
         let products: Vec<Product> = (0..sampled).map(product).collect();
         let modes = modes.of(depth.format());
         let work = Work {

@@ -114,6 +114,28 @@ impl Work<'_> {
         best.into_iter().chain(rest)
     }
 
+    /// The most rows, up to `wanted`, with which products that share an X are one job.
+    pub fn rows_in_one_job(&self, wanted: usize, limits: &Limits) -> usize {
+        most_rows(wanted, |rows| {
+            self.fits(self.products.iter().flat_map(|it| &it.panels), rows, limits)
+        })
+    }
+
+    /// Whether some rows of X against some panels would be one job.
+    fn fits<'p>(
+        &self,
+        mut panels: impl Iterator<Item = &'p Panel>,
+        rows: usize,
+        limits: &Limits,
+    ) -> bool {
+        let mut loads = [Load::default(); CORES];
+        panels.all(|panel| {
+            let load = &mut loads[panel.window];
+            *load = Load { input: 0, ..*load }.plus(self.load(rows, panel));
+            load.fits(limits)
+        })
+    }
+
     /// Packs blocks of rows, a panel at a time, into jobs of about `seconds` each.
     fn cut(&self, limits: Limits, seconds: f64) -> impl Iterator<Item = Job> {
         let wanted = Limits { seconds, ..limits };
@@ -154,14 +176,7 @@ impl Work<'_> {
     /// weights, a job has more rows and only some of the panels.
     fn block_height(&self, product: &Product, limits: &Limits, wanted: &Limits) -> usize {
         let tile = self.depth.tile_rows(self.depth.slices[0].len());
-        let all_fit = |rows: usize| {
-            let mut loads = [Load::default(); CORES];
-            product.panels.iter().all(|panel| {
-                let load = &mut loads[panel.window];
-                *load = Load { input: 0, ..*load }.plus(self.load(rows, panel));
-                load.fits(wanted)
-            })
-        };
+        let all_fit = |rows| self.fits(product.panels.iter(), rows, wanted);
         let each_fits =
             |rows| product.panels.iter().all(|panel| self.load(rows, panel).fits(limits));
         let height = match most_rows(product.rows, all_fit) {

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use ork_tensor::WeightSpec;
 
-use super::{Arithmetic, Depth, Gate, Modes};
+use super::{Arithmetic, Depth, Gate, Modes, Panel};
 use crate::KernelDriver;
 use crate::program::MAX_COLUMNS;
 
@@ -86,6 +86,16 @@ impl Recipe {
         // A core is not worth waking for less than two groups.
         let count = fewest.next_multiple_of(self.windows).min(groups / 2).max(fewest);
         even_parts(groups, count).map(|part| part.start * group..part.end * group).collect()
+    }
+
+    /// What the planner would know of an expert's panels, if they were made.
+    pub fn outline(self, expert: usize, panels: &[Range<usize>]) -> Vec<Panel> {
+        let panel = |(index, columns): (usize, &Range<usize>)| Panel {
+            columns: columns.len(),
+            window: (expert + index) % self.windows,
+            buffer: 0,
+        };
+        panels.iter().enumerate().map(panel).collect()
     }
 }
 

@@ -19,6 +19,7 @@ pub use jobs::{Limits, Panel, Product, Work};
 pub use layout::{MOST_HEAP_BYTES, PER_CALL_PANEL_BYTES, Recipe, heap_bytes};
 use ork_driver_api::{Rounding, Shape};
 use ork_tensor::{ElementType, Precision};
+use ork_timeline::cycles;
 pub use tasks::{InputBlock, Job, OutputBlock, PROGRAM_BYTES, Task, Tile};
 
 use crate::KernelDriver;
@@ -53,6 +54,15 @@ impl Arithmetic {
         if self == Self::Half { Rounding::F16 } else { Rounding::F32 }
     }
 
+    /// A Cortex-A76's cycles to convert one element.
+    pub fn cycles(self) -> f64 {
+        match self {
+            Self::Exact => cycles::ARITHMETIC,
+            Self::Rotated => cycles::ROTATE,
+            Self::Half => cycles::TO_HALF,
+        }
+    }
+
     pub fn format(self) -> Format {
         if self == Self::Half { Format::Fp16 } else { Format::Int8 }
     }
@@ -68,6 +78,8 @@ pub struct Modes {
     pub gate: Gate,
     pub int8: FormatModes,
     pub fp16: FormatModes,
+    /// Whether attention's jobs work.
+    pub attention: bool,
 }
 
 /// What works for one type of operand.
@@ -87,7 +99,15 @@ impl Modes {
     pub fn cautious(driver: KernelDriver) -> Self {
         let least = FormatModes { cores: 1, chains: false, in_place: false, wide: false };
         let (is_cube, start) = (driver == KernelDriver::Rocket, Start::Together);
-        Self { driver, is_cube, start, gate: Gate::CLOSED, int8: least, fp16: least }
+        Self {
+            driver,
+            is_cube,
+            start,
+            gate: Gate::CLOSED,
+            int8: least,
+            fp16: least,
+            attention: false,
+        }
     }
 
     pub fn of(&self, format: Format) -> FormatModes {

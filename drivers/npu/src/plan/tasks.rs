@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::layout::even_parts;
-use super::{Arithmetic, CORES, Work};
+use super::{Arithmetic, CORES, Model, Product, Work};
 use crate::program::{ATOM, Matmul};
 
 /// Room for a program of either dialect.
@@ -114,9 +114,33 @@ impl Tile {
     }
 }
 
+impl Task {
+    pub fn results_end(&self) -> usize {
+        self.c + 4 * self.matmul.m * self.matmul.n
+    }
+}
+
 impl Job {
     pub fn tasks(&self) -> impl Iterator<Item = &Task> {
         self.chains.iter().flatten()
+    }
+
+    /// The copies of a product's X, one in each window that needs it.
+    pub fn inputs_of(&self, product: usize) -> impl Iterator<Item = &InputBlock> {
+        self.inputs.iter().filter(move |block| block.product == product)
+    }
+
+    /// Its seconds on the NPU under a model.
+    pub fn time_on_device(&self, model: &Model) -> f64 {
+        let task = |task: &Task| model.task(&task.matmul, self.chains.len());
+        let chains = self.chains.iter().map(|chain| chain.iter().map(task).sum());
+        chains.fold(0.0, f64::max) + self.submits as f64 * (model.submit - model.next_task)
+    }
+
+    /// The bytes that the NPU reads and writes.
+    pub fn bus_bytes(&self) -> usize {
+        let bytes = |Matmul { format, m, k, n, .. }| (m + n) * k * format.bytes() + 4 * m * n;
+        self.tasks().map(|task| bytes(task.matmul)).sum()
     }
 }
 
@@ -148,6 +172,24 @@ impl Pipeline {
 }
 
 impl Work<'_> {
+    /// The quickest way to run all the products as one job, with a tile for each.
+    pub fn one_job(&self) -> Job {
+        self.job(self.whole_tiles())
+    }
+
+    /// The same with no more tasks than there must be, for many products that are each small.
+    pub fn one_job_unsplit(&self) -> Job {
+        self.split_job(self.whole_tiles(), Split::Tasks)
+    }
+
+    fn whole_tiles(&self) -> Vec<Tile> {
+        let tile = |(index, product): (usize, &Product)| Tile {
+            panels: 0..product.panels.len(),
+            ..Tile::new(index, 0..product.rows, 0)
+        };
+        self.products.iter().enumerate().map(tile).collect()
+    }
+
     /// The quickest way to run some tiles. A split must gain something to be worth more cores.
     pub(super) fn job(&self, tiles: Vec<Tile>) -> Job {
         let splits: &[Split] = match self.whole_rows {
@@ -292,7 +334,6 @@ impl Work<'_> {
         job.chains.retain(|chain| !chain.is_empty());
         let longest = job.chains.iter().map(Vec::len).max().unwrap_or(0);
         job.submits = if self.modes.chains { 1 } else { longest };
-        job.device_time = busy.into_iter().fold(0.0, f64::max)
-            + job.submits as f64 * (self.model.submit - self.model.next_task);
+        job.device_time = job.time_on_device(self.model);
     }
 }

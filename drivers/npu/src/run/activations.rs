@@ -6,7 +6,8 @@ use std::ops::Range;
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
-use ork_driver_api::{Input, Workers};
+use ork_driver_api::{Host, Input};
+use ork_timeline::Load;
 
 use super::in_parallel;
 use crate::checksum::SMALLEST_NORMAL;
@@ -51,7 +52,7 @@ impl<'a> Activations<'a> {
     }
 
     /// Converts those of `rows` that have not been.
-    pub fn convert(&mut self, rows: impl Iterator<Item = usize>, workers: &dyn Workers) {
+    pub fn convert(&mut self, rows: impl Iterator<Item = usize>, host: &Host) {
         let (x, depth) = (self.x, self.depth);
         let mut is_wanted = vec![false; self.scales.len()];
         rows.for_each(|row| is_wanted[row - self.first] = true);
@@ -62,7 +63,10 @@ impl<'a> Activations<'a> {
             .collect();
 
         let bytes = missing.len() * depth.k * x.layout().element.bytes();
-        in_parallel(workers, &mut missing, bytes, |share| {
+        host.note(
+            Load::of(missing.len() * depth.k, depth.arithmetic.cycles()) + Load::traffic(bytes),
+        );
+        in_parallel(host.workers, &mut missing, bytes, |share| {
             let (mut converter, mut widened) = (RowConverter::default(), Vec::new());
             for (row, (out, scale)) in share {
                 **scale = Some(if depth.arithmetic == Arithmetic::Exact {
@@ -106,11 +110,9 @@ impl<'a> Activations<'a> {
 
     /// [`StagingError::x`](ork_driver_api::StagingError) for a row. It is 0 if no job used the row.
     pub fn error(&self, row: usize) -> f64 {
-        let scale = f64::from(self.scales[row - self.first].unwrap_or(0.0));
+        let scale = self.scales[row - self.first].unwrap_or(0.0);
         match self.depth.arithmetic {
-            Arithmetic::Rotated => {
-                scale * (f64::from(Rotation::new(self.depth.k).shortfall()) / 12.0).sqrt()
-            }
+            Arithmetic::Rotated => Rotation::new(self.depth.k).rounding_error(scale),
             // Nothing has scaled the row clear of the subnormals.
             Arithmetic::Half if self.is_in_place => SMALLEST_NORMAL,
             _ => 0.0,

@@ -41,7 +41,7 @@ impl Timing {
         ]
     }
 
-    pub(super) fn add(&mut self, other: &Self) {
+    pub fn add(&mut self, other: &Self) {
         self.device += other.device;
         self.modelled_device += other.modelled_device;
         self.round_trip += other.round_trip;

@@ -12,6 +12,7 @@ use ork_tensor::ElementType;
 use parking_lot::Mutex;
 
 use super::Engine;
+use super::launch::ClientRows;
 use super::member::Member;
 use crate::kernel::{Buffer, Device, dma_buf};
 use crate::plan::{Arithmetic, Modes};
@@ -109,9 +110,10 @@ impl Imports {
 }
 
 impl Imported<'_> {
-    /// Where a row starts in the buffer.
-    pub fn offset(&self, row: usize) -> usize {
-        self.range.offset + row * self.stride
+    /// Its rows from `first` on.
+    pub fn rows(&self, first: usize) -> ClientRows {
+        let offset = self.range.offset + first * self.stride;
+        ClientRows { buffer: self.buffer.clone(), offset, stride: self.stride }
     }
 }
 

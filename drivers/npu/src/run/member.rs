@@ -2,7 +2,6 @@
 
 use std::borrow::Cow;
 use std::ops::Range;
-use std::sync::Arc;
 
 use ork_driver_api::{Fault, Input, Routes, Shape, StagingError, Task};
 use ork_tensor::ElementType;
@@ -31,15 +30,12 @@ impl<'a> Member<'a> {
     /// Panics if the task's parts disagree, since the NPU's addresses are worked out from them.
     pub fn new(task: &'a Task<'a>, engine: &Engine, modes: &Modes) -> Result<Self, Fault> {
         let (x, routes) = (task.op.x().expect("the NPU plans no get_rows"), task.op.routes());
-        let resident =
-            task.copy.map(|copy| copy.downcast_ref::<Resident>().expect("the NPU made it"));
+        let resident = task.copy.map(|copy| engine.resident(copy));
         assert_operands_fit(task, x, routes);
-        if let Some(Resident { spec, pool, recipe, .. }) = resident {
-            let is_ours =
-                [&engine.weights, &engine.transient].iter().any(|ours| Arc::ptr_eq(ours, pool));
+        if let Some(Resident { spec, recipe, .. }) = resident {
             let is_alike =
                 (*spec, recipe.arithmetic) == (task.shape.weight, Arithmetic::of(&task.shape));
-            assert!(is_ours && is_alike, "the copy was not prepared for this task");
+            assert!(is_alike, "the copy was not prepared for this task");
         }
         let recipe = resident.map_or_else(
             || Recipe::new(Arithmetic::of(&task.shape), modes),

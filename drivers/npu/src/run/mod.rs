@@ -4,11 +4,13 @@ mod activations;
 mod calibration;
 mod collect;
 mod in_place;
+mod launch;
 mod member;
 mod pass;
-mod stage;
+mod results;
 mod submitter;
-mod verify;
+mod sync;
+pub mod verify;
 
 use std::collections::{BTreeMap, HashMap};
 use std::io;
@@ -18,10 +20,12 @@ use std::time::{Duration, Instant};
 
 pub use calibration::{Calibration, Timing};
 use in_place::{Imports, InPlace};
+pub use launch::{Flight, Launcher, StagedJob};
 use member::Member;
-use ork_driver_api::{Cancelled, Fault, Host, Kernel, Task, Workers};
+use ork_driver_api::{Cancelled, DeviceCopy, Fault, Host, Kernel, Task, Workers};
 use parking_lot::Mutex;
 use pass::Batch;
+pub use results::{QUAD, Results, quads};
 use submitter::Submitter;
 
 use crate::KernelDriver;
@@ -29,6 +33,7 @@ use crate::kernel::{Device, Failure, dma_buf};
 use crate::memory::{Pool, Role, Scratch};
 use crate::plan::{Limits, Model, Modes, PER_CALL_PANEL_BYTES};
 use crate::program::{Matmul, Program, Violation};
+use crate::weight::Resident;
 
 /// Checked programs take about a kilobyte each.
 const MOST_PROGRAMS: usize = 2048;
@@ -126,7 +131,7 @@ pub struct Engine {
     pub in_place: Mutex<InPlaceCounts>,
     /// Rows of fp16 results whose totals were further off than rounding usually puts them.
     pub doubtful_rows: AtomicUsize,
-    scratch: Scratch,
+    pub scratch: Scratch,
     programs: Mutex<HashMap<Matmul, Arc<Program>>>,
     /// Host memory for converted rows of X, kept from one call to the next.
     spare_rows: Mutex<Vec<u16>>,
@@ -175,6 +180,14 @@ impl Engine {
             }
         }
         Ok(())
+    }
+
+    /// Panics unless this NPU made the copy, since its addresses would mean nothing here.
+    pub fn resident<'c>(&self, copy: &'c DeviceCopy) -> &'c Resident {
+        let is_ours = |weight: &&Resident| {
+            [&self.weights, &self.transient].iter().any(|ours| Arc::ptr_eq(ours, &weight.pool))
+        };
+        copy.downcast_ref().filter(is_ours).expect("the copy was not prepared by this NPU")
     }
 
     pub fn limits(&self) -> Limits {
@@ -251,15 +264,18 @@ impl Engine {
             match batch.run() {
                 // The client may have changed its operands meanwhile, which is no fault of the NPU's.
                 Err(Stop::Wrong(_)) if batch.stop_working_in_place() => {}
-                Err(Stop::Fault(Fault::Memory(_))) if !self.is_cramped() => {
-                    *self.cramped_since.lock() = Some(Instant::now());
-                }
+                Err(Stop::Fault(Fault::Memory(_))) if !self.is_cramped() => self.cramp(),
                 result => return result,
             }
         }
     }
 
-    fn is_cramped(&self) -> bool {
+    /// Keeps jobs small for a while, after a large buffer was refused.
+    pub fn cramp(&self) {
+        *self.cramped_since.lock() = Some(Instant::now());
+    }
+
+    pub fn is_cramped(&self) -> bool {
         self.cramped_since.lock().is_some_and(|since| since.elapsed() < CRAMPED_FOR)
     }
 

@@ -7,13 +7,14 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use ork_driver_api::{Fault, Host, Output};
+use ork_timeline::{Load, cycles};
 
 use super::activations::Activations;
-use super::in_place::InPlace;
+use super::in_place::{Imported, InPlace};
+use super::launch::{Flight, Launcher, StagedJob};
 use super::member::Member;
-use super::stage::Flight;
-use super::{Engine, Settings, Stop, Timing};
-use crate::plan::{self, Depth, Model, PER_CALL_PANEL_BYTES, Work};
+use super::{Engine, Settings, Stop, Timing, in_parallel};
+use crate::plan::{self, InputBlock, Job, PER_CALL_PANEL_BYTES, Work};
 use crate::weight::{Packer, Panel};
 
 /// Products are planned together until they list this many rows and panels. More would take memory,
@@ -38,6 +39,12 @@ impl Product<'_> {
     #[inline]
     pub fn input_row(&self, row: usize) -> usize {
         self.rows[row] / self.outputs_per_input
+    }
+}
+
+impl AsRef<[Arc<Panel>]> for Product<'_> {
+    fn as_ref(&self) -> &[Arc<Panel>] {
+        &self.panels
     }
 }
 
@@ -82,11 +89,8 @@ impl<'a> Batch<'a> {
             }
             let rows = start..all_rows.min(start + step);
             let mut pass = Pass {
-                engine,
+                launcher: Launcher::new(engine, self.settings, depth),
                 host: self.host,
-                settings: self.settings,
-                model: engine.calibration.model(),
-                depth,
                 in_place,
                 x: Activations::new(*x, rows.clone(), depth, in_place.x.is_some(), &mut storage),
                 timing: Timing::default(),
@@ -107,15 +111,12 @@ impl<'a> Batch<'a> {
 
 /// The jobs for as many rows of X as are converted at once.
 pub struct Pass<'a> {
-    pub engine: &'a Engine,
+    pub launcher: Launcher<'a>,
     pub host: &'a Host<'a>,
-    pub settings: Settings,
-    pub model: Model,
-    pub depth: &'a Depth,
-    pub in_place: &'a InPlace<'a>,
     pub x: Activations<'a>,
-    pub timing: Timing,
-    flying: Option<Flight<'a>>,
+    in_place: &'a InPlace<'a>,
+    timing: Timing,
+    flying: Option<(Flight<'a>, Rc<[Product<'a>]>)>,
 }
 
 impl<'a> Pass<'a> {
@@ -144,7 +145,7 @@ impl<'a> Pass<'a> {
                     continue;
                 }
                 let panels = member.recipe.panels(
-                    self.depth,
+                    self.launcher.depth,
                     member.task.shape.weight.n,
                     PER_CALL_PANEL_BYTES,
                 );
@@ -167,72 +168,95 @@ impl<'a> Pass<'a> {
         expert: usize,
         wave: &[Range<usize>],
     ) -> Result<Vec<Arc<Panel>>, Fault> {
-        let (source, recipe, pool) = (member.task.weight, member.recipe, &self.engine.transient);
+        let Launcher { engine, depth, model, .. } = self.launcher;
+        let (source, recipe, pool) = (member.task.weight, member.recipe, &engine.transient);
         let host = Host::uninterrupted(self.host.workers);
-        let (packer, start) =
-            (Packer { source, recipe, depth: self.depth, pool, host: &host }, Instant::now());
+        let (packer, start) = (Packer { source, recipe, depth, pool, host: &host }, Instant::now());
         let panels = packer.fill(expert, packer.lease(expert, wave)?)?;
-        let weights = wave.iter().map(Range::len).sum::<usize>() * self.depth.padded();
+        let columns = wave.iter().map(Range::len).sum::<usize>();
         self.timing.conversion += start.elapsed().as_secs_f64();
-        self.timing.modelled_conversion += weights as f64 * self.model.conversion;
+        self.timing.modelled_conversion += (columns * depth.padded()) as f64 * model.conversion;
+        self.host.note(
+            Load::of(columns * depth.padded(), cycles::PACK + depth.arithmetic.cycles())
+                + Load::traffic(columns * (source.spec().row_bytes() + depth.row_bytes())),
+        );
+        self.host.timeline.inspect(|timeline| timeline.sync(columns * depth.row_bytes()));
         Ok(panels)
     }
 
     fn multiply(&mut self, products: Rc<[Product<'a>]>) -> Result<(), Stop> {
-        let (model, outlines) = (self.model, outline(&products));
-        let work = Work {
-            depth: self.depth,
-            modes: self.settings.modes.of(self.depth.format()),
-            model: &model,
-            products: &outlines,
-            whole_rows: self.in_place.y.is_some(),
-            is_probe: self.settings.is_probe,
-        };
-        for job in work.jobs(self.engine.limits()) {
-            let launched = self.launch(products.clone(), job)?;
-            if let Some(previous) = self.flying.replace(launched) {
-                self.land(previous)?;
+        let (launcher, outlines) = (self.launcher, outline(&products));
+        let work = Work { whole_rows: self.in_place.y.is_some(), ..launcher.work(&outlines) };
+        for job in work.jobs(launcher.engine.limits()) {
+            let flight = self.launch(job, &products)?;
+            if let Some((previous, products)) = self.flying.replace((flight, products.clone())) {
+                self.land(previous, &products)?;
                 self.host.checkpoint()?;
             }
         }
         Ok(())
     }
 
+    fn launch(&mut self, job: Job, products: &[Product]) -> Result<Flight<'a>, Stop> {
+        let start = Instant::now();
+        let rows = |operand: &Option<Imported>| Some(operand.as_ref()?.rows(products[0].rows[0]));
+        let InPlace { x, y } = self.in_place;
+        let staged = self.launcher.stage_in_place(job, rows(x), rows(y))?;
+        if x.is_none() {
+            self.put_rows(&staged, products);
+        }
+        let flight = staged.start(products, self.host)?;
+        self.timing.host += start.elapsed().as_secs_f64();
+        Ok(flight)
+    }
+
+    fn put_rows(&mut self, staged: &StagedJob, products: &[Product]) {
+        let mut rows: Vec<(&InputBlock, usize)> = Vec::new();
+        for block in &staged.job.inputs {
+            rows.extend((0..block.rows.len()).map(|row| (block, row)));
+        }
+        let input_row = |&(block, row): &(&InputBlock, usize)| {
+            products[block.product].input_row(block.rows.start + row)
+        };
+        self.x.convert(rows.iter().map(input_row), self.host);
+        let x = &self.x;
+        in_parallel(self.host.workers, &mut rows, staged.job.input_bytes.iter().sum(), |share| {
+            for row in share {
+                // SAFETY: each row is listed once.
+                unsafe { staged.put_row(row.0, row.1, x.row(input_row(row))) };
+            }
+        });
+    }
+
+    fn land(&mut self, flight: Flight, products: &[Product]) -> Result<(), Stop> {
+        let (results, start) = (flight.land(self.host)?, Instant::now());
+        // A Y that is in place is synced and checked once, after the last job of the call.
+        if self.in_place.y.is_none() {
+            self.collect(&results, products)?;
+        }
+        self.timing.add(&results.timing);
+        self.timing.host += start.elapsed().as_secs_f64();
+        self.timing.modelled_host += results.job().stage_time + results.job().collect_time;
+        Ok(())
+    }
+
     /// Sees the last job off the NPU, whatever became of the others.
     fn finish(mut self, started: Result<(), Stop>) -> Result<Timing, Stop> {
         match (started, self.flying.take()) {
-            (Ok(()), Some(last)) => self.land(last)?,
-            (Err(stop), Some(last)) => {
-                let waited = self.engine.submitter.wait(last.ticket);
-                return Err(waited.err().filter(|worse| *worse == Stop::Runaway).unwrap_or(stop));
-            }
+            (Ok(()), Some((last, products))) => self.land(last, &products)?,
+            (Err(stop), Some((last, _))) => return Err(last.abandon(stop)),
             (started, None) => started?,
         }
         Ok(self.timing)
     }
 }
 
-impl Drop for Pass<'_> {
-    /// A panic must not give the caller its Y back while the NPU is still writing it.
-    fn drop(&mut self) {
-        if let Some(last) = self.flying.take() {
-            let _ = self.engine.submitter.wait(last.ticket);
-        }
-    }
-}
-
 /// What the planner needs to know of some products.
 fn outline(products: &[Product]) -> Vec<plan::Product> {
     let first_plain = products.iter().position(|product| product.is_plain);
-    let panel = |panel: &Arc<Panel>| plan::Panel {
-        columns: panel.columns.len(),
-        window: panel.window,
-        buffer: Arc::as_ptr(panel.memory.buffer()).addr(),
-    };
-    let product = |(index, product): (usize, &Product)| plan::Product {
-        rows: product.rows.len(),
-        input: first_plain.filter(|_| product.is_plain).unwrap_or(index),
-        panels: product.panels.iter().map(panel).collect(),
+    let product = |(index, product): (usize, &Product)| {
+        let input = first_plain.filter(|_| product.is_plain).unwrap_or(index);
+        Panel::outline(&product.panels, product.rows.len(), input)
     };
     products.iter().enumerate().map(product).collect()
 }

@@ -16,6 +16,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::Stop;
 use crate::kernel::{Chain, Device, Failure, Start};
+use crate::program::Format;
 
 /// What the vendor kernel can add to its three timeouts: a domain switch and a reset.
 const LONGEST_DELAY: Duration = Duration::from_secs(7);
@@ -29,6 +30,7 @@ pub struct Submission {
     /// The chains of each submit.
     pub submits: Vec<Vec<Chain>>,
     pub start: Start,
+    pub format: Format,
     /// After this long on the NPU, its caller gives up.
     pub patience: Duration,
     /// Whether it writes to a client's memory, so that giving up is not enough.
@@ -70,6 +72,8 @@ struct State {
     void: u64,
     /// The number of the job on the NPU, and its patience.
     running: Option<(u64, Duration)>,
+    /// That of the latest job to reach the NPU. While halted, it is the one that failed.
+    format: Option<Format>,
     halted: Option<(Failure, Instant)>,
     retired: VecDeque<Submission>,
 }
@@ -131,6 +135,12 @@ impl Submitter {
                 Some(_) => {}
             }
         }
+    }
+
+    /// The format of the job that halted it, if one has.
+    pub fn failed_format(&self) -> Option<Format> {
+        let state = self.state.lock();
+        state.halted.as_ref().and(state.format)
     }
 
     /// Accepts jobs again, unless the NPU still has one that failed.
@@ -204,7 +214,7 @@ fn run(
     match &mut *state.lock() {
         State { halted: Some((why, _)), .. } => return Err(why.clone()),
         State { void, .. } if number <= *void => return Err(Failure::Overdue),
-        state => state.running = Some((number, job.patience)),
+        state => (state.running, state.format) = (Some((number, job.patience)), Some(job.format)),
     }
     let hardware = job.submits.iter().try_fold(Some(Duration::ZERO), |total, chains| {
         // SAFETY: the caller of `start` vouches for the programs, and a failed job is retired.
@@ -235,6 +245,7 @@ mod tests {
         let empty = Submission {
             submits: Vec::new(),
             start: Start::Together,
+            format: Format::Int8,
             patience: Duration::MAX / 2,
             writes_in_place: false,
             _weights: Box::new(()),

@@ -5,27 +5,60 @@
 //! fails with those is run again on copies before the NPU is blamed.
 
 use std::ptr::NonNull;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use ork_driver_api::{Output, SharedSlice, Workers};
 
 use super::member::Member;
-use super::stage::{Buffers, MARKER};
-use super::{Stop, in_parallel};
+use super::{Engine, Stop, in_parallel};
 use crate::checksum::{Verdict, recompute};
 use crate::host;
-use crate::plan::{Arithmetic, Depth, Task};
+use crate::plan::{Arithmetic, Depth};
 use crate::weight::Panel;
 
-/// A row of int8 results adds up to that row of X times the sum of the weights, exactly.
-pub fn check_total(total: i32, x: &[i8], weight_sum: &[i32]) -> Result<(), Stop> {
-    match host::dot(x, weight_sum) {
-        expected if expected == total => Ok(()),
-        expected => {
-            Err(Stop::Wrong(format!("a row of int8 results adds up to {total}, not {expected}")))
+/// The most rows of one panel that are computed again for one job. Operands that put every row in
+/// doubt would otherwise have the CPU repeat all the NPU's work.
+const MOST_RECOMPUTED_ROWS: usize = 4;
+
+/// Counts the rows of one job's fp16 results that are in doubt.
+pub struct Doubts<'a> {
+    engine: &'a Engine,
+    count: AtomicUsize,
+}
+
+impl<'a> Doubts<'a> {
+    pub fn new(engine: &'a Engine) -> Self {
+        Self { engine, count: AtomicUsize::new(0) }
+    }
+
+    /// Acts on a row's verdict. `recompute` checks each of its results.
+    #[inline]
+    pub fn settle(
+        &self,
+        verdict: Verdict,
+        recompute: impl FnOnce() -> Result<(), Stop>,
+    ) -> Result<(), Stop> {
+        match verdict {
+            Verdict::Right => Ok(()),
+            Verdict::Doubtful => {
+                self.engine.doubtful_rows.fetch_add(1, Relaxed);
+                let is_few = self.count.fetch_add(1, Relaxed) < MOST_RECOMPUTED_ROWS;
+                if is_few { recompute() } else { Ok(()) }
+            }
+            Verdict::Wrong { total, expected } => Err(Stop::Wrong(format!(
+                "a row of fp16 results adds up to {total}, not {expected}"
+            ))),
         }
     }
+}
+
+/// A row of int8 results adds up to that row of X times the sum of the weights, exactly.
+pub fn check_total(total: i32, expected: i32) -> Result<(), Stop> {
+    if total == expected {
+        return Ok(());
+    }
+    Err(Stop::Wrong(format!("a row of int8 results adds up to {total}, not {expected}")))
 }
 
 /// Computes some fp16 results of row `x` again, from column `first` of a panel on.
@@ -44,17 +77,6 @@ pub fn check_each(
     })
 }
 
-/// The last word of a task's output must no longer be the marker.
-///
-/// # Safety
-/// The task's job is over, and `outputs` are still its own.
-pub unsafe fn check_marker(task: &Task, outputs: &Buffers) -> Result<(), Stop> {
-    let end = task.c + 4 * task.matmul.m * task.matmul.n;
-    // SAFETY: the caller rules out writers.
-    let last = unsafe { outputs.of(task.window).memory().bytes(end - 4..end) };
-    if last == MARKER.to_ne_bytes() { Err(Stop::Unwritten) } else { Ok(()) }
-}
-
 /// Whether a Y that the NPU has written in place agrees with its checksums. A doubt is settled by
 /// the run on copies.
 pub fn is_right_in_place(member: &Member, workers: &dyn Workers) -> bool {
@@ -71,7 +93,7 @@ pub fn is_right_in_place(member: &Member, workers: &dyn Workers) -> bool {
                 result_words(y, row).copy_to(&mut results);
                 if depth.arithmetic == Arithmetic::Exact {
                     x.row(row).copy_to(&mut integers);
-                    check_total(host::total(&results), &integers, &checksum.integers).is_ok()
+                    host::total(&results) == host::dot(&integers, &checksum.integers)
                 } else {
                     let totals = host::total_and_magnitude(bytemuck::cast_slice(&results));
                     checksum.judge(x.row_as_f32(row, &mut floats), totals) == Verdict::Right

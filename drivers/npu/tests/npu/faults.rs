@@ -97,3 +97,19 @@ fn without_either_cache_sync_the_self_test_fails() {
         }
     }
 }
+
+#[test]
+fn a_band_that_times_out_is_not_held_against_the_fp16_job_behind_it() {
+    let rig = Rig::new(Profile::Rk3588);
+    let [int8, fp16] = [Q8_0, F16].map(|ty| Loaded::random(&rig.npu, ty, 64, 64).unwrap());
+    let (before, copy) = (rig.fact("fp16"), int8.copy.as_ref().unwrap());
+    let mut band = rig.npu.bands().unwrap().open_band(32, &[copy]).unwrap();
+    rig.board.inject_after(0, Injection::Timeout);
+    band.start(&host()).unwrap();
+    assert!(matches!(fp16.check(4), Err(Fault::Device(_))));
+    drop(band);
+
+    rig.board.heal();
+    rig.npu.self_test(false, &host());
+    assert_eq!(rig.fact("fp16"), before);
+}

@@ -1,6 +1,7 @@
 //! The NPU driver, from its command words up to whole products on the simulated kernels.
 
 mod accuracy;
+mod attention;
 mod checksums;
 mod conformance;
 mod cores;

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use ork_client::Backend;
-use serde::Serialize;
+use serde::{Serialize, Serializer};
+use serde_json::json;
 use strum::VariantNames;
 
 type Counts = BTreeMap<String, i64>;
@@ -12,7 +13,7 @@ type Counts = BTreeMap<String, i64>;
 pub struct Report {
     /// Products by backend.
     ops: Counts,
-    /// Products by tactic.
+    /// Products, and nodes of attention on the NPU, by tactic.
     tactics: Counts,
     /// Runs of graphs.
     calls: i64,
@@ -22,6 +23,35 @@ pub struct Report {
     arithmetic: Counts,
     /// Rows of products that missed the precision, and were computed again.
     redone_rows: i64,
+    /// Steps of graphs that ran in bands of tokens.
+    banded_steps: i64,
+    /// The graphs' time on an RK3588, by their tokens. It is there if the daemon has an NPU.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    modelled: BTreeMap<usize, Modelled>,
+}
+
+/// The total for the graphs with one number of tokens. The times are in nanoseconds.
+#[derive(Debug, Default)]
+struct Modelled {
+    calls: i64,
+    elapsed: i64,
+    npu: i64,
+    host: i64,
+}
+
+impl Serialize for Modelled {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let [elapsed, npu, host] =
+            [self.elapsed, self.npu, self.host].map(|time| time as f64 / 1e9);
+        json!({
+            "calls": self.calls,
+            "seconds": elapsed,
+            "npu_seconds": npu,
+            "host_seconds": host,
+            "overlap_seconds": (npu + host - elapsed).max(0.0),
+        })
+        .serialize(serializer)
+    }
 }
 
 impl Report {
@@ -46,13 +76,22 @@ impl Report {
         let counts = match field {
             "calls" => return Some(&mut self.calls),
             "redone_rows" => return Some(&mut self.redone_rows),
+            "banded_steps" => return Some(&mut self.banded_steps),
             "ops" => &mut self.ops,
             "tactics" => &mut self.tactics,
             "declined" => &mut self.declined,
             "arithmetic" => &mut self.arithmetic,
+            "modelled_calls" => return Some(&mut self.modelled(key)?.calls),
+            "modelled_ns" => return Some(&mut self.modelled(key)?.elapsed),
+            "modelled_npu_ns" => return Some(&mut self.modelled(key)?.npu),
+            "modelled_host_ns" => return Some(&mut self.modelled(key)?.host),
             _ => return None,
         };
         Some(counts.entry(key.to_owned()).or_default())
+    }
+
+    fn modelled(&mut self, tokens: &str) -> Option<&mut Modelled> {
+        Some(self.modelled.entry(tokens.parse().ok()?).or_default())
     }
 
     pub fn summary(&self) -> String {
@@ -85,11 +124,12 @@ mod tests {
         let report = Report::from_tally(tally);
         assert_eq!(
             serde_json::to_value(&report).unwrap(),
-            serde_json::json!({
+            json!({
                 "ops": {"cpu": 0, "npu": 18, "vulkan": 0},
                 "tactics": {"full-k": 18},
                 "calls": 3,
                 "redone_rows": 5,
+                "banded_steps": 0,
                 "declined": {"SIN": 3},
                 "arithmetic": {"cpu": 0, "npu": 4096, "vulkan": 0},
             })
@@ -99,5 +139,15 @@ mod tests {
             "18 operations ran on Ork in 3 calls: 18 on npu, 0 on vulkan, 0 on cpu; ggml computed 3 SIN"
         );
         assert!(Report::from_tally("").summary().starts_with("warning: no operation"));
+    }
+
+    #[test]
+    fn modelled_times_are_seconds_by_the_graphs_tokens() {
+        let tally = "2 modelled_calls 512\n1000000000 modelled_ns 512\n750000000 modelled_npu_ns 512\n\
+                     500000000 modelled_host_ns 512\n1 modelled_calls many\n";
+        assert_eq!(
+            serde_json::to_value(Report::from_tally(tally)).unwrap()["modelled"],
+            json!({"512": {"calls": 2, "seconds": 1.0, "npu_seconds": 0.75, "host_seconds": 0.5, "overlap_seconds": 0.25}})
+        );
     }
 }

@@ -1,36 +1,58 @@
-//! Building one node, running it, and judging the result by the reference.
+//! Building one node of a graph, running it, and judging the result by the reference.
+
+pub mod attention;
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use fastrand::Rng;
-use ork_cpu_attention::Kernels;
-use ork_driver_api::{Cancelled, Host, Inline, Pacer, Tensor, Workers};
+use ork_driver_api::{Host, Inline, Tensor, Workers};
 use ork_graph::{DataType, Graph, Layout, Memory, Node, Operator, RegionId, View};
 
+/// The types that a cache of keys or values can have.
+pub const CACHE_TYPES: [DataType; 5] =
+    [DataType::F16, DataType::F32, DataType::BF16, DataType::Q8_0, DataType::Q4_0];
+/// The limit on a row's squared error over its squared size, where fp16's 11 bits are used.
+pub const FP16_TOLERANCE: f64 = 5e-5;
 /// What fills the gaps between rows. It is NaN in every type of float.
 const GAP: u8 = 0xff;
 
-/// The limit on a row's squared error over its squared size. fp16 has 11 bits and f32 has 24, of
-/// which the exponential of a large logit loses some.
-pub fn tolerance(kernels: Kernels) -> f64 {
-    if kernels.name() == "neon-dotprod" { 5e-5 } else { 1e-9 }
+/// Something that runs nodes.
+pub trait Subject {
+    /// What a failure calls it.
+    fn name(&self) -> String;
+
+    /// The limit on a row's squared error over its squared size.
+    fn tolerance(&self) -> f64;
+
+    /// Runs a node, unless it declines. It is for the subject to keep count of those.
+    ///
+    /// # Safety
+    /// The node has been checked, and its tensors are valid.
+    unsafe fn run(
+        &self,
+        operator: &Operator,
+        inputs: &[Tensor],
+        output: &Tensor,
+        host: &Host,
+    ) -> bool;
 }
 
 /// Operands, each in a region of its own.
 pub struct Case {
-    pub rng: Rng,
+    rng: Rng,
     inputs: Vec<View>,
     regions: Vec<Vec<u8>>,
 }
 
 impl Case {
+    /// A case with no inputs yet.
     pub fn new(seed: u64) -> Self {
         Self { rng: Rng::with_seed(seed), inputs: Vec::new(), regions: Vec::new() }
     }
 
     /// Rows with a gap after each, whose axes 1 and 2 come in either order, as a cache's do.
-    pub fn layout(&mut self, ty: DataType, sizes: [usize; 4]) -> Layout {
+    fn layout(&mut self, ty: DataType, sizes: [usize; 4]) -> Layout {
         let mut layout = Layout::dense(ty, &sizes);
         let mut stride = layout.strides[1] + self.rng.usize(..3) * ty.alignment();
         for axis in if self.rng.bool() { [1, 2, 3] } else { [2, 1, 3] } {
@@ -63,8 +85,14 @@ impl Case {
         View { memory, offset: 0, layout }
     }
 
-    /// Runs the operator on every set, and compares each row of the result with the reference's.
-    pub fn check(mut self, name: &str, operator: Operator, sizes: [usize; 4]) {
+    /// Runs the operator on each subject, and compares each row of the result with the reference's.
+    pub fn check(
+        mut self,
+        subjects: &[impl Subject],
+        name: &str,
+        operator: Operator,
+        sizes: [usize; 4],
+    ) {
         let layout = self.layout(DataType::F32, sizes);
         let output = self.region(layout);
         let node = Node { operator, inputs: self.inputs.clone(), output };
@@ -73,16 +101,23 @@ impl Case {
         ork_reference::run(&graph, &mut regions, &HashMap::new()).unwrap();
         let all = ork_reference::read(&output, &regions[&RegionId(self.inputs.len() as u64)]);
 
-        for kernels in Kernels::all() {
-            let name = format!("{name} on {kernels:?}");
-            let mut bytes = self.run(kernels, &node, &Inline);
+        for subject in subjects {
+            let name = format!("{name} on {}", subject.name());
+            let Some(mut bytes) = self.run(subject, &node, &Inline) else { continue };
             let results = ork_reference::read(&output, &bytes);
             let rows = results.chunks(sizes[0]).zip(all.chunks(sizes[0]));
             for (index, (row, expected)) in rows.enumerate() {
-                compare(row, expected, &all, tolerance(kernels), &format!("row {index} of {name}"));
+                compare(
+                    row,
+                    expected,
+                    &all,
+                    subject.tolerance(),
+                    &format!("row {index} of {name}"),
+                );
             }
             let threads = Threads(self.rng.usize(2..=16));
-            assert!(bytes == self.run(kernels, &node, &threads), "{name} depends on the threads");
+            let again = self.run(subject, &node, &threads);
+            assert!(again.as_ref() == Some(&bytes), "{name} depends on the threads");
             for row in 0..layout.rows() {
                 bytes[layout.row_offset(layout.row_position(row))..][..4 * sizes[0]].fill(GAP);
             }
@@ -90,34 +125,21 @@ impl Case {
         }
     }
 
-    /// Returns the output's region.
-    fn run(&self, kernels: Kernels, node: &Node, workers: &dyn Workers) -> Vec<u8> {
+    /// Returns the output's region, unless the subject declines.
+    fn run(&self, subject: &impl Subject, node: &Node, workers: &dyn Workers) -> Option<Vec<u8>> {
         let copies = Vec::from_iter(self.regions.iter().map(|bytes| Guarded::new(bytes)));
         let starts = Vec::from_iter(copies.iter().map(|copy| copy.start));
         let tensors =
             Vec::from_iter(node.views().zip(starts).map(|(view, at)| Tensor::new(at, view.layout)));
+        let (output, inputs) = tensors.split_last().unwrap();
         // SAFETY: the reference has checked the node, and the copies outlive the call.
-        unsafe { run(kernels, &node.operator, &tensors, &Host::uninterrupted(workers)) }.unwrap();
+        let ran =
+            unsafe { subject.run(&node.operator, inputs, output, &Host::uninterrupted(workers)) };
         let mut after = Vec::from_iter(copies.iter().map(Guarded::to_vec));
         let output = after.pop().unwrap();
         assert!(after == self.regions[..after.len()], "an input was written");
-        output
+        ran.then_some(output)
     }
-}
-
-/// Runs a node whose output is the last tensor.
-///
-/// # Safety
-/// As [`Kernels::run`].
-pub unsafe fn run(
-    kernels: Kernels,
-    operator: &Operator,
-    tensors: &[Tensor],
-    host: &Host,
-) -> Result<(), Cancelled> {
-    let (output, inputs) = tensors.split_last().unwrap();
-    // SAFETY: the caller vouches for the node.
-    unsafe { kernels.run(operator, inputs, output, &mut Pacer::new(host)) }
 }
 
 fn mean_square(values: impl Iterator<Item = f64>) -> f64 {
@@ -143,7 +165,7 @@ fn compare(row: &[f64], expected: &[f64], all: &[f64], tolerance: f64, name: &st
 }
 
 /// Claims some number of threads, and runs jobs from the last to the first on two.
-pub struct Threads(pub usize);
+struct Threads(usize);
 
 impl Workers for Threads {
     fn threads(&self) -> usize {

@@ -22,7 +22,7 @@ from comparison import (
     worst_error,
 )
 from driver import DecodeError
-from harness import CLIENT, execute, plugin_messages, serving, through_ork
+from harness import CLIENT, Daemon, execute, plugin_messages, serving, through_ork
 
 Q8_0 = gguf.GGMLQuantizationType.Q8_0
 ABORTED = 2
@@ -47,9 +47,13 @@ def ask_both(precise, tmp_path):
     return lambda *request: (ask_once(*request), ask_once(*request, precise, tmp_path / "report"))
 
 
-def test_cancelling_stops_a_graph_and_the_next_one_is_right(each_load, smollm2, daemon):
-    prompt = tokens(512)
-    with each_load(smollm2, daemon.options, cancellable=True, context=1024) as driver:
+def test_cancelling_stops_a_graph_and_the_next_one_is_right(each_load, smollm2, tmp_path):
+    # The plug-in polls every 100 ms, so the graph must take seconds on any machine.
+    prompt, sizes = tokens(2048), {"batch": 2048, "context": 2304}
+    with (
+        Daemon(tmp_path, "cpu.threads = 1") as daemon,
+        each_load(smollm2, daemon.options, cancellable=True, **sizes) as driver,
+    ):
         expected = driver.decode(prompt[:8])
         products_per_graph = daemon.products()
         driver.clear()

@@ -162,7 +162,9 @@ impl<'a> Router<'a> {
             }
         }
         let mut route = None;
-        let goes_first = |it: &&Rc<Candidate>| matches!(wish, Wish::Beside(backend) if backend == it.lane.backend && it.plan.copy.is_some());
+        let beside = if let Wish::Beside(backend) = wish { Some(backend) } else { None };
+        let goes_first =
+            |it: &&Rc<Candidate>| beside == Some(it.lane.backend) && it.plan.copy.is_some();
         let all = ranking.candidates.iter();
         for candidate in all.clone().filter(goes_first).chain(all.filter(|it| !goes_first(it))) {
             let lane = candidate.lane;

@@ -32,7 +32,7 @@ fn a_model_gives_one_weight_of_each_shape_and_its_name_stays_text_in_the_plot() 
         file.weight(name, spec, &synthetic::weight(spec, 1))
     };
     let file = add(add(Gguf::new(), "a", WeightType::Q4_0, 1), "b", WeightType::Q4_0, 1);
-    let file = add(file, "experts", WeightType::F16, 3).tensor("odd", &[256, 1], 16, &[0; 66]);
+    let file = add(file, "experts", WeightType::F16, 3).tensor("odd", &[256, 1], 15, &[0; 292]);
     let shell = Shell::with_daemon();
     shell.write("<b>&\x1b.gguf", file.bytes());
 
@@ -40,7 +40,7 @@ fn a_model_gives_one_weight_of_each_shape_and_its_name_stays_text_in_the_plot() 
     let timings = shell.json(line);
     assert_eq!(column(&timings, "tensor"), json!(["a", "a", "experts", "experts"]));
     assert_eq!(column(&timings, "m"), json!([1, 5, 1, 5]));
-    assert_has(&shell.run(line, 0).1, "no kernels for iq2_xxs");
+    assert_has(&shell.run(line, 0).1, "no kernels for q8_k");
     let svg = std::fs::read_to_string(shell.path("p.svg")).unwrap();
     assert_has(&svg, r">&lt;b&gt;&amp;\u{1b}.gguf,");
 }

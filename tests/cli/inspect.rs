@@ -8,7 +8,7 @@ fn shell() -> Shell {
         .tensor("ternary", &[128, 2], 143, &[0; 56])
         .tensor("experts", &[2, 3, 4], 1, &[0; 48])
         .tensor("\x1b[2J\nnorm", &[2], 0, &[0; 8])
-        .tensor("foreign", &[256, 1], 16, &[0; 66])
+        .tensor("foreign", &[256, 1], 15, &[0; 292])
         .rotated(&["ternary"], 128, &[1; 128]);
     let shell = Shell::new();
     shell.write("m.gguf", file.bytes());
@@ -26,7 +26,7 @@ fn each_tensor_says_what_ork_can_do_with_it() {
     );
     assert_eq!(find(tensors, "name", "experts")["operations"], json!(["matmul_id"]));
     let text = shell.text("inspect m.gguf");
-    for part in [r"\u{1b}[2J\nnorm", "no kernels for iq2_xxs", "(rotated)", "2 of 4 tensors"] {
+    for part in [r"\u{1b}[2J\nnorm", "no kernels for q8_k", "(rotated)", "2 of 4 tensors"] {
         assert_has(&text, part);
     }
 }

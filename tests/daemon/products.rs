@@ -21,7 +21,10 @@ fn every_type_multiplies_over_both_carriers() {
             );
         }
     }
-    assert_eq!(backend_status(&connect(&daemon), Backend::Cpu).ops, 46);
+    assert_eq!(
+        backend_status(&connect(&daemon), Backend::Cpu).ops,
+        2 * WeightType::ALL.len() as u64
+    );
 }
 
 #[test]

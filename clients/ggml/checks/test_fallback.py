@@ -10,12 +10,10 @@ import families
 from comparison import (
     EXACT,
     PROMPT_TOKENS,
-    ROUNDING_RATIO,
     TOLERANCE,
     decode_both_ways,
     decode_singly,
     exact_logits,
-    median_error,
     over,
     tokens,
     worst_error,
@@ -35,22 +33,6 @@ def test_an_unknown_operator(each_load, files, precise):
     assert "XIELU" in message
     assert driver.outcome.report["declined"] == {"XIELU": families.SMALL.layers * driver.graphs}
     assert driver.outcome.products == (families.SMALL.layers * 6 + 1) * driver.graphs
-
-
-def test_an_unknown_type_of_weight(load, files, ork):
-    model = files.get(families.llama, "IQ3_S")
-    exact = exact_logits(load, files.dequantised(model))
-    # With BLAS, llama.cpp does not round the activations of 32 tokens or more.
-    with load(model, batch=20) as alone, load(model, ork, batch=20) as driver:
-        errors = [median_error(decode_both_ways(each), exact) for each in [alone, driver]]
-
-    assert errors[1] < ROUNDING_RATIO * errors[0]
-    [message] = driver.outcome.messages
-    assert "no kernel for GGUF type 21" in message
-    left = driver.outcome.report["declined"]["MUL_MAT"]
-    assert 0 < driver.outcome.products == driver.graphs * (families.SMALL.layers * 7 + 1) - left
-    # Each layer has one call for V, which is of a type that Ork has, and one for attention.
-    assert driver.outcome.report["calls"] <= driver.graphs * (2 * families.SMALL.layers + 1)
 
 
 @pytest.mark.parametrize("mmap", [True, False], ids=["mmap", "no-mmap"])

@@ -103,7 +103,9 @@ def test_a_long_prompt(load, precise_error, family):
     assert precise_error(load, family, prompt=1100, batch=1100, context=1280) < TOLERANCE
 
 
-@pytest.mark.parametrize("quantisation", ["F32", "F16", "BF16", "Q4_0", "Q4_K_M", "IQ4_XS"])
+@pytest.mark.parametrize(
+    "quantisation", ["F32", "F16", "BF16", "Q4_0", "Q4_K_M", "IQ4_XS", "IQ3_S"]
+)
 def test_other_types_of_weight(load, files, precise_error, quantisation):
     model = files.get(families.qwen3, quantisation)
     assert precise_error(load, families.qwen3, model) < TOLERANCE

@@ -51,6 +51,7 @@ impl Simd for Avx2 {
     }
 
     accesses! {
+        fn gather(table: *const i32, indices: V) -> V = _mm256_i32gather_epi32::<4>(table, indices);
         fn load(from: *const u8) -> V = from.cast::<V>().read_unaligned();
         fn load_u8(from: *const u8) -> V = _mm256_cvtepu8_epi32(_mm_loadl_epi64(from.cast()));
         fn load_i8(from: *const u8) -> V = _mm256_cvtepi8_epi32(_mm_loadl_epi64(from.cast()));
@@ -86,6 +87,7 @@ impl Simd for Avx2 {
         fn xor(a: V, b: V) -> V = _mm256_xor_si256(a, b);
         fn add(a: V, b: V) -> V = _mm256_add_epi32(a, b);
         fn sub(a: V, b: V) -> V = _mm256_sub_epi32(a, b);
+        fn mul(a: V, b: V) -> V = _mm256_mullo_epi32(a, b);
         fn max(a: V, b: V) -> V = _mm256_max_epi32(a, b);
         fn less(a: V, b: V) -> V = _mm256_cmpgt_epi32(b, a);
         fn select(mask: V, yes: V, no: V) -> V =

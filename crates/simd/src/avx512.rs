@@ -60,6 +60,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     }
 
     accesses! {
+        fn gather(table: *const i32, indices: V) -> V = _mm512_i32gather_epi32::<4>(indices, table);
         fn load(from: *const u8) -> V = from.cast::<V>().read_unaligned();
         fn load_u8(from: *const u8) -> V = _mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast()));
         fn load_i8(from: *const u8) -> V = _mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast()));
@@ -88,6 +89,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         fn xor(a: V, b: V) -> V = _mm512_xor_si512(a, b);
         fn add(a: V, b: V) -> V = _mm512_add_epi32(a, b);
         fn sub(a: V, b: V) -> V = _mm512_sub_epi32(a, b);
+        fn mul(a: V, b: V) -> V = _mm512_mullo_epi32(a, b);
         fn max(a: V, b: V) -> V = _mm512_max_epi32(a, b);
         fn less(a: V, b: V) -> V = _mm512_maskz_set1_epi32(_mm512_cmplt_epi32_mask(a, b), -1);
         fn select(mask: V, yes: V, no: V) -> V =

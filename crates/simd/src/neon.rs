@@ -87,6 +87,11 @@ impl<const DOTPROD: bool> Simd for Neon<DOTPROD> {
     }
 
     accesses! {
+        fn gather(table: *const i32, indices: V) -> V = {
+            let [a, b, c, d] = cast::<_, [u32; 4]>(indices);
+            let word = |index: u32| table.add(index as usize).read();
+            cast([word(a), word(b), word(c), word(d)])
+        };
         fn load(from: *const u8) -> V = from.cast::<V>().read_unaligned();
         fn load_nth(array: *const u8, i: usize) -> V =
             cast::<_, [V; 4]>(vld1q_u8_x4(array.add(64 * (i / 4))))[i % 4];
@@ -129,6 +134,7 @@ impl<const DOTPROD: bool> Simd for Neon<DOTPROD> {
         fn xor(a: V, b: V) -> V = veorq_s32(a, b);
         fn add(a: V, b: V) -> V = vaddq_s32(a, b);
         fn sub(a: V, b: V) -> V = vsubq_s32(a, b);
+        fn mul(a: V, b: V) -> V = vmulq_s32(a, b);
         fn max(a: V, b: V) -> V = vmaxq_s32(a, b);
         fn less(a: V, b: V) -> V = cast(vcltq_s32(a, b));
         fn select(mask: V, yes: V, no: V) -> V = vbslq_s32(cast(mask), yes, no);

@@ -93,6 +93,9 @@ pub trait Simd: Copy {
         unsafe { self.load(array.add(i * 4 * Self::LANES)) }
     }
 
+    /// Word `i` of the table for each lane's `i`, all of which must be in it.
+    unsafe fn gather(self, table: *const i32, indices: Self::Vector) -> Self::Vector;
+
     fn load_floats(self, from: &Self::Floats) -> Self::Vector;
     fn to_floats(self, a: Self::Vector) -> Self::Floats;
 
@@ -102,6 +105,8 @@ pub trait Simd: Copy {
     fn xor(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// The low half of the product.
+    fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// All ones where `a` is less than `b`, and otherwise zero.
     fn less(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;

@@ -55,6 +55,7 @@ impl Simd for Portable {
     }
 
     accesses! {
+        fn gather(table: *const i32, index: i32) -> i32 = table.add(index.cast_unsigned() as usize).read();
         fn load(from: *const u8) -> i32 = from.cast::<i32>().read_unaligned();
         fn load_u8(from: *const u8) -> i32 = from.read().into();
         fn load_i8(from: *const u8) -> i32 = from.cast::<i8>().read().into();
@@ -126,6 +127,7 @@ impl Simd for Portable {
         fn xor(a: i32, b: i32) = a ^ b;
         fn add(a: i32, b: i32) = a.wrapping_add(b);
         fn sub(a: i32, b: i32) = a.wrapping_sub(b);
+        fn mul(a: i32, b: i32) = a.wrapping_mul(b);
         fn max(a: i32, b: i32) = a.max(b);
         fn less(a: i32, b: i32) = -i32::from(a < b);
         fn select(mask: i32, yes: i32, no: i32) = (mask & yes) | (!mask & no);

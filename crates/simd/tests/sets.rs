@@ -62,6 +62,9 @@ fn lane_by_lane<S: Simd>(s: S, [a, b, f, g]: [S::Vector; 4], x: &[i8; 16]) -> Ve
         s.or(a, b),
         s.add(a, b),
         s.sub(a, b),
+        s.mul(a, b),
+        // SAFETY: the indices are below 4.
+        unsafe { s.gather([7, -1, 0, 9].as_ptr(), s.and(a, s.splat(3))) },
         s.max(a, b),
         s.less(a, b),
         s.shl(a, 5),

@@ -2,13 +2,13 @@
 
 use half::{bf16, f16};
 
-use crate::WeightType;
+use crate::{CodeBook, WeightType};
 
 impl WeightType {
     /// The values that the four-bit codes of `iq4_nl` and `iq4_xs` stand for.
     pub const IQ4_LEVELS: [i8; 16] =
         [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
-    /// The values that the four-bit codes of `mxfp4` stand for, doubled to make them whole.
+    /// The values that the four-bit codes of `mxfp4` and `nvfp4` stand for, doubled to make them whole.
     pub const MXFP4_LEVELS: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
 
     /// Decodes whole blocks into `out`.
@@ -65,6 +65,14 @@ impl WeightType {
             Q2_0 => b.half(0) * less(b.field(2 + e / 4, 2, e % 4), 1),
             PQ2_0 => b.half(0) * less(b.field(2 + e / 4, 2, e % 4), 1),
             PTQ1_0 => b.half(26) * less(b.trit(16, e), 1),
+            IQ1_S => b.iq1_s(e),
+            IQ1_M => b.iq1_m(e),
+            IQ2_XXS => b.iq2_xxs(e),
+            IQ2_XS => b.iq2_xs(e),
+            IQ2_S => b.iq2_s(e),
+            IQ3_XXS => b.iq3_xxs(e),
+            IQ3_S => b.iq3_s(e),
+            NVFP4 => b.nvfp4(e),
         }
     }
 
@@ -198,5 +206,108 @@ impl Block<'_> {
         self.half(0)
             * less(scale, 32)
             * level(&WeightType::IQ4_LEVELS, self.nibble(8 + 16 * g, e % 32))
+    }
+}
+
+/// The types whose codes are entries of a [`CodeBook`], with a sign for each weight; and `nvfp4`.
+impl Block<'_> {
+    /// `count` bits, of which the first is bit `from` of the bytes from `at` on.
+    #[inline(always)]
+    fn bits(self, at: usize, from: usize, count: usize) -> u16 {
+        let (first, last) = (self.0[at + from / 8], self.0[at + (from + count - 1) / 8]);
+        u16::from_le_bytes([first, last]) >> (from % 8) & ((1 << count) - 1)
+    }
+
+    /// A scale of `count` bits, which stands for an odd number.
+    #[inline(always)]
+    fn odd(self, at: usize, from: usize, count: usize) -> f32 {
+        f32::from(2 * self.bits(at, from, count) + 1)
+    }
+
+    /// An entry whose low byte is at `at`, and which has these bits above it.
+    #[inline(always)]
+    fn entry(self, at: usize, top: u16) -> usize {
+        usize::from(self.0[at]) | usize::from(top) << 8
+    }
+
+    #[inline(always)]
+    fn sign(self, at: usize, bit: usize) -> f32 {
+        [1.0, -1.0][usize::from(self.bits(at, bit, 1))]
+    }
+
+    /// Seven bits give the signs of eight weights, of which an even number are negative.
+    #[inline(always)]
+    fn even_sign(self, at: usize, from: usize, e: usize) -> f32 {
+        let seven = self.bits(at, from, 7);
+        let eight = u32::from(seven) | seven.count_ones() << 7;
+        if eight >> (e % 8) & 1 == 0 { 1.0 } else { -1.0 }
+    }
+
+    #[inline(always)]
+    fn iq1_s(self, e: usize) -> f32 {
+        let group = 34 + 2 * (e / 32);
+        let entry = self.entry(2 + e / 8, self.bits(group, 3 * (e / 8 % 4), 3));
+        let level = CodeBook::IQ1_S.level(entry, e) + self.sign(group, 15) / 8.0;
+        self.half(0) * self.odd(group, 12, 3) * level
+    }
+
+    /// The block's f16 is in the top nibbles of its four words of scales.
+    #[inline(always)]
+    fn iq1_m(self, e: usize) -> f32 {
+        let unit = (0..4).fold(0, |unit, i| unit | self.bits(48 + 2 * i, 12, 4) << (4 * i));
+        let entry = self.entry(e / 8, self.bits(32, 4 * (e / 8), 3));
+        let level = CodeBook::IQ1_S.level(entry, e) + self.sign(32, 4 * (e / 8) + 3) / 8.0;
+        f16::from_bits(unit).to_f32_const()
+            * self.odd(48 + 2 * (e / 64), 3 * (e / 16 % 4), 3)
+            * level
+    }
+
+    #[inline(always)]
+    fn iq2_xxs(self, e: usize) -> f32 {
+        let (group, run) = (2 + 8 * (e / 32), e / 8 % 4);
+        let level = CodeBook::IQ2_XXS.level(self.entry(group + run, 0), e);
+        self.half(0) / 8.0
+            * self.odd(group + 4, 28, 4)
+            * level
+            * self.even_sign(group + 4, 7 * run, e)
+    }
+
+    #[inline(always)]
+    fn iq2_xs(self, e: usize) -> f32 {
+        let run = 2 + 2 * (e / 8);
+        let level = CodeBook::IQ2_XS.level(self.bits(run, 0, 9).into(), e);
+        self.half(0) / 8.0 * self.odd(66, 4 * (e / 16), 4) * level * self.even_sign(run, 9, e)
+    }
+
+    #[inline(always)]
+    fn iq2_s(self, e: usize) -> f32 {
+        let level = CodeBook::IQ2_S.level(self.entry(2 + e / 8, self.bits(66, 2 * (e / 8), 2)), e);
+        self.half(0) / 8.0 * self.odd(74, 4 * (e / 16), 4) * level * self.sign(34, e)
+    }
+
+    #[inline(always)]
+    fn iq3_xxs(self, e: usize) -> f32 {
+        let (group, level) =
+            (66 + 4 * (e / 32), CodeBook::IQ3_XXS.level(self.entry(2 + e / 4, 0), e));
+        self.half(0) / 4.0
+            * self.odd(group, 28, 4)
+            * level
+            * self.even_sign(group, 7 * (e / 8 % 4), e)
+    }
+
+    #[inline(always)]
+    fn iq3_s(self, e: usize) -> f32 {
+        let level = CodeBook::IQ3_S.level(self.entry(2 + e / 4, self.bits(66, e / 4, 1)), e);
+        self.half(0) * self.odd(106, 4 * (e / 32), 4) * level * self.sign(74, e)
+    }
+
+    /// A scale has four bits of exponent and three of mantissa. What would be NaN counts as zero.
+    #[inline(always)]
+    fn nvfp4(self, e: usize) -> f32 {
+        let (exponent, mantissa) = (self.bits(e / 16, 3, 4), self.bits(e / 16, 0, 3));
+        let whole = if exponent == 0 { mantissa } else { 8 + mantissa };
+        let scale = f32::from(whole) * f32::from(1u16 << exponent.max(1)) / 2048.0;
+        let code = self.field(4 + 8 * (e / 16) + e % 8, 4, e / 8 % 2);
+        (if self.0[e / 16] == 0x7F { 0.0 } else { scale }) * level(&WeightType::MXFP4_LEVELS, code)
     }
 }

@@ -32,6 +32,13 @@ pub fn weight(spec: WeightSpec, seed: u64) -> Vec<u8> {
                 block.copy_from_slice(&bf16::from_f32(rng.f32() - 0.5).to_le_bytes())
             }
             WeightType::MXFP4 => block[0] = rng.u8(122..125),
+            WeightType::NVFP4 => block[..4].fill_with(|| rng.u8(24..40)),
+            WeightType::IQ1_M => {
+                let unit = f16::from_f32(0.02 + 0.04 * rng.f32()).to_le_bytes();
+                for (nibble, top) in block[49..].iter_mut().step_by(2).enumerate() {
+                    *top = *top & 15 | unit[nibble / 2] >> (4 * (nibble % 2)) << 4;
+                }
+            }
             _ => {}
         }
         if scales.is_empty() {
@@ -50,7 +57,7 @@ pub fn weight(spec: WeightSpec, seed: u64) -> Vec<u8> {
 fn half_scales(ty: WeightType) -> &'static [(usize, f32)] {
     use WeightType::*;
     match ty {
-        I8 | F32 | F16 | BF16 | MXFP4 => &[],
+        I8 | F32 | F16 | BF16 | MXFP4 | NVFP4 | IQ1_M => &[],
         Q8_0 | IQ4_NL => &[(0, 0.008)],
         Q4_0 | Q5_0 => &[(0, 0.08)],
         Q4_1 => &[(0, 0.08), (2, -0.6)],
@@ -65,5 +72,8 @@ fn half_scales(ty: WeightType) -> &'static [(usize, f32)] {
         TQ2_0 => &[(64, 0.5)],
         Q1_0 | Q2_0 | PQ2_0 => &[(0, 0.5)],
         PTQ1_0 => &[(26, 1.0)],
+        IQ1_S => &[(0, 0.06)],
+        IQ2_XXS | IQ2_XS | IQ2_S => &[(0, 0.008)],
+        IQ3_XXS | IQ3_S => &[(0, 0.003)],
     }
 }

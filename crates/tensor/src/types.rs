@@ -67,6 +67,14 @@ weight_types! {
     Q2_0 "q2_0" 42 64 18,
     PQ2_0 "pq2_0" 142 128 34,
     PTQ1_0 "ptq1_0" 143 128 28,
+    IQ1_S "iq1_s" 19 256 50,
+    IQ1_M "iq1_m" 29 256 56,
+    IQ2_XXS "iq2_xxs" 16 256 66,
+    IQ2_XS "iq2_xs" 17 256 74,
+    IQ2_S "iq2_s" 22 256 82,
+    IQ3_XXS "iq3_xxs" 18 256 98,
+    IQ3_S "iq3_s" 21 256 110,
+    NVFP4 "nvfp4" 40 64 36,
 }
 
 impl WeightType {

@@ -8,7 +8,10 @@ use serde_json::Value;
 fn decoders_equal_the_golden_vectors() {
     let folder = std::env::var("ORK_VECTORS").unwrap();
     let mut cases = 0;
-    for ty in WeightType::ALL.iter().filter(|ty| ![WeightType::I8, WeightType::F32].contains(ty)) {
+    // The plug-in's checks compare the later types with the `gguf` package.
+    for ty in
+        WeightType::ALL.iter().filter(|ty| (WeightType::F16..=WeightType::PTQ1_0).contains(ty))
+    {
         let file: Value =
             serde_json::from_slice(&std::fs::read(format!("{folder}/quant/{ty}.json")).unwrap())
                 .unwrap();
@@ -40,7 +43,8 @@ fn decoders_keep_their_checksums() {
         3290570426, 475975616, 2455320896, 2548735242, 3033436220, 260898351, 4069574554,
         1357923022, 691674170, 3673471381, 1827742145, 3325979703, 588990283, 3319579329,
         1938451433, 2053863433, 2711411143, 672792293, 3850822948, 2988977479, 1594464817,
-        360563466, 1937420069,
+        360563466, 1937420069, 2871148425, 2946656042, 3937909105, 1521815125, 2269721236,
+        2891017809, 29288324, 936765482,
     ];
     assert_eq!(WeightType::ALL.iter().map(checksum).collect::<Vec<_>>(), expected);
 }

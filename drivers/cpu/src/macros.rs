@@ -22,6 +22,19 @@ macro_rules! unroll {
     }};
 }
 
+/// A loop over a block's groups, which may be unrolled.
+macro_rules! each_group {
+    ($index:ident in ..$count:expr, $unrolled:expr => $body:expr) => {
+        if const { $unrolled } {
+            unroll!($index in ..$count => $body)
+        } else {
+            for $index in 0..$count {
+                $body;
+            }
+        }
+    };
+}
+
 /// Evaluates an expression with `$format` naming the description of a weight type.
 macro_rules! with_format {
     ($ty:expr, $format:ident => $body:expr) => {
@@ -30,7 +43,8 @@ macro_rules! with_format {
     ($ty:expr, $format:ident, floats => $floats:expr, codes => $codes:expr) => {
         with_format!(@match $ty, $format, [F32 F16 BF16] => $floats, [
             I8 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS
-            TQ1_0 TQ2_0 MXFP4 Q1_0 Q2_0 PQ2_0 PTQ1_0
+            TQ1_0 TQ2_0 MXFP4 Q1_0 Q2_0 PQ2_0 PTQ1_0 NVFP4
+            IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S
         ] => $codes)
     };
     (@match $ty:expr, $format:ident, $([$($name:ident)*] => $body:expr),*) => {

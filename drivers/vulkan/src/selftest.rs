@@ -6,6 +6,7 @@ use ork_tensor::WeightType;
 use crate::cost::Rates;
 use crate::engine::Engine;
 use crate::trial::{Timing, Trial};
+use crate::weights::Format;
 
 /// One type of each way of decoding. A thorough test takes every type.
 pub const USUAL_TYPES: &[WeightType] =
@@ -25,7 +26,8 @@ pub fn run(engine: &Engine, thorough: bool, host: &Host) -> SelfTest {
         };
         report.steps.push(SelfTestStep { name, outcome: outcome.into(), detail });
     };
-    for &ty in if thorough { WeightType::ALL } else { USUAL_TYPES } {
+    let types = if thorough { WeightType::ALL } else { USUAL_TYPES };
+    for &ty in types.iter().filter(|&&ty| Format::of(ty).is_some()) {
         step(format!("{ty} products"), &|| check_products(engine, ty, host));
     }
     step("calibration".into(), &|| calibrate(engine, host));

@@ -144,18 +144,10 @@ fn foreign_name(id: u32) -> String {
     let name = match id {
         9 => "q8_1",
         15 => "q8_k",
-        16 => "iq2_xxs",
-        17 => "iq2_xs",
-        18 => "iq3_xxs",
-        19 => "iq1_s",
-        21 => "iq3_s",
-        22 => "iq2_s",
         25 => "i16",
         26 => "i32",
         27 => "i64",
         28 => "f64",
-        29 => "iq1_m",
-        40 => "nvfp4",
         43 => "f8_e4m3",
         _ => return format!("type {id}"),
     };

@@ -73,11 +73,11 @@ fn damaged_headers_give_an_error_or_weights_of_the_right_length() {
 
 #[test]
 fn an_unknown_type_fails_only_its_tensor() {
-    let file = small().tensor("iq", &[256, 1], 16, &[0; 66]).tensor("new", &[8, 1], 145, &[0; 8]);
+    let file = small().tensor("old", &[256, 1], 15, &[0; 292]).tensor("new", &[8, 1], 145, &[0; 8]);
     let model = open(&file.tensor("norm", &[2], 0, &[0; 8]).bytes()).unwrap();
     let weight = |name| model.tensor(name).and_then(|tensor| tensor.weight());
     assert_eq!(weight("w").unwrap().bytes, [1; 68]);
-    assert_fails(weight("iq"), "no kernels for iq2_xxs");
+    assert_fails(weight("old"), "no kernels for q8_k");
     assert_fails(weight("new"), "no kernels for type 145");
     assert_fails(weight("norm"), "not a matrix");
     assert_fails(weight("other"), "no tensor named \"other\"");

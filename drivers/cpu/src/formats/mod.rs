@@ -1,7 +1,7 @@
 //! Each weight type, described once: how it is packed, and how a vector of it is decoded.
 //!
 //! Offsets are those of the source's blocks, and `e` is an element's index in its block. After
-//! inlining both are constants, so the arithmetic on them costs nothing.
+//! inlining both are constants in most types, so the arithmetic on them costs nothing.
 
 #![allow(non_camel_case_types, clippy::upper_case_acronyms, reason = "spelled as in `WeightType`")]
 
@@ -27,9 +27,11 @@ macro_rules! decoders {
     )*};
 }
 
+mod code_book;
 mod grouped;
 mod simple;
 
+pub use code_book::*;
 pub use grouped::*;
 pub use simple::*;
 
@@ -58,6 +60,9 @@ pub trait Codes: Layout {
     const UNITS: bool = false;
     /// Whether the codes are the leading digits of [`Codes::fractions`].
     const TERNARY: bool = false;
+    /// Whether each group of a block gets its own code where several rows share its decoding. Long
+    /// decoders gain too little there to pay for the time to compile them.
+    const UNROLLED: bool = true;
 
     /// The quad of codes from element `e` on.
     fn codes<S: Simd>(b: Block<S>, e: usize) -> S::Vector;
@@ -180,6 +185,23 @@ impl<S: Simd> Block<S> {
     fn striped(self, at: usize, width: usize, e: usize) -> S::Vector {
         let fields = 8 / width;
         self.quad(at + 32 * (e / (32 * fields)) + e % 32, width, e / 32 % fields)
+    }
+
+    /// The unsigned float in each lane's low bits, which has this many of exponent and of mantissa.
+    /// It is made by a product of two normal floats, since some CPUs are slow with subnormal ones.
+    #[inline(always)]
+    fn small_float(
+        self,
+        lanes: S::Vector,
+        [exponent_bits, mantissa_bits]: [usize; 2],
+        bias: usize,
+    ) -> S::Vector {
+        let (s, one) = (self.s, self.s.splat(1));
+        let exponent = s.lane_bits(lanes, mantissa_bits, exponent_bits);
+        let leading = s.shl(s.and(s.less(s.splat(0), exponent), one), mantissa_bits);
+        let whole = s.or(s.lane_bits(lanes, 0, mantissa_bits), leading);
+        let offset = i32::try_from(127 - bias - mantissa_bits).expect("it is small");
+        s.fmul(s.to_float(whole), s.shl(s.add(s.max(exponent, one), s.splat(offset)), 23))
     }
 
     #[inline(always)]

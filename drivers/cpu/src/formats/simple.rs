@@ -23,6 +23,7 @@ layouts! {
     PQ2_0, 128: Half * 1, Pairs * 8;
     TQ2_0, 256: Word * 16, Half * 1;
     TQ1_0, 256: Word * 13, Half * 1;
+    NVFP4, 64: Word * 9;
     PTQ1_0, 128: Word * 6, Half * 2;
 }
 
@@ -109,6 +110,21 @@ impl Codes for MXFP4 {
             let (s, exponent) = (b.s, b.s.add(b.byte(0), b.s.splat(126)));
             let half = s.shr(exponent, 1);
             s.fmul(s.shl(half, 23), s.shl(s.sub(exponent, half), 23))
+        };
+    }
+}
+
+impl Codes for NVFP4 {
+    const ZERO: u8 = BIAS;
+    const SMALL: bool = false;
+    const HALVES: bool = true;
+    decoders! {
+        fn codes(b, e) = b.levels(WeightType::MXFP4_LEVELS, b.quad(4 + 8 * (e / 16) + e % 8, 4, e / 8 % 2));
+        // It is halved, since the levels are doubled. What would be NaN counts as zero.
+        fn scale(b, e) = {
+            let (s, byte) = (b.s, b.s.byte(b.word(0), e / 16));
+            let is_number = s.less(s.splat(0), s.xor(byte, s.splat(0x7F)));
+            s.and(b.small_float(byte, [4, 3], 7 + 1), is_number)
         };
     }
 }

@@ -82,7 +82,7 @@ impl<F: Codes, const SINGLE: bool> Multiply<F, SINGLE> {
             let b = Block::new(s, weights, stream.bytes, lane);
             // One row applies a long block's units once, to its sums. More rows share the decoding.
             let mut in_units = [s.splat(0); 2];
-            unroll!(g in ..F::WEIGHTS / GROUP => {
+            each_group!(g in ..F::WEIGHTS / GROUP, F::UNROLLED || SINGLE => {
                 stream.prefetch::<S>(weights, lane, g);
                 if const { F::TERNARY && S::HAS_DOT } && x.len() <= 2 {
                     for r in 0..x.len() {

@@ -62,6 +62,7 @@ pub trait Source {
     type Layout: Layout;
     const HALVES: bool = false;
     const OFFSETS: bool = false;
+    const UNROLLED: bool = true;
 
     /// Stages the 32 weights from `e` on as vector `v` of a slot, which must be writable.
     unsafe fn stage<S: Simd>(b: Block<S>, e: usize, slot: Slot<S>, v: usize);
@@ -85,7 +86,7 @@ impl<T: Source> Kernel for Fill<T> {
                     // SAFETY: the caller vouches for the tile's depth, and for room to stage it.
                     unsafe {
                         let b = Block::new(s, first.add(block * bytes), bytes, lane);
-                        unroll!(g in ..T::Layout::WEIGHTS / GROUP => {
+                        each_group!(g in ..T::Layout::WEIGHTS / GROUP, T::UNROLLED => {
                             stream.prefetch::<S>(first.add(block * bytes), lane, g);
                             T::stage(b, GROUP * g, slot.after(g), v);
                         });
@@ -104,6 +105,7 @@ impl<F: Codes> Source for Decode<F> {
     type Layout = F;
     const HALVES: bool = F::HALVES;
     const OFFSETS: bool = F::OFFSETS;
+    const UNROLLED: bool = F::UNROLLED;
 
     #[inline(always)]
     unsafe fn stage<S: Simd>(b: Block<S>, e: usize, slot: Slot<S>, v: usize) {

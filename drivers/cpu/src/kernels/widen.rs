@@ -78,7 +78,7 @@ impl<F: Codes> Kernel for OfCodes<F> {
         let recentre = s.splat_byte(0u8.wrapping_sub(F::ZERO));
         // SAFETY: the caller vouches for the panel.
         for (b, mut out) in unsafe { part.blocks::<S, F>(s) } {
-            unroll!(g in ..F::WEIGHTS / GROUP => {
+            each_group!(g in ..F::WEIGHTS / GROUP, F::UNROLLED => {
                 let w = Decoded::new::<F>(b, GROUP * g);
                 // Unrolled, this loop would take long to compile for so many types.
                 for quad in 0..black_box(8).min(8) {

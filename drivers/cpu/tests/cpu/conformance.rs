@@ -21,7 +21,7 @@ fn on_every_set(test: impl Fn(KernelSet, Harness)) {
 
 #[test]
 fn every_claim() {
-    on_every_set(|_, harness| assert_eq!(harness.every_claim().cases, 640));
+    on_every_set(|_, harness| assert_eq!(harness.every_claim().cases, 864));
 }
 
 #[test]

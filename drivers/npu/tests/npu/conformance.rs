@@ -5,7 +5,7 @@ use crate::rig::{KERNELS, Rig};
 #[test]
 fn every_claim_holds() {
     for rig in KERNELS.map(Rig::new) {
-        assert_eq!(rig.harness().every_claim().cases, 594);
+        assert_eq!(rig.harness().every_claim().cases, 802);
     }
 }
 

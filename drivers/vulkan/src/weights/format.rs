@@ -167,7 +167,7 @@ mod tests {
 
     #[test]
     fn every_type_stays_within_a_tenth_of_its_size() {
-        for &ty in WeightType::ALL {
+        for &ty in WeightType::ALL.iter().filter(|&&ty| Format::of(ty).is_some()) {
             let spec = WeightSpec::new(ty, 4096, 4096).unwrap();
             let panels = Panels::of(spec).unwrap();
             assert!(panels.bytes(panels.count()) * 100 <= spec.bytes() * 110, "{ty}");

@@ -1,15 +1,13 @@
 //! Times one whole layer on the NPU, to show how far a board is from the modelled timeline.
 
-#[path = "../../../clients/rust/examples/layer/layer.rs"]
-mod layer;
-
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use layer::{Layer, Sizes};
 use ork_client::{Backend, Client, Options, Precision};
 use ork_tensor::reference;
 use serde::Serialize;
+
+use crate::layer::{self, Layer, Sizes};
 
 /// A prompt through a layer with Qwen3-1.7B's sizes.
 pub const QWEN3: Sizes =

@@ -5,6 +5,8 @@ mod bench;
 mod doctor;
 mod explain;
 mod inspect;
+// A link to the Rust client's example, which `cargo package` follows as it would not a `#[path]`.
+mod layer;
 mod layer_timing;
 mod machine;
 mod matmul;

@@ -1,0 +1,1 @@
+../../../clients/rust/examples/layer/layer.rs

@@ -20,11 +20,11 @@ const uint OPERAND_BYTES = 2;
 #include "weights.glsl"
 
 // The device's matrix shape and subgroup size.
-layout(constant_id = 15) const uint MATRIX_M = 16;
-layout(constant_id = 16) const uint MATRIX_N = 16;
-layout(constant_id = 17) const uint MATRIX_K = 16;
-layout(constant_id = 18) const uint SUBGROUP = 32;
-layout(constant_id = 19) const uint SHARED_CHUNKS = 1;
+layout(constant_id = 17) const uint MATRIX_M = 16;
+layout(constant_id = 18) const uint MATRIX_N = 16;
+layout(constant_id = 19) const uint MATRIX_K = 16;
+layout(constant_id = 20) const uint SUBGROUP = 32;
+layout(constant_id = 21) const uint SHARED_CHUNKS = 1;
 
 // The weight is the left operand, because devices offer narrower matrices on the right.
 #define WMatrix coopmat<Operand, gl_ScopeSubgroup, MATRIX_N, MATRIX_K, gl_MatrixUseA>
@@ -143,6 +143,7 @@ void put(uint row, uint chunk, uvec4 value) {
 void share() {
     UNROLLED(load, X_LOADS) put(x_row(load), x_item(load) % CHUNKS, next_x[load]);
     UNROLLED(load, W_LOADS) {
+        look_up(next_w[load]);
         Scales scales = scales_of(next_w[load]);
         UNROLLED(chunk, GROUP_CHUNKS) {
             uvec4 weights = operand(next_w[load], scales, w_factors[load], chunk);

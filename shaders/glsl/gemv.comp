@@ -10,7 +10,7 @@
 #include "sums.glsl"
 
 // X holds the coefficients of `add_trits`.
-layout(constant_id = 14) const bool COEFFICIENTS = false;
+layout(constant_id = 16) const bool COEFFICIENTS = false;
 
 const uint BLOCK_N = WORKERS_N * EACH_N;
 
@@ -22,7 +22,10 @@ Group groups[DEPTH][EACH_N];
 
 void add_group(uint slot, uint index) {
     Scales scales[EACH_N];
-    UNROLLED(n, EACH_N) scales[n] = scales_of(groups[slot][n]);
+    UNROLLED(n, EACH_N) {
+        look_up(groups[slot][n]);
+        scales[n] = scales_of(groups[slot][n]);
+    }
     UNROLLED(chunk, GROUP_CHUNKS) {
         uvec4 w[EACH_N];
         UNROLLED(n, EACH_N) w[n] = operand(groups[slot][n], scales[n], chunk);

@@ -1,4 +1,4 @@
-// What every kernel is given: three buffers, their sizes, and the tile that a workgroup computes.
+// What every kernel is given: four buffers, their sizes, and the tile that a workgroup computes.
 
 #extension GL_EXT_control_flow_attributes : require
 
@@ -39,3 +39,5 @@ layout(binding = 1) readonly buffer XWords { uint x_words[]; };
 layout(binding = 1) readonly buffer XChunks { uvec4 x_chunks[]; };
 layout(binding = 2) writeonly buffer YWords { uint y_words[]; };
 layout(binding = 2) writeonly buffer YChunks { uvec4 y_chunks[]; };
+layout(binding = 3) readonly buffer BookWords { uint book_words[]; };
+layout(binding = 3) readonly buffer BookPairs { uvec2 book_pairs[]; };

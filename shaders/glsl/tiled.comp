@@ -24,6 +24,7 @@ void load_blocks(uint first_m, uint first_n, uint index) {
         uint i = load * THREADS + gl_LocalInvocationID.x, n = i % BLOCK_N, slot = i / BLOCK_N;
         if (slot < DEPTH) {
             Group group = fetch(first_n + n, index + slot);
+            look_up(group);
             Scales scales = scales_of(group);
             UNROLLED(chunk, GROUP_CHUNKS) {
                 w_block[(slot * GROUP_CHUNKS + chunk) * BLOCK_N + n] = operand(group, scales, chunk);

@@ -2,12 +2,15 @@
 //
 // A panel interleaves 32 rows, so that invocations which own neighbouring rows read neighbouring
 // addresses. `fetch` only loads a group of 32 weights; decoding can then wait until it has arrived.
+// It starts with `look_up` and `scales_of`, once for the group.
 
 const uint PANEL_ROWS = 32;
 
-const uint INTEGER = 0, I8 = 1, F32 = 2, F16 = 3, BF16 = 4, LINEAR = 5, IQ4 = 6, FP4 = 7, TRITS = 8;
+const uint INTEGER = 0, I8 = 1, F32 = 2, F16 = 3, BF16 = 4, LINEAR = 5, IQ4 = 6, FP4 = 7, TRITS = 8,
+           IQ1 = 9, IQ2 = 10, IQ3 = 11;
 const uint UNSCALED = 0, HALF = 1, SIGN = 2, POWER = 3, BLOCK = 4, BLOCK_AND_OFFSET = 5,
-           BYTE_AND_MINIMUM = 6, TWO_BYTES = 7, TWO_NIBBLES_AND_MINIMA = 8;
+           BYTE_AND_MINIMUM = 6, TWO_BYTES = 7, TWO_NIBBLES_AND_MINIMA = 8, TWO_SHORT_HALVES = 9,
+           ODD = 10, TWO_ODDS = 11;
 
 layout(constant_id = 7) const uint CODING = F16;
 layout(constant_id = 8) const uint SCALING = UNSCALED;
@@ -16,7 +19,11 @@ layout(constant_id = 10) const uint HIGH_BITS = 0;
 layout(constant_id = 11) const uint ZERO = 0;
 layout(constant_id = 12) const uint FINE_GROUPS = 0;
 layout(constant_id = 13) const uint COARSE_GROUPS = 0;
+layout(constant_id = 14) const uint HIGH_GROUPS = 1;
+layout(constant_id = 15) const uint TOP_BITS = 0;
 
+const bool HAS_CODE_BOOK = CODING >= IQ1;
+const uint ODD_BITS = CODING == IQ1 ? 3 : 4, ODDS = SCALING == TWO_ODDS ? 2 : 1;
 const bool HAS_OFFSET = SCALING == SIGN || SCALING == BLOCK_AND_OFFSET
     || SCALING == BYTE_AND_MINIMUM || SCALING == TWO_NIBBLES_AND_MINIMA;
 
@@ -49,7 +56,7 @@ Group fetch(uint row, uint index) {
         group.low[0][i] = weight_words[words + (index * LOW_BITS + i) * PANEL_ROWS];
     }
     UNROLLED(i, HIGH_BITS) {
-        group.high[i] = weight_words[words + job.high_at + (index * HIGH_BITS + i) * PANEL_ROWS];
+        group.high[i] = weight_words[words + job.high_at + (index / HIGH_GROUPS * HIGH_BITS + i) * PANEL_ROWS];
     }
     if (FINE_GROUPS != 0) {
         group.fine = weight_words[words + job.fine_at + index / (2 * FINE_GROUPS) * PANEL_ROWS];
@@ -71,7 +78,46 @@ uint fine_bits(Group group) {
     return FINE_GROUPS == 0 ? 0 : (group.fine >> (group.index / FINE_GROUPS % 2 * 16)) & 0xffff;
 }
 
+// Turns entries of a code book into eight-bit codes: their levels plus 128. The group's details, which
+// the driver's `entries.rs` describes, are left in `fine`.
+void look_up(inout Group group) {
+    if (!HAS_CODE_BOOK) return;
+    const uint FINE_SHARE = 16 / max(FINE_GROUPS, 1), EACH_BYTE = 0x01010101;
+    uint details = (group.fine >> (group.index * FINE_SHARE % 32)) & ((1u << FINE_SHARE) - 1);
+    if (HIGH_BITS != 0) details |= (group.high.x >> (group.index % HIGH_GROUPS * (32 / HIGH_GROUPS))) << FINE_SHARE;
+    group.fine = details;
+
+    uvec3 words = group.low[0].xyz;
+    uint tops = details >> (ODDS * ODD_BITS), signs = CODING == IQ2 ? words.y : words.z;
+    uvec4 quads = uvec4(0, 1, 2, 3);
+    UNROLLED(part, 2) {
+        // Four entries give the 16 weights of this part in IQ3, and those of both parts in the others.
+        uint first = CODING == IQ3 ? part : 0;
+        uvec4 entries = ((uvec4(words[first]) >> (8 * quads)) & 0xff)
+            | (((uvec4(tops) >> ((4 * first + quads) * TOP_BITS)) & ((1u << TOP_BITS) - 1)) << 8);
+        uvec2 runs = part == 0 ? entries.xy : entries.zw;
+        if (CODING == IQ1) {
+            // In eighths, a level is 8 times its number less 8, and a delta adds 1 or takes it away.
+            uvec4 numbers = uvec2(book_words[runs.x], book_words[runs.y]).xxyy;
+            uvec4 deltas = uvec4(tops) >> (4 * TOP_BITS + (2 * part + quads / 2) * (ODDS - 1));
+            group.low[part] = (((numbers >> uvec4(0, 4, 0, 4)) & (3 * EACH_BYTE)) << 3)
+                + mix(uvec4(119 * EACH_BYTE), uvec4(121 * EACH_BYTE), equal(deltas & 1, uvec4(0)));
+        } else {
+            uvec4 levels;
+            if (CODING == IQ2) levels = uvec4(book_pairs[runs.x], book_pairs[runs.y]);
+            else UNROLLED(i, 4) levels[i] = book_words[entries[i]];
+            // Four bytes at once: level ^ 128 is 128 + level, and (level ^ 127) + 1 is 128 - level.
+            uvec4 negative = (uvec4(signs) >> (4 * part + quads)) & EACH_BYTE;
+            group.low[part] = (levels ^ (128 * EACH_BYTE - negative)) + negative;
+        }
+    }
+}
+
 Scales scales_of(Group group) {
+    if (HAS_CODE_BOOK) {
+        uvec2 numbers = (uvec2(group.fine) >> uvec2(0, (ODDS - 1) * ODD_BITS)) & ((1u << ODD_BITS) - 1);
+        return Scales(uintBitsToFloat(group.coarse) * vec2(2 * numbers + 1), vec2(0));
+    }
     uint fine = fine_bits(group);
     vec2 block = COARSE_GROUPS == 0 ? vec2(0) : unpackHalf2x16(group.coarse);
     uvec2 bytes = uvec2(fine & 0xff, fine >> 8);
@@ -86,6 +132,7 @@ Scales scales_of(Group group) {
     if (SCALING == TWO_NIBBLES_AND_MINIMA) {
         return Scales(block.x * vec2(bytes & 15), -block.y * vec2(bytes >> 4));
     }
+    if (SCALING == TWO_SHORT_HALVES) return Scales(unpackHalf2x16((bytes.x << 7) | (bytes.y << 23)), vec2(0));
     return Scales(vec2(1), vec2(0));
 }
 
@@ -123,7 +170,8 @@ uint code_pair(Group group, uint pair) {
         uint fractions = (trit_bytes(group, pair) * trit_power(group, pair)) & 0x00ff00ff;
         return ((fractions * 3) >> 8) & 0x00030003;
     }
-    uint codes = field_pair(uvec4[2](group.low[0], group.low[1]), min(LOW_BITS, 8), pair);
+    uint codes = field_pair(uvec4[2](group.low[0], group.low[1]), HAS_CODE_BOOK ? 8 : min(LOW_BITS, 8), pair);
+    if (HAS_CODE_BOOK) return codes;
     if (HIGH_BITS != 0) {
         uvec4 high = group.high.xyxy;
         codes |= field_pair(uvec4[2](high, high), HIGH_BITS, pair) << LOW_BITS;

@@ -105,7 +105,7 @@ impl Case {
     }
 
     /// Up to three kinds of trouble at once, each of a random strength.
-    pub fn random(rng: &mut Rng, types: &[WeightType]) -> Self {
+    pub fn random(rng: &mut Rng) -> Self {
         use WeightType::{BF16, F16, F32, Q4_0, Q8_0};
         let ty = rng.choice([F32, F16, BF16, Q8_0, Q4_0]).unwrap();
         let (m, n) = (rng.choice([1, 3, 17, 32]).unwrap(), rng.choice([1, 5, 16, 100]).unwrap());
@@ -164,7 +164,7 @@ impl Case {
             }
         }
         let mut case = Self::new(&x, &w, ty);
-        let other = WeightSpec::new(*rng.choice(types).unwrap(), n, k);
+        let other = WeightSpec::new(*rng.choice(WeightType::ALL).unwrap(), n, k);
         if let Some(spec) = other.ok().filter(|_| rng.u8(..4) == 0) {
             (case.spec, case.weight) = (spec, synthetic::weight(spec, rng.u64(..)));
         }
@@ -224,15 +224,10 @@ pub fn row_limit(precision: Precision, ty: WeightType) -> f64 {
     if precision == High || ty == WeightType::F32 { 0.003 } else { 0.08 }
 }
 
-pub fn random_cases_keep_their_precision(
-    client: &Client,
-    options: Options,
-    types: &[WeightType],
-    count: u64,
-) {
+pub fn random_cases_keep_their_precision(client: &Client, options: Options, count: u64) {
     let (mut rows, mut redone) = (0, 0);
     for seed in 0..count {
-        let case = Case::random(&mut Rng::with_seed(seed), types);
+        let case = Case::random(&mut Rng::with_seed(seed));
         for precision in [Auto, High] {
             let (y, report) = case.multiply(client, options.precision(precision));
             let (worst, spec) = (case.worst_error(&y), case.spec);

@@ -26,12 +26,7 @@ fn redone(report: &OpReport) -> Vec<(Backend, &str, u64)> {
 fn the_cpu_keeps_its_precision_on_hard_operands() {
     let daemon = cpu_daemon("");
     known_cases_keep_their_precision(&connect(&daemon), Options::default(), [64, 1024]);
-    random_cases_keep_their_precision(
-        &connect(&daemon),
-        Options::default(),
-        WeightType::ALL,
-        CASES,
-    );
+    random_cases_keep_their_precision(&connect(&daemon), Options::default(), CASES);
 }
 
 #[test]
@@ -41,7 +36,7 @@ fn the_npu_keeps_its_precision_on_hard_operands_and_is_not_blamed() {
         known_cases_keep_their_precision(&rig.client, on_npu(), [64, 1024]);
         // Unnamed, each weight is new to the NPU, which converts it for the one call.
         known_cases_keep_their_precision(&rig.client, Options::default(), [16, 128]);
-        random_cases_keep_their_precision(&rig.client, on_npu(), WeightType::ALL, CASES);
+        random_cases_keep_their_precision(&rig.client, on_npu(), CASES);
         assert_eq!((rig.npu().faults, &*rig.npu().state), (0, "ready"));
         rig.finish();
     });
@@ -51,7 +46,7 @@ fn the_npu_keeps_its_precision_on_hard_operands_and_is_not_blamed() {
 fn the_random_operands_are_too_hard_for_a_driver_with_no_guard() {
     let cpu = Cpu::new(Some(1));
     let fails = |&seed: &u64| {
-        let case = Case::random(&mut Rng::with_seed(seed), WeightType::ALL);
+        let case = Case::random(&mut Rng::with_seed(seed));
         let (spec, m) = (case.spec, case.x.len() / case.spec.k);
         let shape = Shape::new(OpKind::Matmul, spec, m, ElementType::F32, Auto);
         let (weight, mut y) = (cpu.pack(spec, &case.weight).unwrap(), vec![0.0; m * spec.n]);

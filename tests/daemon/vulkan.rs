@@ -273,8 +273,6 @@ fn hard_operands_keep_their_precision() {
     let daemon = daemon_on(Devices::none().with(Backend::Vulkan, open), "");
     let (client, options) = (connect(&daemon), on(Backend::Vulkan));
     hard_numbers::known_cases_keep_their_precision(&client, options, [64, 128]);
-    // The types after these have no shaders.
-    let types = &WeightType::ALL[..=WeightType::PTQ1_0 as usize];
-    hard_numbers::random_cases_keep_their_precision(&client, options, types, 60);
+    hard_numbers::random_cases_keep_their_precision(&client, options, 60);
     assert_eq!(backend_status(&client, Backend::Vulkan).faults, 0);
 }

@@ -13,7 +13,7 @@ use crate::gpu::{Caps, Gpu, Lanes, Pipelines};
 use crate::jobs::Cutter;
 use crate::kernel::Tile;
 use crate::round::Transport;
-use crate::weights::{Panels, Resident};
+use crate::weights::{CodeBooks, Panels, Resident};
 use crate::{Transfer, VulkanConfig};
 
 /// The host packs a whole panel at a time, in memory that no quota counts.
@@ -31,6 +31,7 @@ pub struct Tuning {
 
 pub struct Engine {
     lanes: Lanes,
+    code_books: CodeBooks,
     transfer: Transfer,
     pub rates: Mutex<Rates>,
 }
@@ -47,6 +48,7 @@ impl Engine {
         let import_from = if config.transfer == Transfer::Imported { 0 } else { usize::MAX };
         Ok(Self {
             lanes: Lanes::new(gpu, pipelines, staged),
+            code_books: CodeBooks::default(),
             transfer: config.transfer,
             rates: Mutex::new(Rates { import_from, ..Rates::UNMEASURED }),
         })
@@ -85,7 +87,7 @@ impl Engine {
     /// Builds what a [`DeviceCopy`](ork_driver_api::DeviceCopy) holds.
     pub fn upload(&self, weight: &dyn WeightSource, host: &Host) -> Result<Arc<Resident>, Fault> {
         let panels = self.panels(weight.spec()).map_err(|decline| Fault::Memory(decline.detail))?;
-        Resident::upload(&self.lanes, weight, panels, host)
+        Resident::upload(&self.lanes, &self.code_books, weight, panels, host)
     }
 
     fn resident<'a>(&self, task: &Task<'a>) -> Result<&'a Arc<Resident>, Fault> {

@@ -166,6 +166,7 @@ impl Kernel {
             // weights.glsl
             &[format.coding as usize, format.scaling as usize, format.low_bits, format.high_bits],
             &[format.zero, format.fine_groups, format.coarse_groups],
+            &[format.high_groups, format.top_bits],
             // gemv.comp
             &[usize::from(tile.method == Method::TernaryGemv)],
             // coopmat.comp

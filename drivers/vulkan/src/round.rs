@@ -154,6 +154,7 @@ impl Transport<'_> {
                 dispatches.push(Dispatch {
                     pipeline: pipelines[dispatches.len()],
                     weights: job.weight.binding(&job.panels),
+                    code_book: job.weight.code_book(),
                     x: x.clone(),
                     y: y.clone(),
                     push: push_constants(job),

@@ -6,9 +6,8 @@ use ork_tensor::WeightType;
 use crate::cost::Rates;
 use crate::engine::Engine;
 use crate::trial::{Timing, Trial};
-use crate::weights::Format;
 
-/// One type of each way of decoding. A thorough test takes every type.
+/// One type of each of the commonest ways of decoding. A thorough test takes every type.
 pub const USUAL_TYPES: &[WeightType] =
     &[WeightType::I8, WeightType::F16, WeightType::Q4_K, WeightType::PTQ1_0];
 /// A measurement grows until it takes this long, or until its weight has `LARGEST` rows and columns.
@@ -26,8 +25,7 @@ pub fn run(engine: &Engine, thorough: bool, host: &Host) -> SelfTest {
         };
         report.steps.push(SelfTestStep { name, outcome: outcome.into(), detail });
     };
-    let types = if thorough { WeightType::ALL } else { USUAL_TYPES };
-    for &ty in types.iter().filter(|&&ty| Format::of(ty).is_some()) {
+    for &ty in if thorough { WeightType::ALL } else { USUAL_TYPES } {
         step(format!("{ty} products"), &|| check_products(engine, ty, host));
     }
     step("calibration".into(), &|| calibrate(engine, host));

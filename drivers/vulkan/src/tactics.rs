@@ -174,7 +174,7 @@ mod tests {
 
     fn formats() -> impl Iterator<Item = Format> {
         let integer = Format::of(WeightType::I8).unwrap().against(ElementType::I8);
-        WeightType::ALL.iter().filter_map(|&ty| Format::of(ty)).chain([integer])
+        WeightType::ALL.iter().map(|&ty| Format::of(ty).unwrap()).chain([integer])
     }
 
     #[test]

@@ -24,6 +24,7 @@ const IDLE_LANES: usize = 2;
 pub struct Dispatch {
     pub pipeline: vk::Pipeline,
     pub weights: Binding,
+    pub code_book: Binding,
     pub x: Range<usize>,
     pub y: Range<usize>,
     pub push: [u32; PUSH_WORDS],
@@ -239,7 +240,12 @@ impl Lane {
                 .and_then(|()| device.allocate_descriptor_sets(&info))
                 .map_err(fault("binding buffers"))?;
             for (dispatch, &set) in dispatches.iter().zip(&sets) {
-                let buffers = [dispatch.weights, part(x, &dispatch.x), part(y, &dispatch.y)];
+                let buffers = [
+                    dispatch.weights,
+                    part(x, &dispatch.x),
+                    part(y, &dispatch.y),
+                    dispatch.code_book,
+                ];
                 device.update_descriptor_sets(&[write.dst_set(set).buffer_info(&buffers)], &[]);
             }
             Ok(sets)

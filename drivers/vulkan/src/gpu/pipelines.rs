@@ -15,8 +15,8 @@ use twox_hash::XxHash3_64;
 
 use super::{Gpu, fault, word};
 
-/// The buffers that every shader binds: the weight, X and Y.
-pub const BINDINGS: u32 = 3;
+/// The buffers that every shader binds: the weight, X, Y and a code book. Every device allows four.
+pub const BINDINGS: u32 = 4;
 /// The words of push constants that every shader takes.
 pub const PUSH_WORDS: usize = 9;
 

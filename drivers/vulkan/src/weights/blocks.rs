@@ -2,6 +2,7 @@
 
 use std::array;
 
+use half::f16;
 use ork_tensor::WeightType;
 
 /// One row of a block type.
@@ -65,9 +66,23 @@ impl Fields {
                 subnormal @ 0..2 => 0x20 << subnormal,
                 exponent => (exponent - 1) << 7,
             }),
+            NVFP4 => {
+                let pairs = block[..4].as_chunks::<2>().0.iter();
+                self.fine.extend(pairs.map(|pair| u16::from_le_bytes(pair.map(short_half))));
+            }
             _ => self.fine.push(half(0)),
         }
     }
+}
+
+/// An NVFP4 scale as bits 7 to 14 of an f16.
+///
+/// The scale's own bits would do with a factor of 128, but the smallest would then be subnormal, and
+/// a device may flush those to zero. The byte that would be NaN counts as zero.
+fn short_half(scale: u8) -> u8 {
+    let bits = if scale == 0x7f { 0 } else { u16::from(scale & 0x7f) << 7 };
+    let value = 128.0 * f16::from_bits(bits).to_f32();
+    (f16::from_f32(value).to_bits() >> 7).to_le_bytes()[0]
 }
 
 fn read_codes(ty: WeightType, block: &[u8], codes: &mut [u8]) {
@@ -95,6 +110,7 @@ fn read_codes(ty: WeightType, block: &[u8], codes: &mut [u8]) {
             or_fields::<2, 32>(&block[128..192], 4, codes);
         }
         IQ4_XS => or_fields::<4, 16>(&block[8..], 0, codes),
+        NVFP4 => or_fields::<4, 8>(&block[4..], 0, codes),
         TQ2_0 => or_fields::<2, 32>(&block[..64], 0, codes),
         Q2_0 | PQ2_0 => or_fields::<2, 1>(&block[2..], 0, codes),
         Q1_0 => or_fields::<1, 1>(&block[2..], 0, codes),

@@ -5,7 +5,8 @@
 //!
 //! A panel holds 32 rows as five planes: low code bits, high code bits, 16-bit *fine* scales,
 //! 32-bit *coarse* scales, and each row's magnitude. A plane interleaves its rows word by word, or,
-//! for a low plane of four bits or more, chunk by chunk.
+//! for a low plane of four bits or more, chunk by chunk. The types that index a code book use the
+//! same planes, as `entries.rs` describes.
 
 use ork_tensor::{ElementType, WeightSpec, WeightType};
 
@@ -32,9 +33,15 @@ pub enum Coding {
     Fp4,
     /// Five to a byte: in the low plane, in the fine one, and in the coarse one's upper half.
     Trits,
+    /// An entry of a code book for each eight weights, all of which a delta moves up or down.
+    Iq1,
+    /// An entry of a code book for each eight weights, and a sign for each weight.
+    Iq2,
+    /// An entry of a code book for each four weights, and a sign for each weight.
+    Iq3,
 }
 
-/// What the scale planes hold. Coarse words are two f16.
+/// What the scale planes hold. Coarse words are two f16, unless said otherwise.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Scaling {
     Unscaled,
@@ -54,6 +61,12 @@ pub enum Scaling {
     TwoBytes,
     /// Fine: nibbles of scale and minimum for each half. Coarse: what multiplies each.
     TwoNibblesAndMinima,
+    /// Fine: for each half of the group, the exponent of an f16 and the top three bits of its mantissa.
+    TwoShortHalves,
+    /// Fine: a few bits that stand for an odd number. Coarse: an f32 that multiplies it.
+    Odd,
+    /// The same, with an odd number for each half of the group.
+    TwoOdds,
 }
 
 /// The decoder's specialisation constants. Types with the same format share pipelines.
@@ -71,6 +84,10 @@ pub struct Format {
     pub fine_groups: usize,
     /// Groups that share a coarse scale, or 0 if there is none.
     pub coarse_groups: usize,
+    /// Groups that share their words of the high plane.
+    pub high_groups: usize,
+    /// Bits of a code book's entry above its low byte.
+    pub top_bits: usize,
 }
 
 impl Format {
@@ -95,13 +112,61 @@ impl Format {
             T::IQ4_NL => (Iq4, Half, 4, 0, 128, 1, 0),
             T::IQ4_XS => (Iq4, TwoBytes, 4, 0, 128, 1, 8),
             T::MXFP4 => (Fp4, Power, 4, 0, 128, 1, 0),
+            T::NVFP4 => (Fp4, TwoShortHalves, 4, 0, 128, 1, 0),
             T::Q1_0 => (Linear, Sign, 1, 0, 0, 4, 0),
             T::Q2_0 => (Linear, Half, 2, 0, 1, 2, 0),
             T::PQ2_0 | T::TQ2_0 => (Linear, Half, 2, 0, 1, 4, 0),
             T::PTQ1_0 | T::TQ1_0 => (Trits, Block, 1, 0, 1, 1, 4),
-            _ => return None,
+            _ => return Self::with_code_book(ty),
         };
-        Some(Self { coding, scaling, low_bits, high_bits, zero, fine_groups, coarse_groups })
+        Some(Self {
+            coding,
+            scaling,
+            low_bits,
+            high_bits,
+            zero,
+            fine_groups,
+            coarse_groups,
+            high_groups: 1,
+            top_bits: 0,
+        })
+    }
+
+    /// A group's details take 4 to 22 bits. Giving each type just that room in the fine and high
+    /// planes is what keeps it near its own size.
+    fn with_code_book(ty: WeightType) -> Option<Self> {
+        use {Coding::*, Scaling::*, WeightType as T};
+        let iq2_xxs = Self {
+            coding: Iq2,
+            scaling: Odd,
+            low_bits: 2,
+            high_bits: 0,
+            zero: 128,
+            fine_groups: 4,
+            coarse_groups: 8,
+            high_groups: 1,
+            top_bits: 0,
+        };
+        let iq1_s = Self { coding: Iq1, low_bits: 1, top_bits: 3, fine_groups: 1, ..iq2_xxs };
+        let iq2_s = Self { scaling: TwoOdds, top_bits: 2, fine_groups: 1, ..iq2_xxs };
+        let iq3_xxs = Self { coding: Iq3, low_bits: 3, ..iq2_xxs };
+        Some(match ty {
+            T::IQ1_S => iq1_s,
+            T::IQ1_M => Self { scaling: TwoOdds, high_bits: 1, high_groups: 4, ..iq1_s },
+            T::IQ2_XXS => iq2_xxs,
+            T::IQ2_XS => {
+                Self { top_bits: 1, fine_groups: 2, high_bits: 1, high_groups: 8, ..iq2_s }
+            }
+            T::IQ2_S => iq2_s,
+            T::IQ3_XXS => iq3_xxs,
+            T::IQ3_S => Self { top_bits: 1, fine_groups: 1, ..iq3_xxs },
+            _ => return None,
+        })
+    }
+
+    /// Whether its codes are entries of a code book.
+    pub fn has_code_book(&self) -> bool {
+        matches!(self.coding, Coding::Iq1 | Coding::Iq2 | Coding::Iq3)
     }
 
     /// The same bytes, as a product with this type of X reads them.
@@ -139,7 +204,7 @@ impl Panels {
             _ => groups.div_ceil(sharing) * PANEL_ROWS,
         };
         let high_at = plane(1) * format.low_bits;
-        let fine_at = high_at + plane(1) * format.high_bits;
+        let fine_at = high_at + plane(format.high_groups) * format.high_bits;
         let coarse_at = fine_at + plane(2 * format.fine_groups);
         let magnitude_at = coarse_at + plane(format.coarse_groups);
         let words = (magnitude_at + PANEL_ROWS).next_multiple_of(64);
@@ -167,7 +232,7 @@ mod tests {
 
     #[test]
     fn every_type_stays_within_a_tenth_of_its_size() {
-        for &ty in WeightType::ALL.iter().filter(|&&ty| Format::of(ty).is_some()) {
+        for &ty in WeightType::ALL {
             let spec = WeightSpec::new(ty, 4096, 4096).unwrap();
             let panels = Panels::of(spec).unwrap();
             assert!(panels.bytes(panels.count()) * 100 <= spec.bytes() * 110, "{ty}");

@@ -1,15 +1,19 @@
 //! Weights in device memory.
 
 mod blocks;
+mod code_books;
+mod entries;
 mod format;
 mod pack;
 
+use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use ork_driver_api::{Fault, Host, WeightSource};
 
+pub use self::code_books::CodeBooks;
 pub use self::format::{Coding, Format, GROUP, PANEL_ROWS, Panels};
 use crate::gpu::{Binding, Buffer, Gpu, Lanes, Place};
 
@@ -21,11 +25,13 @@ pub struct Resident {
     pub panels: Panels,
     per_buffer: usize,
     buffers: Vec<Buffer>,
+    code_book: Option<Arc<Buffer>>,
 }
 
 impl Resident {
     pub fn upload(
         lanes: &Lanes,
+        code_books: &CodeBooks,
         weight: &dyn WeightSource,
         panels: Panels,
         host: &Host,
@@ -34,20 +40,18 @@ impl Resident {
         let buffers = cut(0..panels.count(), per_buffer)
             .map(|part| Buffer::new(&lanes.gpu, panels.bytes(part.len()), Place::Device))
             .collect::<Result<_, _>>()?;
-        let resident = Arc::new(Self { panels, per_buffer, buffers });
+        let code_book = code_books.get(lanes, panels.spec.ty, panels.format)?;
+        let resident = Arc::new(Self { panels, per_buffer, buffers, code_book });
 
         let per_upload = (UPLOAD_BYTES / panels.bytes(1)).max(1);
         for range in resident.parts(0..panels.count()).flat_map(|part| cut(part, per_upload)) {
             host.checkpoint()?;
-            let mut lane = lanes.take()?;
-            let staged = lane.upload(panels.bytes(range.len()))?.chunks_mut(panels.bytes(1));
-            crate::for_each(host, staged.zip(range.clone()), |(out, index)| {
-                out.copy_from_slice(bytemuck::cast_slice(&pack::panel(weight, &panels, index)));
-            });
-            lane.keep(resident.clone());
-            lane.submit_upload(resident.binding(&range))?;
-            lane.wait(Duration::MAX)?;
-            lanes.put_back(lane);
+            write(lanes, resident.clone(), resident.binding(&range), |staged| {
+                let staged = staged.chunks_mut(panels.bytes(1));
+                crate::for_each(host, staged.zip(range.clone()), |(out, index)| {
+                    out.copy_from_slice(bytemuck::cast_slice(&pack::panel(weight, &panels, index)));
+                });
+            })?;
         }
         Ok(resident)
     }
@@ -70,6 +74,31 @@ impl Resident {
         self.buffers[panels.start / self.per_buffer]
             .binding(offset..offset + self.panels.bytes(panels.len()))
     }
+
+    /// Its type's code book. A shader needs a buffer there even if it reads none, so the other types
+    /// give their first panel.
+    pub fn code_book(&self) -> Binding {
+        match &self.code_book {
+            Some(buffer) => buffer.binding(0..buffer.len()),
+            None => self.binding(&(0..1)),
+        }
+    }
+}
+
+/// Has `fill` write the bytes of `target`, which `owner` holds, and waits until the device has them.
+fn write(
+    lanes: &Lanes,
+    owner: Arc<dyn Any + Send + Sync>,
+    target: Binding,
+    fill: impl FnOnce(&mut [u8]),
+) -> Result<(), Fault> {
+    let mut lane = lanes.take()?;
+    fill(lane.upload(usize::try_from(target.range).expect("it was made from a usize"))?);
+    lane.keep(owner);
+    lane.submit_upload(target)?;
+    lane.wait(Duration::MAX)?;
+    lanes.put_back(lane);
+    Ok(())
 }
 
 /// Cuts a range into pieces of `size`, and a shorter last one.

@@ -4,6 +4,7 @@ use half::{bf16, f16};
 use ork_driver_api::WeightSource;
 
 use super::blocks::Fields;
+use super::entries;
 use super::format::{Coding, Format, GROUP, PANEL_ROWS, Panels, Scaling};
 use crate::range::{F16_TOP, largest, magnitude};
 
@@ -17,11 +18,13 @@ pub fn panel(weight: &dyn WeightSource, panels: &Panels, index: usize) -> Vec<u3
     let mut panel = vec![0; panels.words];
     panel[panels.magnitude_at..].fill(F16_TOP.to_bits());
     let mut low = vec![0u32; panels.groups * format.low_bits];
-    let mut high = vec![0u32; panels.groups * format.high_bits];
+    let mut high = vec![0u32; panels.groups / format.high_groups * format.high_bits];
     let mut fields = Fields::default();
     for (lane, row) in rows.chunks_exact(spec.row_bytes()).enumerate() {
         if format.scaling == Scaling::Unscaled {
             bytemuck::cast_slice_mut(&mut low)[..row.len()].copy_from_slice(row);
+        } else if format.has_code_book() {
+            entries::pack_row((spec.ty, format), row, [&mut low, &mut high], &mut fields);
         } else {
             fields.read(spec.ty, row);
             if format.coding == Coding::Trits {
@@ -103,6 +106,14 @@ fn row_magnitude(format: Format, low: &[u32], fields: &Fields) -> f32 {
         (Scaling::Half | Scaling::Sign, _) => 128.0 * of_f16(&mut fields.fine.iter().copied()),
         (Scaling::Block, _) => of_f16(&mut coarse().step_by(2)),
         (Scaling::BlockAndOffset, _) => 128.0 * of_f16(&mut coarse()),
+        (Scaling::TwoShortHalves, _) => {
+            let bytes: &[u8] = bytemuck::cast_slice(&fields.fine);
+            16.0 * of_f16(&mut bytes.iter().map(|&byte| u16::from(byte) << 7))
+        }
+        // A code book's levels are at most 62, and the odd numbers 31.
+        (Scaling::Odd | Scaling::TwoOdds, _) => {
+            2048.0 * largest(bytemuck::cast_slice(&fields.coarse))
+        }
         _ => 8192.0 * of_f16(&mut coarse()),
     })
 }

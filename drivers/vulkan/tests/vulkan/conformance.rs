@@ -16,7 +16,7 @@ fn conforms(tier: Tier, many_rows: &str) {
         "{claims:?}"
     );
     let others = [harness.awkward_sizes(), harness.awkward_values(), harness.batches()];
-    assert_eq!((claims.cases, others.map(|report| report.cases)), (640, [117, 82, 27]));
+    assert_eq!((claims.cases, others.map(|report| report.cases)), (864, [117, 82, 27]));
 }
 
 #[test]

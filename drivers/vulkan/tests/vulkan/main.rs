@@ -1,6 +1,7 @@
 //! The driver on whatever Vulkan device the machine has.
 
 mod conformance;
+mod decoding;
 mod limits;
 mod numbers;
 

@@ -3,7 +3,7 @@
 use half::{bf16, f16};
 use ork_conformance::{Activations, Case, Harness};
 use ork_driver_api::{Driver, Host, Inline, Input, Op, Output, PlainWeight, Residency, Task};
-use ork_tensor::WeightType::{BF16, F16, F32, MXFP4, PTQ1_0, Q4_K, Q8_0};
+use ork_tensor::WeightType::{BF16, F16, F32, IQ3_XXS, MXFP4, NVFP4, PTQ1_0, Q4_K, Q8_0};
 use ork_tensor::{Precision, WeightType, reference, synthetic};
 use ork_vulkan::VulkanConfig;
 
@@ -30,6 +30,7 @@ fn uneven_row(ty: WeightType, row: usize) -> Vec<u8> {
         F32 => return values.flat_map(f32::to_le_bytes).collect(),
         BF16 => return values.flat_map(|value| bf16::from_f32(value).to_le_bytes()).collect(),
         MXFP4 => each_block.for_each(|block| block[0] = [20, 60, 90, 110, 128, 145, 190, 225][row]),
+        NVFP4 => each_block.for_each(|block| block[..4].fill([1, 7, 8, 30, 56, 90, 126, 255][row])),
         _ => each_block.for_each(|block| {
             block[..2].copy_from_slice(&f16::from_f32(scale.clamp(6e-8, 65504.0)).to_le_bytes());
         }),
@@ -41,7 +42,9 @@ fn uneven_row(ty: WeightType, row: usize) -> Vec<u8> {
 fn each_row_of_a_weight_keeps_high_precision_whatever_its_scale() {
     let Some(vulkan) = crate::open(VulkanConfig::default()) else { return };
     let host = Host::uninterrupted(&Inline);
-    for (ty, m) in [F32, BF16, MXFP4, Q8_0].into_iter().flat_map(|ty| [(ty, 7), (ty, 40)]) {
+    for (ty, m) in
+        [F32, BF16, MXFP4, NVFP4, Q8_0, IQ3_XXS].into_iter().flat_map(|ty| [(ty, 7), (ty, 40)])
+    {
         let shape = Case::matmul(ty, [m, K, N]).at(Precision::High).shape;
         let weight = PlainWeight {
             spec: shape.weight,

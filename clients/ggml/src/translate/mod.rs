@@ -10,7 +10,7 @@ mod tests;
 use std::ops::Range;
 
 use ork_client::graph::{self, Graph, Memory, Operator, Product, RegionId, View, WeightId, check};
-use ork_client::{Backend, Precision, WeightSpec, WeightType};
+use ork_client::{Backend, Precision, WeightSpec};
 
 pub use self::operators::weight_spec;
 use self::operators::{Operand, Reading};
@@ -155,7 +155,7 @@ impl Target<'_> {
             graph::Node { operator: reading.operator, inputs, output: view(&reading.output)? };
         check::node(&node, reading.weight.map(|(_, spec)| spec)).map_err(Decline::Unsupported)?;
         if let Some((tensor, spec)) = reading.weight {
-            self.bind(&mut node.operator, handles.weight(tensor, spec)?, spec.ty);
+            self.bind(&mut node.operator, handles.weight(tensor, spec)?);
         }
         if let Operator::Attention(attention) = &mut node.operator {
             attention.backend = self.backend;
@@ -164,17 +164,12 @@ impl Target<'_> {
     }
 
     /// Gives a product its weight, and the user's choices. A look-up may run anywhere.
-    fn bind(&self, operator: &mut Operator, weight: WeightId, ty: WeightType) {
-        use WeightType::{IQ1_M, IQ1_S, IQ2_S, IQ2_XS, IQ2_XXS, IQ3_S, IQ3_XXS, NVFP4};
-        // No shader has these types, and naming Vulkan must not stop a model that has some.
-        let has_shader =
-            !matches!(ty, IQ1_S | IQ1_M | IQ2_XXS | IQ2_XS | IQ2_S | IQ3_XXS | IQ3_S | NVFP4);
-        let backend = self.backend.filter(|&named| named != Backend::Vulkan || has_shader);
+    fn bind(&self, operator: &mut Operator, weight: WeightId) {
         match operator {
             Operator::Matmul(product) | Operator::MatmulId(product) => {
                 let is_high = product.precision == Precision::High;
                 let precision = if is_high { Precision::High } else { self.precision };
-                *product = Product { weight, precision, backend };
+                *product = Product { weight, precision, backend: self.backend };
             }
             Operator::GetRows(product) => product.weight = weight,
             _ => {}

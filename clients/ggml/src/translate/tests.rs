@@ -281,25 +281,6 @@ fn nodes_without_work_are_left_out() {
 }
 
 #[test]
-fn a_type_that_vulkan_lacks_is_left_to_the_daemons_choice() {
-    let backend_for = |ty, [block_bytes, row_bytes]: [usize; 2]| {
-        let strides = [block_bytes, row_bytes, row_bytes, row_bytes];
-        let weight = Tensor::example((ty, [64, 1, 1, 1], strides), PACKED, &[], None);
-        let mut program = Program::default();
-        program.add("MUL_MAT", &[weight, leaf(F32, &[64], 0)], &[1], 1024, &[]);
-        let (operators, backend) = (&["matmul".to_owned()], Some(Backend::Vulkan));
-        let target = Target { operators, backend, precision: Precision::Auto };
-        let graph = only_graph(target.translate(&program.nodes(), false, &mut Daemon));
-        graph.nodes[0].operator.product().unwrap().backend
-    };
-    const NVFP4: u32 = 40;
-    assert_eq!(
-        [backend_for(Q8_0, [34, 68]), backend_for(NVFP4, [36, 36])],
-        [Some(Backend::Vulkan), None]
-    );
-}
-
-#[test]
 fn a_decline_names_what_is_unknown() {
     let x = leaf(F32, &[8], 0);
     let reason_for = |operator, sources: &[Ref], words: &[i32]| {

@@ -30,7 +30,10 @@ def trace(qemu: str, command: list[str]) -> list[int]:
     addresses: list[int] = []
     marks: list[int] = []
     for line in subprocess.check_output(command, text=True).splitlines():
-        if line.startswith("0x"):
+        if line.startswith("IN:"):
+            # A block that proves too long is listed again, shorter.
+            translated = []
+        elif line.startswith("0x"):
             translated.append(int(line.split(":")[0], 16))
         elif line.startswith("Trace"):
             if translated:
@@ -42,11 +45,13 @@ def trace(qemu: str, command: list[str]) -> list[int]:
     return addresses[: marks[-1]]
 
 
-def cycles(instructions: list[str], mca: str) -> float:
+def cycles(instructions: list[str], mca: str, model: str = "neoverse-n1") -> float:
+    """llvm-mca has no model of the A76 itself. The Neoverse N1 derives from it."""
     sample = instructions[max(0, len(instructions) - SAMPLE) // 2 :][:SAMPLE]
-    options = ["-mtriple=aarch64", "-mcpu=neoverse-n1", "-iterations=1", "-all-views=false"]
+    options = ["-mtriple=aarch64", f"-mcpu={model}", "-iterations=1", "-all-views=false"]
     # The model has no times for atomic instructions, of which a call has a few.
     command = [mca, *options, "-summary-view", "-skip-unsupported-instructions=lack-sched"]
+    command += ["-mattr=+lse"]
     report = subprocess.run(
         command, input="\n".join(["nop", *sample]), text=True, capture_output=True, check=True
     )

@@ -1,7 +1,7 @@
 """The KL divergence of a quantised model from its F16 original, with and without Ork.
 
 As in llama-perplexity, a text is cut into chunks and only the second half of each is scored. The
-last tokens of a chunk are decoded one at a time and scored apart, since that takes other kernels.
+last eighth of a chunk is decoded a token at a time and scored apart, as that takes other kernels.
 """
 
 from contextlib import ExitStack
@@ -14,7 +14,7 @@ from comparison import EXACT, assert_ran_whole
 from driver import Driver, Rows
 from harness import Words
 
-BATCH_TOKENS, SINGLE_TOKENS = 128, 64
+BATCH_TOKENS = 128
 
 
 def log_probabilities(logits: Rows) -> NDArray[np.float64]:
@@ -27,7 +27,8 @@ def divergences(reference: NDArray[np.float64], logits: Rows) -> list[float]:
 
 
 def scored_batches(chunk: list[int]) -> list[list[int]]:
-    batched, singles = chunk[len(chunk) // 2 : -SINGLE_TOKENS], chunk[-SINGLE_TOKENS:]
+    first_single = len(chunk) * 7 // 8
+    batched, singles = chunk[len(chunk) // 2 : first_single], chunk[first_single:]
     starts = range(0, len(batched), BATCH_TOKENS)
     return [batched[start : start + BATCH_TOKENS] for start in starts] + [[t] for t in singles]
 

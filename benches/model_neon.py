@@ -1,61 +1,72 @@
 #!/usr/bin/env python3
-"""Models the NEON dotprod inner loops with llvm-mca. See docs/performance/cpu.md.
+"""Models whole products on Arm cores. See docs/performance/cpu.md.
 
-Usage: model-neon ASSEMBLY [LLVM-MCA]
+qemu lists every instruction that a product executes, and llvm-mca times each function's.
+
+Usage: model_neon.py PROGRAM QEMU LLVM-MCA CORE ROWS TYPE...
 """
 
-import re
 import subprocess
 import sys
-from collections.abc import Iterator
-from pathlib import Path
+from collections import defaultdict
+from typing import NamedTuple
 
-# A loop's name, what its function's symbol matches, and the bytes of weights behind one sdot.
-LOOPS = [
-    ("i8 gemm", r"6direct.*8Integers", None),
-    ("q8 gemm (q8_0, q4_0, q5_0, f16)", r"6staged8MultiplyKb0_K(b0_|B)", None),
-    ("q8 gemm with offsets (q4_k, q5_k)", r"6staged8MultiplyKb0_Kb1_", None),
-    ("q8 gemm with 16 to a scale (q6_k)", r"6staged8MultiplyKb1_Kb0_", None),
-    ("q8_0 gemv", r"5fused.*4Q8_0Kb1_", 17.0),
-    ("q4_0 gemv", r"5fused.*4Q4_0Kb1_", 9.0),
-    ("q5_0 gemv", r"5fused.*4Q5_0Kb1_", 11.0),
-    ("q4_k gemv", r"5fused.*4Q4_KKb1_", 9.0),
-    ("q5_k gemv", r"5fused.*4Q5_KKb1_", 11.0),
-    ("q6_k gemv", r"5fused.*4Q6_KKb1_", 13.125),
-    ("ptq1_0 gemv", r"5fused.*6PTQ1_0Kb1_", 1.75),
-]
-ITERATIONS = 100
+from a76 import cycles, disassemble, trace
+
+K = N = 2048
+# A product of all N columns would take hours to trace. Its time is found from these two widths.
+WIDTHS = (32, 96)
+# The bytes a cycle that an RK3588's memory gives each of its four big cores.
+MEMORY = 2.6
 
 
-def inner_loops(function: str) -> Iterator[list[str]]:
-    """The instructions of each basic block that branches back to its own label."""
-    for label, body in re.findall(r"(?ms)^(\.LBB\w+):(.*?)(?=^\.LBB|\Z)", function):
-        lines = re.findall(r"(?m)^\t[a-z].*", body)
-        for index, line in enumerate(lines):
-            if line.endswith(label):
-                yield lines[: index + 1]
+class Core(NamedTuple):
+    kernels: str
+    model: str
+    # The products of two bytes that it can start in a cycle: two `sdot`, one, or one `smull`.
+    peak: int
 
 
-def dots(loop: list[str]) -> int:
-    return sum("sdot" in line for line in loop)
+CORES = {
+    "a76": Core("neon-dotprod", "neoverse-n1", 32),
+    "a55": Core("neon-dotprod", "cortex-a55", 16),
+    "a72": Core("neon", "cortex-a72", 8),
+    "a53": Core("neon", "cortex-a53", 8),
+}
 
 
-def cycles(loop: list[str], mca: str) -> float:
-    command = [mca, "-mtriple=aarch64", "-mcpu=neoverse-n1", f"-iterations={ITERATIONS}"]
-    report = subprocess.check_output(command, input="\n".join(loop), text=True)
-    return int(re.findall(r"Total Cycles: +(\d+)", report)[0]) / ITERATIONS
+class Model:
+    def __init__(self, program: str, qemu: str, mca: str, core: Core) -> None:
+        self.program, self.qemu, self.mca, self.core = program, qemu, mca, core
+        self.listing = disassemble(program)
+
+    def traced_cycles(self, ty: str, rows: int, columns: int) -> float:
+        command = [self.program, self.core.kernels, ty, *map(str, (rows, K, columns))]
+        executed = defaultdict(list)
+        for address in trace(self.qemu, command):
+            function, instruction = self.listing[address]
+            executed[function].append(instruction)
+        return sum(cycles(lines, self.mca, self.core.model) for lines in executed.values())
+
+    def cycles(self, ty: str, rows: int) -> float:
+        narrow, wide = (self.traced_cycles(ty, rows, columns) for columns in WIDTHS)
+        return narrow + (wide - narrow) * (N - WIDTHS[0]) / (WIDTHS[1] - WIDTHS[0])
+
+    def weight_bytes(self, ty: str) -> int:
+        command = [self.qemu, self.program, "neon", ty, "1", str(K), "1"]
+        return N * int(subprocess.check_output(command))
 
 
-def main(assembly: str, mca: str = "llvm-mca") -> None:
-    functions = re.findall(
-        r"(?ms)^(_R\w*enter_with_dotprod\w*):(.*?)^\.Lfunc_end", Path(assembly).read_text()
-    )
-    for name, symbol, weight_bytes in LOOPS:
-        bodies = [body for found, body in functions if re.search(symbol, found)]
-        loop = max((loop for body in bodies for loop in inner_loops(body)), key=dots)
-        rate = dots(loop) / cycles(loop, mca)
-        figure = f"{rate * weight_bytes:.2f} bytes" if weight_bytes else f"{rate / 2:.0%} of 2 sdot"
-        print(f"{name}: {figure} per cycle, modelled ({len(loop)} instructions, {dots(loop)} sdot)")
+def main(program: str, qemu: str, mca: str, core: str, rows: str, *types: str) -> None:
+    model = Model(program, qemu, mca, CORES[core])
+    for ty in types:
+        time, size = model.cycles(ty, int(rows)), model.weight_bytes(ty)
+        share = int(rows) * K * N / model.core.peak / time
+        figures = f"{share:.1%} of the peak, {size / time:.2f} bytes a cycle"
+        if 1 < int(rows) <= 16:
+            ratio = max(time, size / MEMORY) / max(model.cycles(ty, 1), size / MEMORY)
+            figures += f", {ratio:.2f} times one row's time"
+        print(f"{ty}, M = {rows}: {figures}, modelled", flush=True)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 //!
 //! The NPU's driver accounts for its own work, and for the host's on its operands.
 
+use ork_cpu::ROTATED_ROWS;
 use ork_driver_api::{AttentionTask, Shape};
 use ork_graph::{Node, Operator, View};
 use ork_tensor::OpKind;
@@ -13,8 +14,15 @@ pub fn product(&Shape { op, weight, m, .. }: &Shape) -> Load {
         return Load::of(m * weight.k, cycles::PACK)
             + Load::traffic(m * (weight.row_bytes() + 4 * weight.k));
     }
+    let (experts, terms) = (weight.experts.min(m).max(1), (m * weight.n).saturating_mul(weight.k));
     let weights = weight.experts.min(m) * weight.n * weight.row_bytes();
-    Load::of((m * weight.n).saturating_mul(weight.k), cycles::PRODUCT)
+    let arithmetic = if m.div_ceil(experts) >= ROTATED_ROWS {
+        Load::of(terms, cycles::ROTATED_PRODUCT)
+            + Load::of(experts * weight.n * weight.k, cycles::WEIGHT_ROTATION)
+    } else {
+        Load::of(terms, cycles::PRODUCT)
+    };
+    arithmetic
         + Load::of(m * weight.k, cycles::TO_HALF)
         + Load::traffic(weights + 4 * m * (weight.k + weight.n))
 }

@@ -100,6 +100,33 @@ impl Case {
         })
     }
 
+    /// One column in 256 is in a unit that is `factor` times smaller, and is alone in its group of
+    /// weights or, with `in_x`, of X. So is the column that matters. Such groups rotate to equal magnitudes.
+    fn sparse(ty: WeightType, size: [usize; 2], factor: f64, in_x: bool) -> Self {
+        let shape = |column: usize, value: f64, scale: f64, is_sparse: bool| match column % 256 {
+            0 => value * scale,
+            32 => value,
+            _ if is_sparse => 0.0,
+            _ => value,
+        };
+        Self::shaped(ty, size, |x, w| {
+            x.change(|_, column, value| shape(column, value, factor, in_x));
+            w.change(|_, column, value| shape(column, value, 1.0 / factor, true));
+        })
+    }
+
+    /// Equal weights round alike beside a large one that X ignores, and X is positive.
+    fn flat(ty: WeightType, size: [usize; 2]) -> Self {
+        Self::shaped(ty, size, |x, w| {
+            x.change(|_, column, value| if column % 256 < 32 { 0.0 } else { value.abs() });
+            w.change(
+                |row, column, _| {
+                    if column % 256 == 0 { 350.0 } else { 1.0 + (row as f64 * 0.618).fract() }
+                },
+            );
+        })
+    }
+
     fn tiny(ty: WeightType, size: [usize; 2]) -> Self {
         Self::shaped(ty, size, |x, _| x.change(|_, _, value| value * 1e-36))
     }
@@ -108,14 +135,16 @@ impl Case {
     pub fn random(rng: &mut Rng) -> Self {
         use WeightType::{BF16, F16, F32, Q4_0, Q8_0};
         let ty = rng.choice([F32, F16, BF16, Q8_0, Q4_0]).unwrap();
-        let (m, n) = (rng.choice([1, 3, 17, 32]).unwrap(), rng.choice([1, 5, 16, 100]).unwrap());
+        let (m, n) =
+            (rng.choice([1, 3, 17, 32, 64]).unwrap(), rng.choice([1, 5, 16, 100]).unwrap());
         let is_ragged = ty.block_weights() == 1 && rng.bool();
-        let k = rng.choice([32, 256, 576, 1280]).unwrap() - 7 * usize::from(is_ragged);
+        let k = rng.choice([32, 256, 576, 1280]).unwrap()
+            - rng.choice([7, 31]).unwrap() * usize::from(is_ragged);
         let (mut x, mut w) = (Matrix::normal(rng, m, k), Matrix::normal(rng, n, k));
         for _ in 0..rng.usize(1..=3) {
             let (size, every) = (10f64.powf(4.0 * rng.f64()), rng.choice([2, 33, 4000]).unwrap());
             let factor = |index: usize| if index.is_multiple_of(every) { size } else { 1.0 };
-            match rng.u8(..10) {
+            match rng.u8(..12) {
                 0 => {
                     x.change(|_, _, value| value + size);
                     w.centre_rows();
@@ -142,7 +171,8 @@ impl Case {
                     w.change(|row, _, value| value * factor(row));
                 }
                 7 => {
-                    let (firsts, twins, half) = (x.values.clone(), w.values.clone(), k / 2);
+                    let (firsts, twins, half) =
+                        (x.values.clone(), w.values.clone(), (k / 2).max(1));
                     let twin = |row, column| row * k + column % half;
                     x.change(|row, column, value| match column < half {
                         true => value,
@@ -154,6 +184,8 @@ impl Case {
                     let magnitude = 10f64.powi(rng.i32(-36..34));
                     x.change(|_, _, value| value * magnitude);
                 }
+                9 => x.change(|_, _, value| if rng.u8(..16) == 0 { value } else { 0.0 }),
+                10 => w.change(|_, _, value| if rng.u8(..16) == 0 { value } else { 0.0 }),
                 _ => {
                     let magnitude = 10f64.powi(rng.i32(-33..33));
                     x.change(|_, _, value| value * magnitude);
@@ -207,6 +239,9 @@ pub fn known_cases_keep_their_precision(client: &Client, options: Options, size:
         ("an outlier against f16", Case::outlier(F16, size, 1000.0)),
         ("an outlier against q8_0", Case::outlier(Q8_0, size, 1000.0)),
         ("errors of one sign", Case::one_sided(Q8_0, size)),
+        ("sparse weights", Case::sparse(Q8_0, size, 25.0, false)),
+        ("sparse operands", Case::sparse(F16, size, 60.0, true)),
+        ("equal weights", Case::flat(Q8_0, size)),
         ("tiny values against f32", Case::tiny(F32, size)),
         ("tiny values against q8_0", Case::tiny(Q8_0, size)),
     ];

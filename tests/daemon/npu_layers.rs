@@ -82,7 +82,7 @@ fn unasked_attention_goes_where_it_is_modelled_to_be_quicker() {
 #[test]
 fn small_products_join_a_large_one_of_the_same_x_on_the_npu() {
     let rig = Rig::plain(Board::new(Profile::Rk3588));
-    let sizes = Sizes { heads: 16, kv_heads: 1, tokens: 128, ..SMALL };
+    let sizes = Sizes { heads: 16, kv_heads: 1, hidden: 1024, tokens: 128, ..SMALL };
     let mut layer = known_layer::layer(&rig.client, sizes);
     let graph = layer.graph(Options::default());
     let expected = expected(&layer, &graph);

@@ -26,6 +26,8 @@ fn redone(report: &OpReport) -> Vec<(Backend, &str, u64)> {
 fn the_cpu_keeps_its_precision_on_hard_operands() {
     let daemon = cpu_daemon("");
     known_cases_keep_their_precision(&connect(&daemon), Options::default(), [64, 1024]);
+    // With fewer rows, nothing is rotated.
+    known_cases_keep_their_precision(&connect(&daemon), Options::default(), [32, 128]);
     random_cases_keep_their_precision(&connect(&daemon), Options::default(), CASES);
 }
 
@@ -75,6 +77,16 @@ fn ordinary_rows_are_computed_once() {
                     assert_eq!(redone(&report), [], "{ty} at {precision}: {report:?}");
                 }
             }
+        }
+        for &ty in WeightType::ALL {
+            let (known, x) =
+                (Known::load(&rig.client, ty, 100, 512, 1), synthetic::floats(64 * 512, 2));
+            let report = known
+                .weight
+                .matmul_with(&x, Options::default().backend(Backend::Cpu))
+                .unwrap()
+                .report;
+            assert_eq!(redone(&report), [], "{ty} in a prompt: {report:?}");
         }
         let zeros = rig.client.load(WeightSpec::new(F16, 64, 64).unwrap(), &[0u16; 4096]).unwrap();
         let y = zeros.matmul_with(&[1f32; 64], Options::default()).unwrap();
@@ -219,7 +231,7 @@ fn rows_that_were_never_stored_are_computed_again_without_repeating_an_update() 
 #[test]
 fn which_rows_are_redone_does_not_depend_on_the_threads() {
     let mut x = synthetic::floats(200 * 1024, 1);
-    x.iter_mut().enumerate().for_each(|(index, value)| *value += (index / 1024) as f32 / 4.0);
+    x.iter_mut().enumerate().for_each(|(index, value)| *value += (index / 1024) as f32 / 32.0);
     let case = Case { x, ..Case::offset(Q8_0, [1, 2100], 0.0) };
     let [one, three] = [1, 3].map(|threads| {
         case.multiply(

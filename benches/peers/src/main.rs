@@ -79,9 +79,13 @@ enum Suite {
 }
 
 impl Options {
+    fn set(&self) -> KernelSet {
+        self.kernels.unwrap_or(KernelSet::available()[0])
+    }
+
     fn cpu(&self, threads: usize) -> Result<Cpu> {
-        let set = self.kernels.unwrap_or(KernelSet::available()[0]);
-        let cpu = Cpu::with_kernels(Some(threads), set).context("this CPU lacks those kernels")?;
+        let cpu =
+            Cpu::with_kernels(Some(threads), self.set()).context("this CPU lacks those kernels")?;
         let failure = cpu.self_test(false, &Host::uninterrupted(cpu.workers())).failure;
         ensure!(failure.is_none(), "the self-test failed: {failure:?}");
         Ok(cpu)
@@ -100,6 +104,10 @@ fn main() -> Result<()> {
     let options = Options::parse();
     // SAFETY: no other thread has started. rten-gemm takes its number of threads from here.
     unsafe { std::env::set_var("RAYON_NUM_THREADS", "1") };
+    if let Some(limit) = onednn::instruction_limit(options.set()) {
+        // SAFETY: as above.
+        unsafe { std::env::set_var("ONEDNN_MAX_CPU_ISA", limit) };
+    }
     let cpu = options.cpu(1)?;
     println!("{}", cpu.describe().device);
     for suite in &options.suites {
@@ -135,10 +143,12 @@ fn ggml_name(ggml: &Ggml) -> &'static str {
 fn integers(options: &Options, cpu: &Cpu) -> Result<()> {
     let library = onednn::load(options.onednn.as_ref().context("this suite needs --onednn")?)?;
     let problem = Problem::new(I8, PROMPT);
-    let (mut ork, mut onednn) = (Ork::new(cpu, &problem, Auto), OneDnn::new(&library, &problem));
+    let may_saturate = matches!(options.set(), KernelSet::Avx2 | KernelSet::Avx512Bw);
+    let (mut ork, mut onednn) =
+        (Ork::new(cpu, &problem, Auto), OneDnn::new(&library, &problem, may_saturate));
     let (mut rten, mut peak) = (Rten::new(&problem), Peak(problem.operations()));
     let mut rivals: Vec<&mut dyn Rival> = vec![&mut ork, &mut onednn, &mut rten];
-    if KernelSet::available().contains(&KernelSet::Avx512) {
+    if options.set() == KernelSet::Avx512 {
         rivals.push(&mut peak);
     }
     let names = ["ork", "oneDNN", "rten-gemm", "VNNI peak"];
@@ -210,7 +220,7 @@ fn rows(options: &Options, cpu: &Cpu) -> Result<()> {
         println!();
     };
     for ty in options.types(&[I8, F16, Q8_0, Q4_0, Q4_K, Q6_K, PTQ1_0]) {
-        per_row(ty, &Vec::from_iter((1..=16).chain([32, 33])));
+        per_row(ty, &Vec::from_iter((1..=16).chain([32, 33, 63, 64, 96, 128])));
         per_row(ty, &[512, 513]);
     }
     Ok(())

@@ -5,6 +5,7 @@ use std::ptr::null_mut;
 
 use anyhow::Context;
 use libloading::Library;
+use ork_cpu::KernelSet;
 
 use crate::native::{Pointer, call};
 use crate::race::{Problem, Rival};
@@ -34,6 +35,16 @@ macro_rules! create {
     }};
 }
 
+/// What holds oneDNN to the instructions that Ork's kernels use.
+pub fn instruction_limit(set: KernelSet) -> Option<&'static str> {
+    match set {
+        KernelSet::Avx2 => Some("AVX2"),
+        KernelSet::AvxVnni => Some("AVX2_VNNI"),
+        KernelSet::Avx512Bw => Some("AVX512_CORE"),
+        _ => None,
+    }
+}
+
 /// Its objects last until the process ends.
 pub struct OneDnn<'a> {
     library: &'a Library,
@@ -41,6 +52,8 @@ pub struct OneDnn<'a> {
     stream: Pointer,
     matmul: Pointer,
     arguments: [Argument; 3],
+    /// Without VNNI it adds pairs of products in 16 bits, where they saturate.
+    may_saturate: bool,
 }
 
 pub fn load(file: &Path) -> anyhow::Result<Library> {
@@ -49,7 +62,7 @@ pub fn load(file: &Path) -> anyhow::Result<Library> {
 }
 
 impl<'a> OneDnn<'a> {
-    pub fn new(d: &'a Library, problem: &'a Problem) -> Self {
+    pub fn new(d: &'a Library, problem: &'a Problem, may_saturate: bool) -> Self {
         let (m, k, n) = (problem.m, problem.spec.k, problem.spec.n);
         let (none, allocate): (Pointer, Pointer) = (null_mut(), usize::MAX as Pointer);
         // SAFETY: the signatures are those of dnnl.h, and the operands outlive the result.
@@ -72,7 +85,7 @@ impl<'a> OneDnn<'a> {
                 Argument(WEIGHTS, weights),
                 Argument(DESTINATION, memory(y, allocate)),
             ];
-            let rival = Self { library: d, problem, stream, matmul, arguments };
+            let rival = Self { library: d, problem, stream, matmul, arguments, may_saturate };
             let source = memory(plain, problem.blocks.as_ptr() as Pointer);
             rival.execute(reorder, &[Argument(SOURCE, source), Argument(DESTINATION, weights)]);
             rival
@@ -102,6 +115,10 @@ impl Rival for OneDnn<'_> {
             call!(self.library, dnnl_memory_get_data_handle(self.arguments[2].1 => Pointer, &mut data => *mut *const i32) -> i32);
             std::slice::from_raw_parts(data, self.problem.m * self.problem.spec.n)
         };
-        self.problem.check::<u8, _>(bytemuck::cast_slice(&self.problem.integers), y, 0.0);
+        self.problem.check::<u8, _>(
+            bytemuck::cast_slice(&self.problem.integers),
+            y,
+            if self.may_saturate { 0.2 } else { 0.0 },
+        );
     }
 }

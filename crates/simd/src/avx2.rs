@@ -1,22 +1,38 @@
-//! AVX2 with FMA and F16C.
+//! AVX2 with FMA and F16C: with the dot product instruction of AVX-VNNI, or without.
 
 #![allow(clippy::missing_transmute_annotations, reason = "each only renames a register's type")]
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use std::mem::transmute as cast;
 
+use crate::operations::quad_indices;
 use crate::{Kernel, Simd};
 
 type V = __m256i;
 /// The words stay in memory, from where one instruction broadcasts any of them.
 type Words = [[u8; 4]; 4];
 
-/// AVX2 with FMA and F16C.
+/// AVX2 with FMA and F16C, and perhaps AVX-VNNI.
 #[derive(Clone, Copy)]
-pub struct Avx2(());
+pub struct Avx2<const VNNI: bool>(());
 
-impl Avx2 {
+#[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+unsafe fn enter_with_vnni<K: Kernel, S: Simd>(s: S, args: &K::Args) {
+    // SAFETY: the caller vouches for the arguments.
+    unsafe { K::run(s, args) }
+}
+
+#[inline]
+#[target_feature(enable = "avx")]
+fn settle(mut a: V) -> V {
+    // SAFETY: it does nothing.
+    unsafe { asm!("/* {} */", inout(ymm_reg) a, options(nomem, nostack, preserves_flags)) };
+    a
+}
+
+impl<const VNNI: bool> Avx2<VNNI> {
     operations! {
         // All ones in the first lanes.
         fn first(lanes: usize) -> V = {
@@ -26,28 +42,32 @@ impl Avx2 {
     }
 }
 
-impl Simd for Avx2 {
+impl<const VNNI: bool> Simd for Avx2<VNNI> {
     type Vector = V;
     type Words<'a> = &'a Words;
+    type Products = V;
     type Floats = [f32; 8];
     type Bytes = [i8; 32];
 
     const NAME: &str = "avx2";
     const LANES: usize = 8;
-    const HAS_DOT: bool = false;
+    const HAS_DOT: bool = VNNI;
 
     #[inline]
     fn detect() -> Option<Self> {
         let is_present = is_x86_feature_detected!("avx2")
             && is_x86_feature_detected!("fma")
-            && is_x86_feature_detected!("f16c");
+            && is_x86_feature_detected!("f16c")
+            && (!VNNI || is_x86_feature_detected!("avxvnni"));
         is_present.then_some(Self(()))
     }
 
     #[target_feature(enable = "avx2,fma,f16c")]
     unsafe fn enter<K: Kernel>(args: &K::Args) {
-        // SAFETY: the caller vouches for the arguments.
-        unsafe { K::run(Self(()), args) }
+        // SAFETY: the caller vouches for the instructions and the arguments.
+        unsafe {
+            if VNNI { enter_with_vnni::<K, _>(Self(()), args) } else { K::run(Self(()), args) }
+        }
     }
 
     accesses! {
@@ -80,6 +100,9 @@ impl Simd for Avx2 {
     operations! {
         fn load_floats(from: &[f32; 8]) -> V = cast(*from);
         fn to_floats(a: V) -> [f32; 8] = cast(a);
+
+        fn settle(a: V) -> V = settle(a);
+        fn settle_products(a: V) -> V = settle(a);
 
         fn splat(value: i32) -> V = _mm256_set1_epi32(value);
         fn and(a: V, b: V) -> V = _mm256_and_si256(a, b);
@@ -166,6 +189,14 @@ impl Simd for Avx2 {
             cast(_mm256_permutevar8x32_epi32(_mm256_packs_epi16(low, high), order))
         };
 
+        fn add_shorts(a: V, b: V) -> V = _mm256_add_epi16(a, b);
+        fn sub_shorts(a: V, b: V) -> V = _mm256_sub_epi16(a, b);
+        fn max_shorts(a: V, b: V) -> V = _mm256_max_epi16(a, b);
+        fn abs_shorts(a: V) -> V = _mm256_abs_epi16(a);
+        fn scale_shorts(a: V, b: V) -> V = _mm256_mulhrs_epi16(a, b);
+
+        fn shuffle_quads(a: V, order: [u8; 4]) -> V =
+            _mm256_shuffle_epi8(a, cast([quad_indices(order); 2]));
         fn add_bytes(a: V, b: V) -> V = _mm256_add_epi8(a, b);
         fn look_up(table: [u8; 16], a: V) -> V = _mm256_shuffle_epi8(cast([table; 2]), a);
         fn leading_trit(a: V) -> V = {
@@ -176,20 +207,25 @@ impl Simd for Avx2 {
         };
 
         fn pick(x: Self::Words<'_>, i: usize) -> V = _mm256_set1_epi32(i32::from_ne_bytes(x[i]));
-        // The byte multiplier saturates, so even and odd bytes are widened to 16 bits instead.
-        fn dot_exact(sum: V, w: V, x: Self::Words<'_>, i: usize) -> V = {
+        fn dot(sum: V, w: V, x: Self::Words<'_>, i: usize) -> V = if VNNI {
+            _mm256_dpbusd_avx_epi32(sum, w, Self(()).pick(x, i))
+        } else {
+            // The byte multiplier saturates, so even and odd bytes are widened to 16 bits instead.
             let x = Self(()).pick(x, i);
             let even_x = _mm256_srai_epi16::<8>(_mm256_slli_epi16::<8>(x));
             let even = _mm256_madd_epi16(_mm256_and_si256(w, _mm256_set1_epi16(0xff)), even_x);
             let odd = _mm256_madd_epi16(_mm256_srli_epi16::<8>(w), _mm256_srai_epi16::<8>(x));
             _mm256_add_epi32(sum, _mm256_add_epi32(even, odd))
         };
-        fn dot_small(sum: V, w: [V; 4], x: Self::Words<'_>) -> V = {
-            let mut pairs = _mm256_setzero_si256();
-            for (i, w) in w.into_iter().enumerate() {
-                pairs = _mm256_add_epi16(pairs, _mm256_maddubs_epi16(w, Self(()).pick(x, i)));
-            }
-            _mm256_add_epi32(sum, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
+        fn products(w: V, x: Self::Words<'_>, i: usize) -> V =
+            _mm256_maddubs_epi16(w, Self(()).pick(x, i));
+        fn add_products(a: V, b: V) -> V = _mm256_add_epi16(a, b);
+        fn sum_products(sum: V, products: V) -> V =
+            _mm256_add_epi32(sum, _mm256_madd_epi16(products, _mm256_set1_epi16(1)));
+        // One operand must be unsigned, so the weights give their signs to X.
+        fn signed_products(w: V, x: Self::Words<'_>, i: usize) -> V = {
+            let w = _mm256_xor_si256(w, _mm256_set1_epi8(-128));
+            _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(Self(()).pick(x, i), w))
         };
     }
 }

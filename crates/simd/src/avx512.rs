@@ -2,10 +2,12 @@
 
 #![allow(clippy::missing_transmute_annotations, reason = "each only renames a register's type")]
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use std::mem::transmute as cast;
 
+use crate::operations::quad_indices;
 use crate::{Kernel, Simd};
 
 type V = __m512i;
@@ -22,6 +24,14 @@ unsafe fn enter_with_vnni<K: Kernel, S: Simd>(s: S, args: &K::Args) {
     unsafe { K::run(s, args) }
 }
 
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn settle(mut a: V) -> V {
+    // SAFETY: it does nothing.
+    unsafe { asm!("/* {} */", inout(zmm_reg) a, options(nomem, nostack, preserves_flags)) };
+    a
+}
+
 impl<const VNNI: bool> Avx512<VNNI> {
     operations! {
         // One level of the transform: `partner + a`, or `partner - a` in the `high` lanes.
@@ -35,6 +45,7 @@ impl<const VNNI: bool> Avx512<VNNI> {
 impl<const VNNI: bool> Simd for Avx512<VNNI> {
     type Vector = V;
     type Words<'a> = &'a Words;
+    type Products = V;
     type Floats = [f32; 16];
     type Bytes = [i8; 64];
 
@@ -82,6 +93,9 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     operations! {
         fn load_floats(from: &[f32; 16]) -> V = cast(*from);
         fn to_floats(a: V) -> [f32; 16] = cast(a);
+
+        fn settle(a: V) -> V = settle(a);
+        fn settle_products(a: V) -> V = settle(a);
 
         fn splat(value: i32) -> V = _mm512_set1_epi32(value);
         fn and(a: V, b: V) -> V = _mm512_and_si512(a, b);
@@ -144,6 +158,14 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
             cast(_mm512_permutexvar_epi32(order, _mm512_packs_epi16(low, high)))
         };
 
+        fn add_shorts(a: V, b: V) -> V = _mm512_add_epi16(a, b);
+        fn sub_shorts(a: V, b: V) -> V = _mm512_sub_epi16(a, b);
+        fn max_shorts(a: V, b: V) -> V = _mm512_max_epi16(a, b);
+        fn abs_shorts(a: V) -> V = _mm512_abs_epi16(a);
+        fn scale_shorts(a: V, b: V) -> V = _mm512_mulhrs_epi16(a, b);
+
+        fn shuffle_quads(a: V, order: [u8; 4]) -> V =
+            _mm512_shuffle_epi8(a, cast([quad_indices(order); 4]));
         fn add_bytes(a: V, b: V) -> V = _mm512_add_epi8(a, b);
         fn look_up(table: [u8; 16], a: V) -> V = _mm512_shuffle_epi8(cast([table; 4]), a);
         fn leading_trit(a: V) -> V = {
@@ -152,7 +174,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         };
 
         fn pick(x: Self::Words<'_>, i: usize) -> V = _mm512_set1_epi32(i32::from_ne_bytes(x[i]));
-        fn dot_exact(sum: V, w: V, x: Self::Words<'_>, i: usize) -> V = if VNNI {
+        fn dot(sum: V, w: V, x: Self::Words<'_>, i: usize) -> V = if VNNI {
             _mm512_dpbusd_epi32(sum, w, Self(()).pick(x, i))
         } else {
             // The byte multiplier saturates, so even and odd bytes are widened to 16 bits instead.
@@ -161,6 +183,17 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
             let even = _mm512_madd_epi16(_mm512_and_si512(w, _mm512_set1_epi16(0xff)), even_x);
             let odd = _mm512_madd_epi16(_mm512_srli_epi16::<8>(w), _mm512_srai_epi16::<8>(x));
             _mm512_add_epi32(sum, _mm512_add_epi32(even, odd))
+        };
+        fn products(w: V, x: Self::Words<'_>, i: usize) -> V =
+            _mm512_maddubs_epi16(w, Self(()).pick(x, i));
+        fn add_products(a: V, b: V) -> V = _mm512_add_epi16(a, b);
+        fn sum_products(sum: V, products: V) -> V =
+            _mm512_add_epi32(sum, _mm512_madd_epi16(products, _mm512_set1_epi16(1)));
+        // One operand must be unsigned, so the weights give their signs to X.
+        fn signed_products(w: V, x: Self::Words<'_>, i: usize) -> V = {
+            let (w, x) = (_mm512_xor_si512(w, _mm512_set1_epi8(-128)), Self(()).pick(x, i));
+            let x = _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(w), _mm512_setzero_si512(), x);
+            _mm512_maddubs_epi16(_mm512_abs_epi8(w), x)
         };
     }
 }

@@ -1,7 +1,7 @@
 //! The vector operations in which all of Ork's CPU code is written. An instruction set is one file.
 //!
-//! A vector is some 32-bit lanes. A lane holds an integer, a float, or a *quad* of four bytes. Code
-//! is written once over [`Simd`], and compiled for each set in one of two ways:
+//! A vector is some 32-bit lanes. A lane holds an integer, a float, two signed *shorts*, or a *quad*
+//! of four bytes. Code is written once over [`Simd`], and compiled for each set in one of two ways:
 //!
 //! - [`vectorised!`] makes a safe function that picks the widest set whenever it is called. That
 //!   suits passes over a row.
@@ -35,6 +35,7 @@ macro_rules! accesses {
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+mod butterflies;
 mod exponential;
 #[cfg(target_arch = "aarch64")]
 mod neon;
@@ -48,6 +49,7 @@ mod vectorised;
 pub use avx2::Avx2;
 #[cfg(target_arch = "x86_64")]
 pub use avx512::Avx512;
+pub use butterflies::{butterflies, butterflies_of_shorts};
 pub use exponential::Exponential;
 #[cfg(target_arch = "aarch64")]
 pub use neon::Neon;

@@ -7,6 +7,7 @@ use std::arch::asm;
 
 use std::mem::transmute as cast;
 
+use crate::operations::quad_indices;
 use crate::{Kernel, ROUNDER, Simd};
 
 type V = int32x4_t;
@@ -48,21 +49,11 @@ fn count(bits: usize) -> i8 {
     bits as i8
 }
 
-impl<const DOTPROD: bool> Neon<DOTPROD> {
-    operations! {
-        // The 16-bit products of the first two lanes' quads, and of the last two.
-        fn products(w: V, x: V) -> [int16x8_t; 2] = [
-            vmull_s8(vget_low_s8(cast(w)), vget_low_s8(cast(x))),
-            vmull_high_s8(cast(w), cast(x)),
-        ];
-        fn add_products(sum: V, products: [int16x8_t; 2]) -> V =
-            vaddq_s32(sum, vpaddq_s32(vpaddlq_s16(products[0]), vpaddlq_s16(products[1])));
-    }
-}
-
 impl<const DOTPROD: bool> Simd for Neon<DOTPROD> {
     type Vector = V;
     type Words<'a> = V;
+    /// Those of the first two lanes' quads, and of the last two.
+    type Products = [int16x8_t; 2];
     type Floats = [f32; 4];
     type Bytes = [i8; 16];
 
@@ -93,8 +84,21 @@ impl<const DOTPROD: bool> Simd for Neon<DOTPROD> {
             cast([word(a), word(b), word(c), word(d)])
         };
         fn load(from: *const u8) -> V = from.cast::<V>().read_unaligned();
-        fn load_nth(array: *const u8, i: usize) -> V =
-            cast::<_, [V; 4]>(vld1q_u8_x4(array.add(64 * (i / 4))))[i % 4];
+        // Left to find four neighbouring registers itself, the compiler spills others.
+        fn load_four(from: *const u8) -> [V; 4] = {
+            let (a, b, c, d);
+            asm!(
+                "ld1 {{v28.16b-v31.16b}}, [{}]", in(reg) from,
+                out("v28") a, out("v29") b, out("v30") c, out("v31") d,
+                options(readonly, nostack, preserves_flags),
+            );
+            [a, b, c, d]
+        };
+        fn store_four(to: *mut u8, four: [V; 4]) -> () = asm!(
+            "st1 {{v28.16b-v31.16b}}, [{}]", in(reg) to,
+            in("v28") four[0], in("v29") four[1], in("v30") four[2], in("v31") four[3],
+            options(nostack, preserves_flags),
+        );
         fn load_u8(from: *const u8) -> V = {
             let bytes = vcreate_u8(from.cast::<u32>().read_unaligned().into());
             cast(vmovl_u16(vget_low_u16(vmovl_u8(bytes))))
@@ -106,6 +110,8 @@ impl<const DOTPROD: bool> Simd for Neon<DOTPROD> {
         fn load_u16(from: *const u8) -> V = cast(vmovl_u16(cast(vld1_u8(from))));
         fn load_f16(from: *const u8) -> V = cast(vcvt_f32_f16(cast(vld1_u8(from))));
         fn load_words<'a>(from: *const u8) -> Self::Words<'a> = from.cast::<V>().read_unaligned();
+        fn load_nth_words<'a>(array: *const u8, i: usize) -> Self::Words<'a> =
+            cast::<_, [V; 3]>(vld1q_u8_x3(array))[i];
         fn store(to: *mut u8, a: V) -> () = to.cast::<V>().write_unaligned(a);
         fn store_u8(to: *mut u8, a: V) -> () = {
             let gathered = vqtbl1q_u8(cast(a), cast([0x0c08_0400; 4]));
@@ -127,6 +133,15 @@ impl<const DOTPROD: bool> Simd for Neon<DOTPROD> {
     operations! {
         fn load_floats(from: &[f32; 4]) -> V = cast(*from);
         fn to_floats(a: V) -> [f32; 4] = cast(a);
+
+        // The cores without a dot product gain more from the compiler's order than spills cost them.
+        fn settle(a: V) -> V = {
+            let mut a = a;
+            if DOTPROD {
+                asm!("// {:v}", inout(vreg) a, options(nomem, nostack, preserves_flags));
+            }
+            a
+        };
 
         fn splat(value: i32) -> V = vdupq_n_s32(value);
         fn and(a: V, b: V) -> V = vandq_s32(a, b);
@@ -175,18 +190,30 @@ impl<const DOTPROD: bool> Simd for Neon<DOTPROD> {
             cast(vqmovn_high_s16(vqmovn_s16(low), high))
         };
 
+        fn add_shorts(a: V, b: V) -> V = cast(vaddq_s16(cast(a), cast(b)));
+        fn sub_shorts(a: V, b: V) -> V = cast(vsubq_s16(cast(a), cast(b)));
+        fn max_shorts(a: V, b: V) -> V = cast(vmaxq_s16(cast(a), cast(b)));
+        fn abs_shorts(a: V) -> V = cast(vabsq_s16(cast(a)));
+        fn scale_shorts(a: V, b: V) -> V = cast(vqrdmulhq_s16(cast(a), cast(b)));
+        fn transpose_shorts(a: V, b: V) -> [V; 2] = cast(vtrnq_s16(cast(a), cast(b)));
+        fn merge_low_bytes(even: V, odd: V) -> V = cast(vtrn1q_s8(cast(even), cast(odd)));
+
+        fn shuffle_quads(a: V, order: [u8; 4]) -> V =
+            cast(vqtbl1q_u8(cast(a), cast(quad_indices(order))));
         fn add_bytes(a: V, b: V) -> V = cast(vaddq_u8(cast(a), cast(b)));
+        // Told the factor, the compiler would use its powers, each from a register of its own.
+        fn triple_bytes(a: V) -> V = {
+            let tripled;
+            asm!(
+                "mul {:v}.16b, {:v}.16b, {:v}.16b", lateout(vreg) tripled, in(vreg) a,
+                in(vreg) vdupq_n_u8(3), options(pure, nomem, nostack, preserves_flags),
+            );
+            tripled
+        };
         fn look_up(table: [u8; 16], a: V) -> V = cast(vqtbl1q_u8(cast(table), cast(a)));
         fn leading_trit(a: V) -> V = {
             let (one, two) = (vcgtq_s8(cast(a), vdupq_n_s8(-43)), vcgtq_s8(cast(a), vdupq_n_s8(42)));
             cast(vabsq_s8(cast(vaddq_u8(one, two))))
-        };
-        fn byte(a: V, i: usize) -> V = match i {
-            0 | 3 => Self(()).lane_bits(a, 8 * i, 8),
-            _ => {
-                let first = i32::from(count(i)) - 256;
-                cast(vqtbl1q_u8(cast(a), cast([first, first + 4, first + 8, first + 12])))
-            }
         };
         // Bytes shift on their own here, so a field at the top needs no mask.
         fn byte_bits(a: V, from: usize, width: usize, to: usize) -> V = {
@@ -194,6 +221,24 @@ impl<const DOTPROD: bool> Simd for Neon<DOTPROD> {
             let moved = if from == to { a } else { cast(moved) };
             let mask = cast(vdupq_n_u8(((1 << width) - 1) << to));
             if to == 0 && from + width == 8 { moved } else { vandq_s32(moved, mask) }
+        };
+
+        // Each field is put above the others at the top of the byte, by one instruction and no mask.
+        fn join_byte_bits(fields: [(V, usize, usize); 3]) -> V = {
+            let [(a, from, width), second, third] = fields;
+            if second.2 == 0 {
+                return Self(()).byte_bits(a, from, width, 0);
+            }
+            let at_top = |(a, from, width): (V, usize, usize)| {
+                vshlq_u8(cast(a), vdupq_n_s8(8 - count(from + width)))
+            };
+            let above = |field: (V, usize, usize), lower| match field.2 {
+                0 => lower,
+                1 => vsriq_n_u8::<1>(at_top(field), lower),
+                _ => vsriq_n_u8::<2>(at_top(field), lower),
+            };
+            let joined = above(third, above(second, at_top(fields[0])));
+            cast(vshlq_u8(joined, vdupq_n_s8(count(width + second.2 + third.2) - 8)))
         };
 
         // One instruction both extracts the nibble and merges it.
@@ -216,33 +261,41 @@ impl<const DOTPROD: bool> Simd for Neon<DOTPROD> {
         };
 
         fn pick(x: V, i: usize) -> V = vdupq_n_s32(cast::<V, [i32; 4]>(x)[i]);
-        fn dot_exact(sum: V, w: V, x: V, i: usize) -> V = match i {
-            _ if !DOTPROD => Self(()).add_products(sum, Self(()).products(w, Self(()).pick(x, i))),
+        fn dot(sum: V, w: V, x: V, i: usize) -> V = match i {
+            _ if !DOTPROD => {
+                let [first, last] = Self(()).products(w, x, i);
+                vaddq_s32(sum, vpaddq_s32(vpaddlq_s16(first), vpaddlq_s16(last)))
+            }
             0 => sdot::<0>(sum, w, x),
             1 => sdot::<1>(sum, w, x),
             2 => sdot::<2>(sum, w, x),
             _ => sdot::<3>(sum, w, x),
         };
-        fn dot(sum: V, w: V, x: V, i: usize) -> V = if DOTPROD {
-            Self(()).dot_exact(sum, w, x, i)
-        } else {
-            let [low, high] = Self(()).products(w, Self(()).pick(x, i));
-            vpadalq_s16(sum, vpaddq_s16(low, high))
+        fn products(w: V, x: V, i: usize) -> [int16x8_t; 2] = {
+            let (w, x) = (cast(w), cast(Self(()).pick(x, i)));
+            [vmull_s8(vget_low_s8(w), vget_low_s8(x)), vmull_high_s8(w, x)]
         };
-        fn dot_small(sum: V, w: [V; 4], x: V) -> V = if DOTPROD {
-            Self(()).dot_all(sum, w, x)
-        } else {
-            let mut sums = [vdupq_n_s16(0); 2];
-            for (i, w) in w.into_iter().enumerate() {
-                let [low, high] = Self(()).products(w, Self(()).pick(x, i));
-                sums = [vaddq_s16(sums[0], low), vaddq_s16(sums[1], high)];
-            }
-            vpadalq_s16(sum, vpaddq_s16(sums[0], sums[1]))
-        };
+        fn add_products(a: [int16x8_t; 2], b: [int16x8_t; 2]) -> [int16x8_t; 2] =
+            [vaddq_s16(a[0], b[0]), vaddq_s16(a[1], b[1])];
+        fn sum_products(sum: V, products: [int16x8_t; 2]) -> V =
+            vpadalq_s16(sum, vpaddq_s16(products[0], products[1]));
 
         // A sum that starts from the rounder's bits is a float already, less a subtraction, which
         // takes half as long as a conversion.
         fn open_sum() -> V = cast(vdupq_n_f32(ROUNDER));
         fn close_sum(sum: V) -> V = cast(vsubq_f32(cast(sum), vdupq_n_f32(ROUNDER)));
+    }
+
+    #[inline(always)]
+    fn byte(self, a: V, i: usize) -> V {
+        match i {
+            0 | 3 => self.lane_bits(a, 8 * i, 8),
+            _ => self.shuffle_quads(a, [count(i).cast_unsigned(), 4, 4, 4]),
+        }
+    }
+
+    #[inline(always)]
+    fn signed_products(self, w: V, x: V, i: usize) -> [int16x8_t; 2] {
+        self.products(w, x, i)
     }
 }

@@ -30,6 +30,8 @@ pub trait Simd: Copy {
     type Vector: Copy;
     /// Four words of X, from which an operation picks one for all lanes.
     type Words<'a>: Copy;
+    /// Products of bytes, in 16-bit sums that belong to the lanes of one vector.
+    type Products: Copy;
     /// `[f32; LANES]`. A slice of floats can be cast to a slice of these.
     type Floats: Pod;
     /// `[i8; 4 * LANES]`.
@@ -86,11 +88,45 @@ pub trait Simd: Copy {
         unsafe { self.store_u16(to, self.shr(bits, 16)) }
     }
 
-    /// Vector `i` of an array that is read in whole fours, which Arm loads with one instruction.
+    /// Four vectors in a row, which Arm loads with one instruction. They should be used up before
+    /// the next four are loaded.
     #[inline(always)]
-    unsafe fn load_nth(self, array: *const u8, i: usize) -> Self::Vector {
+    unsafe fn load_four(self, from: *const u8) -> [Self::Vector; 4] {
+        let mut four = [self.splat(0); 4];
+        for (i, vector) in four.iter_mut().enumerate() {
+            // SAFETY: the caller vouches for the memory.
+            *vector = unsafe { self.load(from.add(i * 4 * Self::LANES)) };
+        }
+        four
+    }
+
+    /// The reverse of [`Simd::load_four`].
+    #[inline(always)]
+    unsafe fn store_four(self, to: *mut u8, four: [Self::Vector; 4]) {
+        for (i, vector) in four.into_iter().enumerate() {
+            // SAFETY: the caller vouches for the memory.
+            unsafe { self.store(to.add(i * 4 * Self::LANES), vector) };
+        }
+    }
+
+    /// `a`, which the compiler must have computed before it loads or settles anything more. It costs
+    /// no instruction. Left alone, the compiler reorders a tile's sums until they spill.
+    #[inline(always)]
+    fn settle(self, a: Self::Vector) -> Self::Vector {
+        a
+    }
+
+    /// The same for products.
+    #[inline(always)]
+    fn settle_products(self, a: Self::Products) -> Self::Products {
+        a
+    }
+
+    /// Words `i` of three in a row that are all needed, which Arm loads with one instruction.
+    #[inline(always)]
+    unsafe fn load_nth_words<'a>(self, array: *const u8, i: usize) -> Self::Words<'a> {
         // SAFETY: the caller vouches for the memory.
-        unsafe { self.load(array.add(i * 4 * Self::LANES)) }
+        unsafe { self.load_words(array.add(16 * i)) }
     }
 
     /// Word `i` of the table for each lane's `i`, all of which must be in it.
@@ -151,6 +187,15 @@ pub trait Simd: Copy {
     /// Rounds floats below 2^31 to the nearest i8, ties to even.
     fn round_to_bytes(self, a: [Self::Vector; 4]) -> Self::Bytes;
 
+    fn add_shorts(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn sub_shorts(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn max_shorts(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn abs_shorts(self, a: Self::Vector) -> Self::Vector;
+    /// `a * b / 32768`, rounded. `b` holds no -32768.
+    fn scale_shorts(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+
+    /// Byte `i` of each lane becomes its byte `order[i]`, or zero where that is above 3.
+    fn shuffle_quads(self, a: Self::Vector, order: [u8; 4]) -> Self::Vector;
     fn add_bytes(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// Each byte, which is below 16, becomes that entry of the table.
     fn look_up(self, table: [u8; 16], a: Self::Vector) -> Self::Vector;
@@ -161,36 +206,31 @@ pub trait Simd: Copy {
     /// Word `i`, which is below 4, in every lane.
     fn pick(self, x: Self::Words<'_>, i: usize) -> Self::Vector;
     /// Adds to each lane of `sum` the product of its quad of `w` with quad `i` of `x`.
-    fn dot_exact(
-        self,
-        sum: Self::Vector,
-        w: Self::Vector,
-        x: Self::Words<'_>,
-        i: usize,
-    ) -> Self::Vector;
+    fn dot(self, sum: Self::Vector, w: Self::Vector, x: Self::Words<'_>, i: usize) -> Self::Vector;
 
-    /// As [`Simd::dot_exact`], where `x` holds no -128.
+    /// The first part of [`Simd::dot`] on a set without that instruction. It is right only while
+    /// every two products, and every two of all that are added to them, sum to an i16.
+    fn products(self, w: Self::Vector, x: Self::Words<'_>, i: usize) -> Self::Products;
+    /// The same for any `w`, from which it takes [`BIAS`] first. `x` holds no -128.
+    fn signed_products(self, w: Self::Vector, x: Self::Words<'_>, i: usize) -> Self::Products;
+    fn add_products(self, a: Self::Products, b: Self::Products) -> Self::Products;
+    /// The last part: it adds each lane's products to that lane of `sum`.
+    fn sum_products(self, sum: Self::Vector, products: Self::Products) -> Self::Vector;
+
+    /// The low shorts of `a` and `b` as pairs, and their high shorts.
     #[inline(always)]
-    fn dot(self, sum: Self::Vector, w: Self::Vector, x: Self::Words<'_>, i: usize) -> Self::Vector {
-        self.dot_exact(sum, w, x, i)
+    fn transpose_shorts(self, a: Self::Vector, b: Self::Vector) -> [Self::Vector; 2] {
+        [
+            self.or(self.lane_bits(a, 0, 16), self.shl(b, 16)),
+            self.or(self.shr(a, 16), self.and(b, self.splat(-1 << 16))),
+        ]
     }
 
-    /// Four [`Simd::dot`]s whose weights are all below 32, which leaves room to add in 16 bits.
+    /// The low byte of each short of `even`, followed by that of `odd`.
     #[inline(always)]
-    fn dot_small(
-        self,
-        sum: Self::Vector,
-        w: [Self::Vector; 4],
-        x: Self::Words<'_>,
-    ) -> Self::Vector {
-        self.dot_all(sum, w, x)
-    }
-
-    /// Four [`Simd::dot`]s.
-    #[inline(always)]
-    fn dot_all(self, sum: Self::Vector, w: [Self::Vector; 4], x: Self::Words<'_>) -> Self::Vector {
-        let sum = self.dot(self.dot(sum, w[0], x, 0), w[1], x, 1);
-        self.dot(self.dot(sum, w[2], x, 2), w[3], x, 3)
+    fn merge_low_bytes(self, even: Self::Vector, odd: Self::Vector) -> Self::Vector {
+        let (low, high) = (self.splat(0x00ff_00ff), self.splat(!0x00ff_00ff));
+        self.or(self.and(even, low), self.and(self.shl(odd, 8), high))
     }
 
     /// The start of a sum that stays below 2^22 and ends in [`Simd::close_sum`].
@@ -210,6 +250,16 @@ pub trait Simd: Copy {
     fn byte_bits(self, a: Self::Vector, from: usize, width: usize, to: usize) -> Self::Vector {
         let moved = if from > to { self.shr(a, from - to) } else { self.shl(a, to - from) };
         self.and(moved, self.splat_byte(((1 << width) - 1) << to))
+    }
+
+    /// Fields of bytes, side by side from the lowest bit up. Each is a vector, its first bit and its
+    /// width. All but the first are at most two bits wide, and may be empty.
+    #[inline(always)]
+    fn join_byte_bits(self, fields: [(Self::Vector, usize, usize); 3]) -> Self::Vector {
+        let [(a, from, width), second, third] = fields;
+        let joined = self.byte_bits(a, from, width, 0);
+        let joined = self.or(joined, self.byte_bits(second.0, second.1, second.2, width));
+        self.or(joined, self.byte_bits(third.0, third.1, third.2, width + second.2))
     }
 
     /// The low (0) or high (1) nibble of each byte of `a`, with bits of `top`'s bytes above it.
@@ -267,4 +317,13 @@ pub trait Simd: Copy {
     fn splat_float(self, value: f32) -> Self::Vector {
         self.splat(value.to_bits().cast_signed())
     }
+}
+
+/// The indices with which a shuffle of 16 bytes does what [`Simd::shuffle_quads`] describes.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+#[inline(always)]
+pub(crate) fn quad_indices(order: [u8; 4]) -> [u32; 4] {
+    let index = |i: usize| if order[i] < 4 { order[i] } else { 128 };
+    let first = u32::from_le_bytes([index(0), index(1), index(2), index(3)]);
+    [first, first + 0x0404_0404, first + 0x0808_0808, first + 0x0c0c_0c0c]
 }

@@ -18,10 +18,24 @@ fn map_bytes(a: i32, f: impl Fn(u8) -> u8) -> i32 {
     i32::from_ne_bytes(a.to_ne_bytes().map(f))
 }
 
-/// Not inlined: thousands of copies would double the time that the CPU driver takes to compile.
+#[inline]
+fn zip_shorts(a: i32, b: i32, f: impl Fn(i16, i16) -> i16) -> i32 {
+    let ([a0, a1], [b0, b1]): ([i16; 2], [i16; 2]) = (bytemuck::cast(a), bytemuck::cast(b));
+    bytemuck::cast([f(a0, b0), f(a1, b1)])
+}
+
+#[inline]
+#[allow(clippy::cast_possible_truncation, reason = "the result is no larger than `a`")]
+fn scale_short(a: i16, b: i16) -> i16 {
+    ((i32::from(a) * i32::from(b) + (1 << 14)) >> 15) as i16
+}
+
+/// The product of two quads, with `bias` added to each signed weight.
+///
+/// Not inlined: its many copies would add much to the time that the CPU driver takes to compile.
 #[inline(never)]
-fn dot(w: i32, x: i32) -> i32 {
-    let weight = |w: u8| i32::from((w ^ BIAS).cast_signed()) + i32::from(BIAS);
+fn dot(w: i32, x: i32, bias: u8) -> i32 {
+    let weight = |w: u8| i32::from((w ^ BIAS).cast_signed()) + i32::from(bias);
     let pairs = w.to_ne_bytes().into_iter().zip(x.to_ne_bytes());
     pairs.map(|(w, x)| weight(w) * i32::from(x.cast_signed())).sum()
 }
@@ -38,6 +52,7 @@ macro_rules! scalar_operations {
 impl Simd for Portable {
     type Vector = i32;
     type Words<'a> = [i32; 4];
+    type Products = i32;
     type Floats = [f32; 1];
     type Bytes = [i8; 4];
 
@@ -152,6 +167,15 @@ impl Simd for Portable {
         fn fequal(a: i32, b: i32) = -i32::from(float(a) == float(b));
         fn hadamard(a: i32) = a;
 
+        fn add_shorts(a: i32, b: i32) = zip_shorts(a, b, i16::wrapping_add);
+        fn sub_shorts(a: i32, b: i32) = zip_shorts(a, b, i16::wrapping_sub);
+        fn max_shorts(a: i32, b: i32) = zip_shorts(a, b, i16::max);
+        fn abs_shorts(a: i32) = zip_shorts(a, a, |a, _| a.wrapping_abs());
+        fn scale_shorts(a: i32, b: i32) = zip_shorts(a, b, scale_short);
+
+        fn shuffle_quads(a: i32, order: [u8; 4]) = map_bytes(i32::from_le_bytes(order), |i| {
+            a.to_le_bytes().get(usize::from(i)).copied().unwrap_or(0)
+        });
         fn add_bytes(a: i32, b: i32) =
             (a & 0x7f7f_7f7f).wrapping_add(b & 0x7f7f_7f7f) ^ ((a ^ b) & !0x7f7f_7f7f);
         fn look_up(table: [u8; 16], a: i32) = map_bytes(a, |code| table[usize::from(code & 15)]);
@@ -159,6 +183,10 @@ impl Simd for Portable {
             map_bytes(a, |byte| (3 * u16::from(byte ^ (128 - BIAS))).to_be_bytes()[0]);
 
         fn pick(x: [i32; 4], i: usize) = x[i];
-        fn dot_exact(sum: i32, w: i32, x: [i32; 4], i: usize) = sum.wrapping_add(dot(w, x[i]));
+        fn dot(sum: i32, w: i32, x: [i32; 4], i: usize) = sum.wrapping_add(dot(w, x[i], BIAS));
+        fn products(w: i32, x: [i32; 4], i: usize) = dot(w, x[i], BIAS);
+        fn signed_products(w: i32, x: [i32; 4], i: usize) = dot(w, x[i], 0);
+        fn add_products(a: i32, b: i32) = a + b;
+        fn sum_products(sum: i32, products: i32) = sum.wrapping_add(products);
     }
 }

@@ -42,7 +42,7 @@ macro_rules! vectorised {
                     generic(s, $($argument),*)
                 }
                 #[target_feature(enable = "avx2,fma,f16c")]
-                fn on_avx2(s: $crate::Avx2, $($argument: $ty),*) -> $result {
+                fn on_avx2(s: $crate::Avx2<false>, $($argument: $ty),*) -> $result {
                     generic(s, $($argument),*)
                 }
                 if let Some(s) = $crate::Simd::detect() {

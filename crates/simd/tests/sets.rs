@@ -26,7 +26,8 @@ macro_rules! on_every_set {
         on::<Portable>();
         #[cfg(target_arch = "x86_64")]
         let () = {
-            on::<ork_simd::Avx2>();
+            on::<ork_simd::Avx2<false>>();
+            on::<ork_simd::Avx2<true>>();
             on::<ork_simd::Avx512<false>>();
             on::<ork_simd::Avx512<true>>();
         };
@@ -89,10 +90,24 @@ fn lane_by_lane<S: Simd>(s: S, [a, b, f, g]: [S::Vector; 4], x: &[i8; 16]) -> Ve
         s.leading_trit(a),
         s.topped_nibbles(a, 0, b, 2, 2),
         s.topped_nibbles(a, 1, b, 7, 1),
+        s.join_byte_bits([(a, 5, 3), (b, 5, 1), (f, 6, 2)]),
+        s.join_byte_bits([(a, 2, 2), (b, 0, 0), (f, 0, 0)]),
         s.pick(words, 3),
-        s.dot_exact(sum, a, words, 1),
-        s.dot_all(sum, [a, b, f, g], words),
-        s.dot_small(sum, [small, nibbles, nibbles, small], words),
+        s.dot(sum, a, words, 1),
+        s.sum_products(
+            sum,
+            s.add_products(s.products(small, words, 0), s.products(nibbles, words, 2)),
+        ),
+        s.sum_products(sum, s.signed_products(a, words, 3)),
+        s.add_shorts(a, b),
+        s.sub_shorts(a, b),
+        s.max_shorts(a, b),
+        s.abs_shorts(a),
+        s.scale_shorts(a, s.or(b, s.splat(0x0001_0001))),
+        s.transpose_shorts(a, b)[0],
+        s.transpose_shorts(a, b)[1],
+        s.merge_low_bytes(a, b),
+        s.shuffle_quads(a, [4, 3, 0, 1]),
         s.close_sum(s.add(s.open_sum(), sum)),
     ]
 }

@@ -1,6 +1,6 @@
 //! A Cortex-A76's cycles for each element of the host's loops, with every load in the L1 cache.
 //!
-//! The last two are from `benches/model_neon.py` and `benches/model_attention.py`. The others are
+//! The last four are from `benches/model_neon.py` and `benches/model_attention.py`. The others are
 //! what `benches/model_host.py` prints under their names, and must be updated when those loops change.
 
 /// An element of X, rotated and rounded to int8.
@@ -26,9 +26,9 @@ pub const MASK: f64 = 1.68;
 /// An element of a tile's weighted values, checked and merged into the result.
 pub const MERGE: f64 = 2.45;
 /// An element of a key or a value, packed as a weight.
-pub const PACK: f64 = 3.55;
+pub const PACK: f64 = 3.67;
 /// An element of X, as the guard forecasts one product's error.
-pub const FORECAST: f64 = 1.09;
+pub const FORECAST: f64 = 1.1;
 /// An element of a sum, a product or a copy.
 pub const ARITHMETIC: f64 = 0.87;
 /// An element of a norm.
@@ -37,7 +37,11 @@ pub const NORM: f64 = 1.2;
 pub const ROPE: f64 = 1.58;
 /// An element of SwiGLU. It stands for every operator that has no figure of its own.
 pub const GATE: f64 = 3.88;
-/// A multiply-add of a product on the CPU: q8_0 reaches 61% of two `sdot` a cycle.
-pub const PRODUCT: f64 = 1.0 / (0.61 * 32.0);
-/// A multiply-add of attention on the CPU: in fp16 it reaches 99% of two f32 `fmla` a cycle.
+/// A multiply-add of a product on the CPU: q8_0 reaches 53% of two `sdot` a cycle at 60 rows.
+pub const PRODUCT: f64 = 1.0 / (0.53 * 32.0);
+/// The same where the operands are rotated. With [`WEIGHT_ROTATION`] it comes to 80% at 512 rows.
+pub const ROTATED_PRODUCT: f64 = 1.0 / (0.89 * 32.0);
+/// A weight, decoded and rotated for such a product.
+pub const WEIGHT_ROTATION: f64 = 1.35;
+/// A multiply-add of attention on the CPU: in fp16 it reaches over 99% of two f32 `fmla` a cycle.
 pub const ATTENTION: f64 = 1.0 / (0.99 * 8.0);

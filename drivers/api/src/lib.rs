@@ -28,7 +28,7 @@ pub use kernel::Kernel;
 pub use matrix::{DmaBufRange, Input, Layout, Output};
 pub use pacer::Pacer;
 pub use plan::{CopyNeed, Decline, Facts, Plan, Residency, Shape};
-pub use rounding::{Rounding, StagingError};
+pub use rounding::{Rounding, StagingError, Variance};
 pub use shared::{SharedSlice, SharedSliceMut};
 pub use task::{MAX_CALL_ROWS, Op, Routes, Task};
 pub use tensor::{BadIndex, Tensor};

@@ -29,7 +29,7 @@ impl Kernels {
             #[cfg(target_arch = "x86_64")]
             Self::of::<ork_simd::Avx512<false>>(50.0),
             #[cfg(target_arch = "x86_64")]
-            Self::of::<ork_simd::Avx2>(25.0),
+            Self::of::<ork_simd::Avx2<false>>(25.0),
             #[cfg(target_arch = "aarch64")]
             Self::neon_dotprod(),
             #[cfg(target_arch = "aarch64")]

@@ -15,7 +15,7 @@ pub enum InstructionSet {
     #[cfg(target_arch = "x86_64")]
     Avx512(Avx512<false>),
     #[cfg(target_arch = "x86_64")]
-    Avx2(Avx2),
+    Avx2(Avx2<false>),
     /// No operator has a use for the dot product, so both kinds of NEON share one copy of the code.
     #[cfg(target_arch = "aarch64")]
     Neon {
@@ -67,7 +67,7 @@ impl InstructionSet {
             #[cfg(target_arch = "x86_64")]
             Self::Avx512(_) => Avx512::<false>::NAME,
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2(_) => Avx2::NAME,
+            Self::Avx2(_) => Avx2::<false>::NAME,
             #[cfg(target_arch = "aarch64")]
             Self::Neon { has_dot: true } => Neon::<true>::NAME,
             #[cfg(target_arch = "aarch64")]

@@ -10,9 +10,10 @@ use ork_driver_api::{Cancelled, Input, Pacer, SharedSlice};
 use ork_simd::BIAS;
 use parking_lot::Mutex;
 
-use crate::kernels::Kernels;
 use crate::kernels::quantise::{GROUP, Group, Row};
+use crate::kernels::rotated::activations::{Rotation, Span};
 use crate::kernels::ternary::Coefficients;
+use crate::kernels::{Kernels, SPAN};
 use crate::tactic::Form;
 use crate::{RowSource, cost};
 
@@ -38,6 +39,7 @@ impl Form {
             Self::Integers => INTEGER_HEADER + groups * GROUP,
             Self::Floats => groups * GROUP * size_of::<f32>(),
             Self::Quantised | Self::Refined => groups * size_of::<Group>(),
+            Self::Rotated => k.div_ceil(SPAN) * size_of::<Span>(),
             Self::Coefficients => k / 128 * size_of::<Coefficients>(),
         };
         // An odd number of cache lines keeps a tile's rows out of each other's cache sets.
@@ -122,6 +124,7 @@ fn copy_integers(values: SharedSlice<i8>, out: &mut [u8]) {
 fn convert_floats(values: SharedSlice<f32>, form: Form, kernels: &Kernels, out: &mut [u8]) {
     match form {
         Form::Quantised | Form::Refined => quantise(values, form, kernels, out),
+        Form::Rotated => rotate(values, kernels, out),
         Form::Coefficients => {
             let outs = out.chunks_exact_mut(size_of::<Coefficients>());
             for (values, out) in values.runs().zip(outs) {
@@ -149,5 +152,20 @@ fn quantise(values: SharedSlice<f32>, form: Form, kernels: &Kernels, out: &mut [
         let mut last = [0.0; GROUP];
         rest.copy_to(&mut last[..rest.len()]);
         run(last[..].into(), values.len() / GROUP);
+    }
+}
+
+fn rotate(values: SharedSlice<f32>, kernels: &Kernels, out: &mut [u8]) {
+    let spans = &mut out[..values.len().div_ceil(SPAN) * size_of::<Span>()];
+    for (index, out) in bytemuck::cast_slice_mut::<_, Span>(spans).iter_mut().enumerate() {
+        let mut span = values.part(index * SPAN..values.len().min((index + 1) * SPAN));
+        let (groups, mut padded) = (span.len().div_ceil(GROUP), None);
+        if !span.len().is_multiple_of(GROUP) {
+            let padded = padded.insert([0.0; SPAN]);
+            span.copy_to(&mut padded[..span.len()]);
+            span = padded[..].into();
+        }
+        // SAFETY: the span has this many whole groups.
+        unsafe { (kernels.rotate)(&Rotation { values: span.as_ptr(), groups, out }) };
     }
 }

@@ -15,6 +15,13 @@ const CALL: f32 = 300.0;
 pub const ELEMENT: f32 = 0.2;
 /// Decoding an element for `get_rows`.
 pub const DECODE: f32 = 2.0;
+/// Rotating a weight takes about as long as multiplying this many rows by it.
+const ROTATING_IN_ROWS: usize = 32;
+
+/// The rows whose multiplication takes as long as a product of `rows`.
+pub fn equivalent_rows(form: Form, rows: usize) -> usize {
+    rows * form.passes() + if form == Form::Rotated { ROTATING_IN_ROWS } else { 0 }
+}
 
 /// A time that one thread may change while others read it.
 pub struct Rate(AtomicU32);
@@ -45,7 +52,7 @@ pub struct Costs {
 impl Costs {
     /// Guesses, about halfway between a board and a server.
     pub fn new() -> Self {
-        let guesses = || [0.005, 0.02, 0.02, 0.01, 0.007, 0.1].map(Rate::new);
+        let guesses = || [0.005, 0.02, 0.02, 0.01, 0.007, 0.005, 0.1].map(Rate::new);
         let rates = WeightType::ALL.iter().map(|_| guesses()).collect();
         Self { rates, read: Rate::new(0.05), read_together: Rate::new(0.03) }
     }
@@ -58,7 +65,7 @@ impl Costs {
     pub fn product(&self, spec: WeightSpec, form: Form, rows: usize) -> f32 {
         let columns = spec.n.next_multiple_of(PANEL) as f32;
         let rate = self.rate(spec.ty, form.method(spec.ty, rows)).get();
-        let arithmetic = rate * (spec.k.max(32) * rows * form.passes()) as f32;
+        let arithmetic = rate * (spec.k.max(32) * equivalent_rows(form, rows)) as f32;
         let reading = self.read.get() * spec.row_bytes() as f32;
         let overlapped = if rows == 1 { arithmetic.max(reading) } else { arithmetic + reading };
         columns * (overlapped + ELEMENT * rows as f32)

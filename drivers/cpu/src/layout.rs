@@ -19,6 +19,8 @@ pub enum Field {
     Word,
     /// Four signed weights, which get [`BIAS`] added.
     Signed,
+    /// Four unsigned bytes, which get `128 - BIAS` added so that a dot product reads them in order.
+    Unsigned,
     /// 32 one-bit codes. Codes `4q` to `4q + 3` go to bit `q` of the four bytes, to form a quad.
     Bits,
     /// 16 two-bit codes, which form quads likewise.
@@ -55,6 +57,7 @@ impl Field {
         };
         let word = match self {
             Self::Signed => word ^ u32::from_ne_bytes([BIAS; 4]),
+            Self::Unsigned => word ^ u32::from_ne_bytes([128 - BIAS; 4]),
             Self::Bits => permute(BITS),
             Self::Pairs => permute(PAIRS),
             _ => word,
@@ -78,24 +81,33 @@ pub trait Layout {
         }
         bytes
     };
+
+    /// Whether [`Layout::rearrange`] does anything. The rows of such a type are whole blocks.
+    const REARRANGES: bool = false;
+
+    /// Moves bits among the fields of a row's block before it is packed or, without `pack`, back.
+    #[inline(always)]
+    fn rearrange(_block: &mut [u8], _pack: bool) {}
 }
 
-/// The longest block of a type that can end in part of one.
-const LONGEST_PADDED: usize = 128;
+/// The most bytes in a row's block.
+const LONGEST_BLOCK: usize = 256;
 
 /// Writes `rows`, which lie end to end, into `lanes` of a panel.
 pub fn pack<L: Layout>(rows: &[u8], lanes: Range<usize>, panel: &mut [u8]) {
     let row_bytes = rows.len() / lanes.len();
     for (index, packed) in panel.chunks_exact_mut(PANEL * L::BYTES).enumerate() {
         for (row, lane) in lanes.clone().enumerate() {
-            let mut block = &rows[row * row_bytes..][index * L::BYTES..row_bytes];
-            let mut padded;
-            if block.len() < L::BYTES {
-                padded = [0; LONGEST_PADDED];
-                padded[..block.len()].copy_from_slice(block);
-                block = &padded;
+            let rest = &rows[row * row_bytes..][index * L::BYTES..row_bytes];
+            if !L::REARRANGES && rest.len() >= L::BYTES {
+                copy_block::<L, true>(&rest[..L::BYTES], packed, lane);
+                continue;
             }
-            copy_block::<L, true>(&block[..L::BYTES], packed, lane);
+            let block = &mut [0; LONGEST_BLOCK][..L::BYTES];
+            let len = if L::REARRANGES { L::BYTES } else { rest.len() };
+            block[..len].copy_from_slice(&rest[..len]);
+            L::rearrange(block, true);
+            copy_block::<L, true>(block, packed, lane);
         }
     }
 }
@@ -108,8 +120,9 @@ pub fn unpack<L: Layout>(panel: &[u8], lanes: Range<usize>, rows: &mut [u8]) {
             let rest = &mut rows[row * row_bytes..][index * L::BYTES..row_bytes];
             if let Some(block) = rest.get_mut(..L::BYTES) {
                 copy_block::<L, false>(packed, block, lane);
+                L::rearrange(block, false);
             } else {
-                let mut padded = [0; LONGEST_PADDED];
+                let mut padded = [0; LONGEST_BLOCK];
                 copy_block::<L, false>(packed, &mut padded, lane);
                 rest.copy_from_slice(&padded[..rest.len()]);
             }
@@ -121,7 +134,8 @@ pub fn unpack<L: Layout>(panel: &[u8], lanes: Range<usize>, rows: &mut [u8]) {
 #[inline(always)]
 fn copy_block<L: Layout, const PACK: bool>(from: &[u8], to: &mut [u8], lane: usize) {
     let mut offset = 0;
-    unroll!(run in 4 => if let Some(&(field, count)) = L::FIELDS.get(run) {
+    unroll!(const RUN in ..L::FIELDS.len() => {
+        let (field, count) = L::FIELDS[RUN];
         let size = field.bytes();
         for _ in 0..count {
             let packed = PANEL * offset + size * (lane % PANEL);

@@ -13,6 +13,7 @@ mod formats;
 mod kernels;
 mod layout;
 mod memory;
+mod pieces;
 mod pool;
 mod product;
 mod run;
@@ -30,15 +31,17 @@ use ork_driver_api::{
 use ork_tensor::{Backend, ElementType, OpKind, WeightSpec, WeightType};
 
 use crate::cost::Costs;
-pub use crate::kernels::KernelSet;
-use crate::kernels::Kernels;
-use crate::kernels::widen::Part;
-pub use crate::kernels::widen::{Column, WIDENED_DEPTH};
+use crate::kernels::quantise::GROUP;
+pub use crate::kernels::widen::Column;
+use crate::kernels::widen::Widening;
+pub use crate::kernels::{KernelSet, SPAN};
+use crate::kernels::{Kernels, rotated};
 pub use crate::layout::PANEL;
 use crate::memory::{Arena, Memory, Scratch};
 use crate::pool::Pool;
 pub use crate::source::RowSource;
-use crate::tactic::{Form, spread};
+pub use crate::tactic::ROTATED_ROWS;
+use crate::tactic::{Form, Method, spread};
 pub use crate::weight::{PackedWeight, Packer};
 
 /// The CPU and its one pool of threads.
@@ -117,26 +120,45 @@ impl Cpu {
     }
 
     /// Decodes part of a weight to f32: an expert's [`PANEL`] rows from `PANEL * panel` on, and its
-    /// [`WIDENED_DEPTH`] columns from `WIDENED_DEPTH * slice` on. Returns the columns that exist.
-    /// Rows that do not exist are zeros.
+    /// [`SPAN`] columns from `SPAN * span` on. Returns the columns that exist. Rows that do not exist
+    /// are zeros.
     pub fn widen<'o>(
         &self,
         weight: &PackedWeight,
-        [expert, panel, slice]: [usize; 3],
-        out: &'o mut [Column; WIDENED_DEPTH],
-    ) -> &'o [Column] {
-        let (spec, first) = (weight.spec(), slice * WIDENED_DEPTH);
-        assert!(first < spec.k);
-        let depth = first..spec.k.min(first + WIDENED_DEPTH);
-        let bytes = &weight.panels(expert)[panel * weight.panel_bytes()..][..weight.panel_bytes()];
-        let part = Part { panel: bytes.as_ptr(), depth: depth.clone(), out };
-        // SAFETY: the panel is whole and of this type, and the depth lies in it.
+        [expert, panel, span]: [usize; 3],
+        out: &'o mut [Column; SPAN],
+    ) -> &'o mut [Column] {
+        let (spec, len) = (weight.spec(), weight.span(span).len());
+        let decoder = (self.kernels.decoder)(spec.ty);
+        let blocks = weight.panel(expert, panel)[span * decoder.span_bytes..].as_ptr();
+        let part = Widening { blocks, groups: len.div_ceil(GROUP), decoder, out };
+        // SAFETY: the panel is whole and of this type, and the span lies in it.
         unsafe { (self.kernels.widen)(spec.ty)(&part) };
-        let (columns, rows) = (&mut out[..depth.len()], spec.n - panel * PANEL);
+        let (columns, rows) = (&mut out[..len], spec.n - panel * PANEL);
         if rows < PANEL {
             columns.iter_mut().for_each(|column| column.0[rows..].fill(0.0));
         }
         columns
+    }
+
+    /// Turns the columns that [`Cpu::widen`] gave for a part into the errors of its weights, once they
+    /// have been rotated and rounded.
+    ///
+    /// # Panics
+    /// If this driver's plans never have [`Rounding::of_rotated_spans`](ork_driver_api::Rounding).
+    pub fn to_rotation_errors(
+        &self,
+        weight: &PackedWeight,
+        [expert, panel, span]: [usize; 3],
+        columns: &mut [Column],
+    ) {
+        let (spec, depth) = (weight.spec(), weight.span(span));
+        let routine = (self.kernels.routine)(Method::Rotated, spec.ty);
+        let depth = depth.start..depth.end.next_multiple_of(GROUP);
+        // SAFETY: the panel is whole and of this type, and the span lies in it.
+        unsafe { rotated::subtract_staged(routine, weight.panel(expert, panel), depth, columns) };
+        let rows = PANEL.min(spec.n - panel * PANEL);
+        columns.iter_mut().for_each(|column| column.0[rows..].fill(0.0));
     }
 
     /// The size of a packed weight.

@@ -4,35 +4,33 @@
 macro_rules! unroll {
     ($index:ident in 2 => $body:expr) => { unroll!($index in [0 1] => $body) };
     ($index:ident in 4 => $body:expr) => { unroll!($index in [0 1 2 3] => $body) };
+    ($index:ident in 8 => $body:expr) => { unroll!($index in [0 1 2 3 4 5 6 7] => $body) };
     ($index:ident in [$($value:literal)*] => $body:expr) => {{
         $({
             let $index: usize = $value;
             $body;
         })*
     }};
-    // Up to 8 times. The unused copies are dropped before the optimiser has to read them.
-    ($index:ident in ..$count:expr => $body:expr) => {
-        unroll!(@below $count, $index in [0 1 2 3 4 5 6 7] => $body)
+    // Once, or for each half of a group.
+    ($index:ident in halves $halves:expr => $body:expr) => {
+        unroll!(@below 1 + $halves as usize, $index in [0 1] => $body)
     };
+    // Up to 8 times, with a constant. The unused copies are dropped before the optimiser has to read them.
+    (const $index:ident in ..$count:expr => $body:expr) => {
+        unroll!(@constants $count, $index in [0 1 2 3 4 5 6 7] => $body)
+    };
+    (@constants $count:expr, $index:ident in [$($value:literal)*] => $body:expr) => {{
+        $(if const { $value < $count } {
+            const $index: usize = $value;
+            $body;
+        })*
+    }};
     (@below $count:expr, $index:ident in [$($value:literal)*] => $body:expr) => {{
         $(if const { $value < $count } {
             let $index: usize = $value;
             $body;
         })*
     }};
-}
-
-/// A loop over a block's groups, which may be unrolled.
-macro_rules! each_group {
-    ($index:ident in ..$count:expr, $unrolled:expr => $body:expr) => {
-        if const { $unrolled } {
-            unroll!($index in ..$count => $body)
-        } else {
-            for $index in 0..$count {
-                $body;
-            }
-        }
-    };
 }
 
 /// Evaluates an expression with `$format` naming the description of a weight type.

@@ -11,22 +11,26 @@ use ork_driver_api::{Output, WeightSource};
 use crate::PackedWeight;
 use crate::activations::Activations;
 use crate::kernels::quantise::GROUP;
-use crate::kernels::{Kernels, MAX_TILE_ROWS, Routine, STAGED_BYTES_PER_GROUP, Tile};
+use crate::kernels::{Filling, Kernels, MAX_TILE_ROWS, Routine, SPAN, Stage, Tile};
 use crate::layout::PANEL;
 use crate::memory::CacheLine;
+use crate::tactic::{Form, Method};
 
 /// The weights that a job keeps in the L2 cache while its rows of X pass by.
 const BLOCK_BYTES: usize = if cfg!(target_arch = "x86_64") { 384 << 10 } else { 192 << 10 };
 /// The depth of such a block. A tile's rows of X stay in the L1 cache.
 const BLOCK_DEPTH: usize = 2048;
-/// With few rows a block is this shallow and one tile wide, and stays in the L1 cache. Prefetches
-/// for the next one are then under way while it is multiplied.
-const SHALLOW_DEPTH: usize = 256;
+/// With few rows a block is shallow and one tile wide, and stays in the L1 cache. Prefetches for the
+/// next one are then under way while it is multiplied.
 const FEW_ROWS: usize = 32;
 /// The rows of a job: enough to make light of fetching and staging a block.
 const JOB_ROWS: usize = 288;
-/// Jobs are whole multiples of this wide, which every kernel's tile divides.
+/// Most jobs are whole multiples of this wide, which every kernel's tile divides.
 const JOB_COLUMNS: usize = 64;
+/// Every job rotates its weights anew, so such jobs are as tall as can be, and narrow if need be.
+const LEAST_ROTATED_JOB_ROWS: usize = 128;
+const MOST_ROTATED_JOB_ROWS: usize = 1024;
+const ROTATED_JOB_COLUMNS: usize = 32;
 
 /// Which rows of Y a product computes.
 pub enum Rows {
@@ -97,11 +101,12 @@ impl<'a> Product<'a> {
         let block = if streamed {
             (k, spec.n)
         } else if rows.len() <= FEW_ROWS && routine.rows > 1 {
-            (SHALLOW_DEPTH, routine.columns.max(PANEL))
+            let is_direct = matches!(method, Method::Float | Method::Exact);
+            (if is_direct { SPAN } else { 2 * SPAN }, routine.columns.max(PANEL))
         } else {
-            let depth = k.div_ceil(k.div_ceil(BLOCK_DEPTH)).next_multiple_of(SHALLOW_DEPTH).min(k);
+            let depth = k.div_ceil(k.div_ceil(BLOCK_DEPTH)).next_multiple_of(SPAN).min(k);
             let bytes_per_group = match routine.stage {
-                Some(_) => STAGED_BYTES_PER_GROUP,
+                Some(stage) => stage.bytes_per_group,
                 None => (panel_bytes / PANEL).div_ceil(k / GROUP),
             };
             let unit = routine.columns.max(PANEL);
@@ -118,10 +123,23 @@ impl<'a> Product<'a> {
     /// Cuts the product into about this many jobs, which are numbered from `first_job` on.
     pub fn cut(&mut self, jobs: usize, first_job: usize) {
         self.first_job = first_job;
-        let down = self.rows().div_ceil(JOB_ROWS);
-        let across = jobs.div_ceil(down).clamp(1, self.y.layout().columns.div_ceil(JOB_COLUMNS));
-        let most_down = self.rows().div_ceil(4 * self.routine.rows);
-        self.grid = (jobs.div_ceil(across).clamp(down, most_down), across);
+        let (rows, most_across) =
+            (self.rows(), self.y.layout().columns.div_ceil(self.job_columns()));
+        let (least_down, most_down) = match self.x.form {
+            Form::Rotated => (rows.div_ceil(MOST_ROTATED_JOB_ROWS), rows / LEAST_ROTATED_JOB_ROWS),
+            _ => (rows.div_ceil(JOB_ROWS), rows.div_ceil(4 * self.routine.rows)),
+        };
+        let across = jobs.div_ceil(least_down).clamp(1, most_across);
+        let down = if self.x.form == Form::Rotated { jobs / across } else { jobs.div_ceil(across) };
+        self.grid = (down.min(most_down).max(least_down), across);
+    }
+
+    fn job_columns(&self) -> usize {
+        if self.x.form == Form::Rotated {
+            ROTATED_JOB_COLUMNS.max(self.routine.columns)
+        } else {
+            JOB_COLUMNS
+        }
     }
 
     pub fn jobs(&self) -> Range<usize> {
@@ -135,11 +153,11 @@ impl<'a> Product<'a> {
     pub unsafe fn run(&self, job: usize) {
         let ((down, across), job) = (self.grid, job - self.first_job);
         let rows = part(self.rows(), self.routine.rows, down, job % down);
-        let columns = part(self.y.layout().columns, JOB_COLUMNS, across, job / down);
+        let columns = part(self.y.layout().columns, self.job_columns(), across, job / down);
         // SAFETY: the caller vouches for exclusive use.
         unsafe {
             match self.routine.stage {
-                Some(_) => self.run_with_stage(rows, columns),
+                Some(stage) => self.run_with_stage(stage, rows, columns),
                 None => self.run_blocks(rows, columns, std::ptr::null_mut()),
             }
         }
@@ -147,11 +165,11 @@ impl<'a> Product<'a> {
 
     /// A function of its own, so that other products do not pay for probing this much stack.
     #[inline(never)]
-    unsafe fn run_with_stage(&self, rows: Range<usize>, columns: Range<usize>) {
-        let mut stage = MaybeUninit::<[CacheLine; BLOCK_BYTES / size_of::<CacheLine>()]>::uninit();
-        assert!(self.block.0 / GROUP * self.block.1 * STAGED_BYTES_PER_GROUP <= BLOCK_BYTES);
+    unsafe fn run_with_stage(&self, stage: Stage, rows: Range<usize>, columns: Range<usize>) {
+        let mut staged = MaybeUninit::<[CacheLine; BLOCK_BYTES / size_of::<CacheLine>()]>::uninit();
+        assert!(self.block.0 / GROUP * self.block.1 * stage.bytes_per_group <= BLOCK_BYTES);
         // SAFETY: as in `run`, and a block fits the stage.
-        unsafe { self.run_blocks(rows, columns, stage.as_mut_ptr().cast()) }
+        unsafe { self.run_blocks(rows, columns, staged.as_mut_ptr().cast()) }
     }
 
     unsafe fn run_blocks(&self, rows: Range<usize>, columns: Range<usize>, staged: *mut u8) {
@@ -165,13 +183,17 @@ impl<'a> Product<'a> {
                     columns: columns.len(),
                     depth,
                     rows: 0,
-                    x: [std::ptr::null(); MAX_TILE_ROWS],
+                    x: [self.x.row(self.rows.get(0).0, 0).as_ptr(); MAX_TILE_ROWS],
                     y: [std::ptr::null_mut(); MAX_TILE_ROWS],
                     accumulate: [false; MAX_TILE_ROWS],
                 };
                 if let Some(stage) = self.routine.stage {
+                    let Tile { panels, panel_bytes, columns, .. } = tile;
+                    let (depth, decoder) = (tile.depth.clone(), stage.decoder);
+                    let block =
+                        Filling { panels, panel_bytes, columns, depth, decoder, out: staged };
                     // SAFETY: the block is within the weight, and there is room to stage it.
-                    unsafe { stage(&tile) };
+                    unsafe { (stage.fill)(&block) };
                 }
                 for (x_row, y_row) in rows.clone().map(|i| self.rows.get(i)) {
                     assert!(y_row < layout.rows);

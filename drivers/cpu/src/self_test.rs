@@ -9,17 +9,20 @@ use ork_driver_api::{
 use ork_tensor::{ElementType, OpKind, Precision, WeightSpec, WeightType, reference, synthetic};
 
 use crate::activations::Conversion;
+use crate::cost::equivalent_rows;
 use crate::memory::Memory;
 use crate::product::{Product, Rows};
-use crate::tactic::{Form, Method};
+use crate::tactic::{Form, Method, ROTATED_ROWS};
 use crate::weight::packed_bytes;
 use crate::{Cpu, PackedWeight, Packer};
 
 /// The products are small enough for the L2 cache, and for a board to run all in a blink.
 const N: usize = 64;
 const K: usize = 512;
-/// Enough rows to be multiplied as a prompt is, and whole tiles for every kernel.
-const PROMPT_ROWS: usize = 36;
+/// Enough rows for weights to be staged, and whole tiles for most kernels.
+const MANY_ROWS: usize = 36;
+/// Enough for them to be rotated, and whole tiles.
+const PROMPT_ROWS: usize = ROTATED_ROWS.next_multiple_of(30);
 /// The memory whose reading is timed: more than a board's caches hold.
 const STREAM_BYTES: usize = 6 << 20;
 
@@ -51,7 +54,8 @@ impl Cpu {
             let gigabytes = 1.0 / self.costs.read_together.get();
             report.facts.insert("read GB/s".into(), format!("{gigabytes:.1}"));
         }
-        let operations = 2.0 / self.costs.rate(WeightType::Q8_0, Method::Staged).get();
+        let prompt = if self.kernels.has_dot { Method::Rotated } else { Method::Staged };
+        let operations = 2.0 / self.costs.rate(WeightType::Q8_0, prompt).get();
         report.facts.insert("q8_0 GOP/s per thread".into(), format!("{operations:.1}"));
         report
     }
@@ -65,7 +69,8 @@ impl Cpu {
         let mut seen = Vec::new();
         for (m, precision) in [
             (PROMPT_ROWS, Precision::Auto),
-            (PROMPT_ROWS, Precision::High),
+            (MANY_ROWS, Precision::Auto),
+            (MANY_ROWS, Precision::High),
             (4, Precision::Auto),
             (1, Precision::Auto),
             (1, Precision::High),
@@ -112,7 +117,9 @@ impl Cpu {
             let product = Product::new(&x, (weight, 0), &y, Rows::All(0..m), &self.kernels);
             // SAFETY: this function owns the output.
             let time = best_time(|| unsafe { product.run(0) });
-            self.costs.rate(ty, form.method(ty, m)).set(time / (m * form.passes() * N * K) as f32);
+            self.costs
+                .rate(ty, form.method(ty, m))
+                .set(time / (equivalent_rows(form, m) * N * K) as f32);
             Ok(())
         })?
     }

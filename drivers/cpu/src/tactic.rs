@@ -3,12 +3,13 @@
 use ork_driver_api::{Rounding, Shape};
 use ork_tensor::{ElementType, Precision, WeightType};
 
+use crate::formats::Codes;
 use crate::kernels::MAX_TILE_ROWS;
 
-/// From this many rows on, decoding weights once into the cache beats decoding them in passing.
-const STAGED_ROWS: usize = MAX_TILE_ROWS + 1;
 /// From this many rows on, quantising float weights pays for itself.
 const QUANTISED_ROWS: usize = 16;
+/// From this many rows on, rotating the weights pays for itself on a CPU with a dot product.
+pub const ROTATED_ROWS: usize = 64;
 
 /// What X is converted to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,7 +20,9 @@ pub enum Form {
     Floats,
     /// Eight bits, with a scale for every 32.
     Quantised,
-    /// The same three times over, each pass with what the last one's rounding lost: 24 bits in all.
+    /// Eight bits after a rotation, with a scale for every 256.
+    Rotated,
+    /// [`Form::Quantised`] three times over, each pass with what the last one's rounding lost: 24 bits in all.
     Refined,
     /// f32 coefficients for `ptq1_0`.
     Coefficients,
@@ -33,17 +36,25 @@ pub enum Method {
     /// Floats by f32.
     Float,
     /// One row by quantised weights.
-    Single,
+    OneRow,
     /// A few rows by quantised weights.
-    Fused,
+    FewRows,
     /// Many rows by weights that are decoded or quantised into the cache.
     Staged,
+    /// Very many rows by weights that are rotated into the cache.
+    Rotated,
     /// One row of f32 by `ptq1_0`.
     Ternary,
 }
 
 fn is_float(ty: WeightType) -> bool {
     matches!(ty, WeightType::F32 | WeightType::F16 | WeightType::BF16)
+}
+
+/// Up to this many rows, each pass counted, decoding weights in passing beats decoding them once
+/// into the cache.
+fn most_unstaged_rows(ty: WeightType) -> usize {
+    with_format!(ty, _F, floats => 0, codes => if _F::IS_SLOW { MAX_TILE_ROWS } else { 2 * MAX_TILE_ROWS })
 }
 
 /// How many experts a shape touches, at most, and the rows that each then gets.
@@ -53,15 +64,16 @@ pub fn spread(shape: &Shape) -> (usize, usize) {
 }
 
 impl Form {
-    /// `has_dot` says whether 8-bit products are several times faster than float ones.
+    /// `has_dot` says whether the CPU has a dot product instruction.
     pub fn of(shape: &Shape, has_dot: bool) -> Self {
         let (ty, (_, rows)) = (shape.weight.ty, spread(shape));
         let high = shape.precision != Precision::Auto || ty == WeightType::F32;
         match ty {
             _ if shape.input == ElementType::I8 => Self::Integers,
-            _ if is_float(ty) && (high || !has_dot || rows < QUANTISED_ROWS) => Self::Floats,
+            _ if is_float(ty) && (high || rows < QUANTISED_ROWS) => Self::Floats,
             WeightType::PTQ1_0 if high && rows == 1 => Self::Coefficients,
             _ if high => Self::Refined,
+            _ if has_dot && rows >= ROTATED_ROWS => Self::Rotated,
             _ => Self::Quantised,
         }
     }
@@ -77,9 +89,10 @@ impl Form {
             Self::Integers => Method::Exact,
             Self::Floats => Method::Float,
             Self::Coefficients => Method::Ternary,
-            _ if is_float(ty) || rows * self.passes() >= STAGED_ROWS => Method::Staged,
-            _ if rows * self.passes() > 1 => Method::Fused,
-            _ => Method::Single,
+            Self::Rotated => Method::Rotated,
+            _ if rows * self.passes() > most_unstaged_rows(ty) => Method::Staged,
+            _ if rows * self.passes() > 1 => Method::FewRows,
+            _ => Method::OneRow,
         }
     }
 
@@ -93,9 +106,12 @@ impl Form {
             Self::Coefficients => return Rounding::TERNARY_COEFFICIENTS,
             Self::Quantised if is_float(ty) => (EIGHT_BITS, EIGHT_BITS),
             Self::Quantised => (EIGHT_BITS, LAST_BIT),
+            Self::Rotated if is_float(ty) => (0.0, EIGHT_BITS),
+            Self::Rotated => (0.0, 0.0),
             Self::Refined => (LAST_BIT, LAST_BIT),
         };
-        Rounding { of_x_groups, of_weight_groups, ..Rounding::F32 }
+        let of_rotated_spans = if self == Self::Rotated { EIGHT_BITS } else { 0.0 };
+        Rounding { of_x_groups, of_weight_groups, of_rotated_spans, ..Rounding::F32 }
     }
 
     /// The name that clients see.
@@ -104,6 +120,7 @@ impl Form {
             Self::Integers => ["i8-gemv", "i8-gemm"],
             Self::Floats => ["f32-gemv", "f32-gemm"],
             Self::Quantised => ["q8-gemv", "q8-gemm"],
+            Self::Rotated => ["r8-gemm"; 2],
             Self::Refined => ["q24-gemv", "q24-gemm"],
             Self::Coefficients => ["ternary-gemv"; 2],
         };

@@ -6,6 +6,7 @@ use ork_driver_api::{Inline, SharedSlice, WeightSource, Workers};
 use ork_tensor::WeightSpec;
 use parking_lot::Mutex;
 
+use crate::kernels::SPAN;
 use crate::layout::{Layout, PANEL, pack, unpack};
 use crate::memory::Memory;
 
@@ -31,7 +32,7 @@ pub(crate) fn packed_bytes(spec: WeightSpec) -> usize {
 }
 
 /// The rows of one panel, out of a longer run.
-struct Piece {
+struct PanelRows {
     /// Their place in the run, in bytes.
     source: Range<usize>,
     /// The panel's place in the packed weight.
@@ -51,8 +52,18 @@ impl PackedWeight {
         &self.memory[expert * bytes..][..bytes]
     }
 
+    pub(crate) fn panel(&self, expert: usize, panel: usize) -> &[u8] {
+        &self.panels(expert)[panel * self.panel_bytes..][..self.panel_bytes]
+    }
+
+    /// The columns of a span, which must exist.
+    pub(crate) fn span(&self, span: usize) -> Range<usize> {
+        assert!(span < self.spec.k.div_ceil(SPAN));
+        span * SPAN..self.spec.k.min((span + 1) * SPAN)
+    }
+
     /// Cuts `bytes` of rows, from row `first` on, at the edges of panels.
-    fn pieces(&self, first: usize, bytes: usize) -> impl Iterator<Item = Piece> + use<> {
+    fn pieces(&self, first: usize, bytes: usize) -> impl Iterator<Item = PanelRows> + use<> {
         let Self { spec, panel_bytes, .. } = *self;
         let row_bytes = spec.row_bytes();
         let end = first + bytes / row_bytes;
@@ -67,7 +78,7 @@ impl PackedWeight {
             let source = (next - first) * row_bytes;
             let panel = (expert * spec.n.div_ceil(PANEL) + row / PANEL) * panel_bytes;
             next += rows;
-            (rows > 0).then_some(Piece {
+            (rows > 0).then_some(PanelRows {
                 source: source..source + rows * row_bytes,
                 panel: panel..panel + panel_bytes,
                 lanes: row % PANEL..row % PANEL + rows,
@@ -91,7 +102,7 @@ impl WeightSource for PackedWeight {
     fn read_rows(&self, first: usize, out: &mut [u8]) {
         let unpack: fn(&[u8], Range<usize>, &mut [u8]) =
             with_format!(self.spec.ty, F => unpack::<F>);
-        for Piece { source, panel, lanes } in self.pieces(first, out.len()) {
+        for PanelRows { source, panel, lanes } in self.pieces(first, out.len()) {
             unpack(&self.memory[panel], lanes, &mut out[source]);
         }
     }
@@ -139,7 +150,7 @@ impl Packer {
         let next = || work.lock().next();
         workers.run(workers.threads().min(rows.len().div_ceil(JOB_BYTES)), &|_| {
             let mut private = Vec::new();
-            while let Some((Piece { source, lanes, .. }, panel)) = next() {
+            while let Some((PanelRows { source, lanes, .. }, panel)) = next() {
                 private.resize(source.len(), 0);
                 rows.part(source.clone()).copy_to(&mut private);
                 see(first + source.start / spec.row_bytes(), &private);

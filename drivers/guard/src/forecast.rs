@@ -32,7 +32,7 @@ pub struct Guard<'a> {
     routes: Option<Routes<'a>>,
     rounding: Rounding,
     /// The bits of each row's [`Forecast`], which any thread may write.
-    forecasts: Vec<[AtomicU32; 3]>,
+    forecasts: Vec<[AtomicU32; 4]>,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -41,6 +41,8 @@ pub struct Forecast {
     /// The expected energy of the row's error, leaving out what only the driver knows.
     pub noise: f32,
     pub x_energy: f32,
+    /// The largest square in the row of X, times its length.
+    pub x_peak_energy: f32,
     /// What the probe's outputs should add up to.
     pub probe: f32,
 }
@@ -57,7 +59,7 @@ impl<'a> Guard<'a> {
         let routes = op.routes();
         let ids = routes.map_or(&[0][..], |routes| routes.ids);
         for expert in ids.iter().filter_map(|&id| usize::try_from(id).ok()) {
-            standard.norms.measure(cpu, weight, expert, pacer)?;
+            standard.norms.measure(cpu, (weight, expert), rounding, pacer)?;
             if ids.len() <= FEW_ROWS {
                 standard.norms.of(expert).prefetch();
             }
@@ -91,7 +93,7 @@ impl<'a> Guard<'a> {
     fn make_forecasts(&self, x_row: usize, x: &MeasuredRow) {
         for row in x_row * self.outputs_per_input()..(x_row + 1) * self.outputs_per_input() {
             if let Some(norms) = self.norms(row) {
-                let bits: [u32; 3] = bytemuck::cast(Forecast::new(self.rounding, x, norms));
+                let bits: [u32; 4] = bytemuck::cast(Forecast::new(self.rounding, x, norms));
                 self.forecasts[row].iter().zip(bits).for_each(|(word, it)| word.store(it, Relaxed));
             }
         }
@@ -103,17 +105,24 @@ struct MeasuredRow<'a> {
     values: SharedSlice<'a, f32>,
     groups: &'a [GroupLine],
     energy: f32,
+    /// The largest square.
+    largest: f32,
 }
 
 impl Forecast {
     #[allow(clippy::cast_possible_truncation, reason = "an estimate, which may become infinite")]
     fn new(rounding: Rounding, x: &MeasuredRow, norms: &Norms) -> Self {
-        let Rounding { of_terms, of_x_groups, of_weight_groups, of_rows } = rounding;
+        let Rounding { of_terms, of_x_groups, of_weight_groups, of_rows, of_rotated_spans } =
+            rounding;
         let k = x.values.len() as f32;
         // Each of K additions rounds a partial sum, which on average has half the terms in it.
         let of_sums = F32_ERROR.powi(2) * k / 2.0;
         let factors = [of_terms.powi(2) + of_sums, of_x_groups.powi(2), of_weight_groups.powi(2)];
-        let by_groups = f64::from(squares::weigh_groups(x.groups, &norms.groups, factors));
+        let mut by_groups = f64::from(squares::weigh_groups(x.groups, &norms.groups, factors));
+        if of_rotated_spans != 0.0 {
+            let errors = norms.rotated.get().expect("the guard measured them");
+            by_groups += f64::from(errors.noise(of_rotated_spans, x.groups, &norms.groups));
+        }
         // An element whose square underflowed is taken to be all error.
         let x_energy = x.energy + k * f32::MIN_POSITIVE;
         let underflow = f64::from(f32::MIN_POSITIVE) * norms.energy;
@@ -121,7 +130,12 @@ impl Forecast {
             both @ ..MOST_ENERGY => by_groups + f64::from(of_rows).powi(2) * 2.0 * both + underflow,
             _ => f64::INFINITY,
         };
-        Self { noise: noise as f32, x_energy, probe: norms.probe.expected(x.values) }
+        Self {
+            noise: noise as f32,
+            x_energy,
+            x_peak_energy: k * x.largest,
+            probe: norms.probe.expected(x.values),
+        }
     }
 }
 
@@ -145,7 +159,8 @@ impl<'a> Watcher<'a> {
             let values = x.floats(row, &mut self.widened);
             let energy = squares::measure_groups(values, &mut self.groups);
             if energy.is_normal() || is_finite_and_not_zero(values) {
-                let measured = MeasuredRow { values, groups: &self.groups, energy };
+                let largest = squares::strongest(&self.groups);
+                let measured = MeasuredRow { values, groups: &self.groups, energy, largest };
                 self.guards.iter().for_each(|guard| guard.make_forecasts(first + row, &measured));
             }
         }

@@ -1,7 +1,7 @@
 //! The last resort: a product in f64, where no product of two f32s is rounded or out of range.
 
 use bytemuck::Zeroable;
-use ork_cpu::{Column, Cpu, PANEL, WIDENED_DEPTH};
+use ork_cpu::{Column, Cpu, PANEL, SPAN};
 use ork_driver_api::{Cancelled, Host, Pacer, Task};
 use ork_simd::vectorised;
 
@@ -29,8 +29,8 @@ pub fn multiply_in_f64(cpu: &Cpu, task: &mut Task, host: &Host) -> Result<(), Ca
             let job_time = panel_weights * (WEIGHT_TIME + rows.len() as f32 * TERM_TIME);
             pacer.run(spec.n.div_ceil(PANEL), job_time, &|panel| {
                 let (mut sums, mut widened) = ([[0.0; PANEL]; JOB_ROWS], Zeroable::zeroed());
-                let mut values = [0.0; WIDENED_DEPTH];
-                for (slice, first) in (0..spec.k).step_by(WIDENED_DEPTH).enumerate() {
+                let mut values = [0.0; SPAN];
+                for (slice, first) in (0..spec.k).step_by(SPAN).enumerate() {
                     let columns = cpu.widen(weight, [expert, panel, slice], &mut widened);
                     let values = &mut values[..columns.len()];
                     for (&row, sums) in rows.iter().zip(&mut sums) {

@@ -15,6 +15,7 @@ mod in_f64;
 mod norms;
 mod probe;
 mod redo;
+mod rotated;
 mod squares;
 mod verdict;
 

@@ -7,13 +7,14 @@
 use std::sync::OnceLock;
 
 use bytemuck::{Zeroable, cast_slice};
-use ork_cpu::{Column, Cpu, PANEL, PackedWeight, WIDENED_DEPTH};
-use ork_driver_api::{Cancelled, Pacer, WeightSource};
+use ork_cpu::{Column, Cpu, PANEL, PackedWeight, SPAN};
+use ork_driver_api::{Cancelled, Pacer, Rounding, WeightSource};
 use ork_simd::{Simd, prefetch, vectorised};
 use ork_tensor::WeightSpec;
 use parking_lot::Mutex;
 
 use crate::probe::Probe;
+use crate::rotated::RotationErrors;
 use crate::squares::{self, GROUP, GroupLine, LINE};
 
 /// How far a row's error may be over its limit, by bad luck that has about one chance in 10,000.
@@ -31,10 +32,14 @@ pub struct Norms {
     pub groups: Vec<GroupLine>,
     /// The whole matrix's. It is zero only if every weight is.
     pub energy: f64,
+    /// The energy of the strongest column, times the number of columns.
+    pub peak_energy: f64,
     /// What a predicted error is multiplied by. Over many outputs the error comes close to its
     /// prediction. Where a few outweigh the others, it may be several times that.
     pub margin: f64,
     pub probe: Probe,
+    /// These are measured when the matrix is first rotated.
+    pub rotated: OnceLock<RotationErrors>,
 }
 
 /// What has been found so far in the columns that are decoded together.
@@ -54,19 +59,25 @@ impl WeightNorms {
     /// The memory that they take once all have been measured.
     pub fn bytes(spec: WeightSpec) -> usize {
         let groups = squares::lines(spec.k) * size_of::<GroupLine>();
-        spec.experts * (size_of::<OnceLock<Norms>>() + groups + Probe::bytes(spec.k))
+        let others = Probe::bytes(spec.k) + RotationErrors::bytes(spec.k);
+        spec.experts * (size_of::<OnceLock<Norms>>() + groups + others)
     }
 
     pub(crate) fn measure(
         &self,
         cpu: &Cpu,
-        weight: &PackedWeight,
-        expert: usize,
+        (weight, expert): (&PackedWeight, usize),
+        rounding: Rounding,
         pacer: &mut Pacer,
     ) -> Result<(), Cancelled> {
         // Not `get_or_init`: another session may come here during a checkpoint, and must not block.
         if self.0[expert].get().is_none() {
             let _ = self.0[expert].set(Norms::new(cpu, weight, expert, pacer)?);
+        }
+        let rotated = &self.of(expert).rotated;
+        if rounding.of_rotated_spans != 0.0 && rotated.get().is_none() {
+            let _ =
+                rotated.set(RotationErrors::new(cpu, (weight, expert), self.of(expert), pacer)?);
         }
         Ok(())
     }
@@ -86,16 +97,16 @@ impl Norms {
     ) -> Result<Self, Cancelled> {
         let WeightSpec { n, k, .. } = weight.spec();
         let empty = |first: usize| {
-            let column_energies = vec![0.0; WIDENED_DEPTH.min(k - first)];
+            let column_energies = vec![0.0; SPAN.min(k - first)];
             Mutex::new(Slice { column_energies, strongest_row: (0.0, 0), is_zero: true })
         };
-        let slices = Vec::from_iter((0..k).step_by(WIDENED_DEPTH).map(empty));
+        let slices = Vec::from_iter((0..k).step_by(SPAN).map(empty));
         for first in (0..n.div_ceil(PANEL)).step_by(JOB_PANELS) {
             let panels = first..n.div_ceil(PANEL).min(first + JOB_PANELS);
-            let job_time = (panels.len() * PANEL * WIDENED_DEPTH.min(k)) as f32 * WEIGHT_TIME;
+            let job_time = (panels.len() * PANEL * SPAN.min(k)) as f32 * WEIGHT_TIME;
             pacer.run(slices.len(), job_time, &|index| {
                 let (mut slice, mut widened) = (slices[index].lock(), Zeroable::zeroed());
-                let mut squares = [Column::zeroed(); WIDENED_DEPTH];
+                let mut squares = [Column::zeroed(); SPAN];
                 for panel in panels.clone() {
                     let columns = cpu.widen(weight, [expert, panel, index], &mut widened);
                     slice.add_panel(panel, columns, &mut squares);
@@ -125,7 +136,8 @@ impl Norms {
         // At least this many equal rows would share the energy as evenly as the matrix's do.
         let effective_rows = (energy / strongest).min(n as f64);
         let margin = ((1.0 + 3.5 / effective_rows.sqrt()) / BAD_LUCK).max(1.0);
-        Ok(Self { groups, energy, margin, probe })
+        let peak_energy = k as f64 * f64::from(squares::strongest(&groups));
+        Ok(Self { groups, energy, peak_energy, margin, probe, rotated: OnceLock::new() })
     }
 
     /// Starts to fetch what a forecast reads, or the start of that.

@@ -9,7 +9,7 @@
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
-use ork_cpu::{Column, Cpu, PANEL, PackedWeight, WIDENED_DEPTH};
+use ork_cpu::{Column, Cpu, PANEL, PackedWeight, SPAN};
 use ork_driver_api::{Cancelled, Pacer, SharedSlice, WeightSource};
 use ork_simd::vectorised;
 
@@ -49,7 +49,7 @@ impl Probe {
     ) -> Result<Self, Cancelled> {
         let (spec, mut widened) = (weight.spec(), Zeroable::zeroed());
         let mut each_column = |visit: &mut dyn FnMut(&Column)| {
-            (0..spec.k.div_ceil(WIDENED_DEPTH)).try_for_each(|slice| {
+            (0..spec.k.div_ceil(SPAN)).try_for_each(|slice| {
                 let columns = cpu.widen(weight, [expert, panel, slice], &mut widened);
                 columns.iter().for_each(&mut *visit);
                 pacer.spend((PANEL * columns.len()) as f32 * WEIGHT_TIME)

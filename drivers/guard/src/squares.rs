@@ -55,6 +55,17 @@ vectorised! {
         s.sum_of_floats(total) + rest
     }
 
+    /// The largest of the groups' [`GroupLine::strongest`].
+    pub fn strongest<S>(s, lines: &[GroupLine]) -> f32 {
+        let mut largest = s.splat(0);
+        for line in lines {
+            for vector in cast_slice(&line.strongest) {
+                largest = s.fmax(largest, s.load_floats(vector));
+            }
+        }
+        s.largest_float(largest)
+    }
+
     /// Adds up each group's products of the figures of X and of a matrix, with a factor for each
     /// kind: X's energy by the strongest column's, X's largest square by the matrix's energy, and
     /// both energies.

@@ -1,6 +1,6 @@
 //! Setting each row's error against its size.
 
-use ork_driver_api::{Cancelled, Pacer, SharedSlice, StagingError, Task};
+use ork_driver_api::{Cancelled, Pacer, SharedSlice, StagingError, Task, Variance};
 use ork_simd::prefetch;
 use ork_tensor::Precision;
 use parking_lot::Mutex;
@@ -65,8 +65,16 @@ fn error_energy(
     norms: &Norms,
     y: SharedSlice<f32>,
 ) -> f64 {
+    let (x_energy, x_peak_energy) =
+        (f64::from(forecast.x_energy), f64::from(forecast.x_peak_energy));
     let noise = f64::from(forecast.noise)
-        + f64::from(staging.x).powi(2) * norms.energy
-        + f64::from(staging.weight).powi(2) * f64::from(forecast.x_energy);
+        + meeting(staging.x, norms.energy, norms.peak_energy)
+        + meeting(staging.weight, x_energy, x_peak_energy);
     noise * norms.margin.powi(2) + norms.probe.shared_error(y, forecast.probe).powi(2)
+}
+
+/// The energy of one operand's errors times the other operand, which has this `energy`. Errors that
+/// gather meet no more than they would if every column were as strong as the strongest: `most`.
+fn meeting(errors: Variance, energy: f64, most: f64) -> f64 {
+    errors.mean * energy + (errors.excess * energy).min(errors.mean * most)
 }

@@ -7,13 +7,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ork_driver_api::{
-    Band, Decline, DeviceCopy, Fault, Host, Input, Output, RunsBands, Shape, StagingError,
+    Band, Decline, DeviceCopy, Fault, Host, Input, Output, RunsBands, Shape, StagingError, Variance,
 };
 use ork_timeline::{Load, cycles};
 use parking_lot::Mutex;
 
 use crate::Npu;
-use crate::host::{self, Rotation};
+use crate::host::{self, Rotation, Scaled};
 use crate::plan::{Arithmetic, Limits, Product, Recipe};
 use crate::program::Format;
 use crate::run::{Flight, Launcher, QUAD, Results, StagedJob, Stop, quads, verify};
@@ -36,7 +36,7 @@ struct OpenBand<'a> {
     panels: Vec<&'a [Arc<Panel>]>,
     /// The sum of every column of every product, each times its product's [`multiplier`].
     weight_sum: Vec<i32>,
-    weight_errors: Vec<f32>,
+    weight_errors: Vec<Variance>,
     rows: Vec<Mutex<Row>>,
     state: State<'a>,
 }
@@ -44,7 +44,7 @@ struct OpenBand<'a> {
 /// What is kept of a row of X.
 #[derive(Clone, Copy, Default)]
 struct Row {
-    scale: f32,
+    scaled: Scaled,
     /// What all its results must add up to.
     total: i32,
 }
@@ -156,7 +156,8 @@ impl OpenBand<'_> {
                 results.each_row(block, quad, sums, |row, results| {
                     // SAFETY: the matrix is borrowed mutably, and this is its only segment.
                     let out = unsafe { y.segment_mut(row - first, columns.clone()) };
-                    let total = host::scale_integers(results, scales, rows[row % QUAD].scale, out);
+                    let total =
+                        host::scale_integers(results, scales, rows[row % QUAD].scaled.scale, out);
                     totals[row % QUAD] =
                         totals[row % QUAD].wrapping_add(total.wrapping_mul(multiplier));
                 });
@@ -182,7 +183,7 @@ impl Band for OpenBand<'_> {
             codes.resize(depth.row_bytes(), 0);
             for index in 0..x.layout().rows {
                 let mut row = self.rows[first + index].lock();
-                row.scale = converter.convert(depth, x.floats(index, &mut widened), false, codes);
+                row.scaled = converter.convert(depth, x.floats(index, &mut widened), false, codes);
                 row.total = host::dot(bytemuck::cast_slice(codes), &self.weight_sum);
                 for block in &staged.job.inputs {
                     // SAFETY: the row is locked.
@@ -229,9 +230,8 @@ impl Band for OpenBand<'_> {
         taken.map_err(|stop| self.blame(stop))
     }
 
-    #[allow(clippy::cast_possible_truncation, reason = "an estimate")]
     fn staging_error(&self, product: usize, row: usize) -> StagingError {
-        let x = Rotation::new(self.launcher.depth.k).rounding_error(self.rows[row].lock().scale);
-        StagingError { x: x as f32, weight: self.weight_errors[product] }
+        let x = Rotation::new(self.launcher.depth.k).variance(self.rows[row].lock().scaled);
+        StagingError { x, weight: self.weight_errors[product] }
     }
 }

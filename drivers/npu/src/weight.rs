@@ -8,12 +8,12 @@ use std::sync::Arc;
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
-use ork_driver_api::{Fault, Host, SharedSlice, WeightSource};
+use ork_driver_api::{Fault, Host, SharedSlice, Variance, WeightSource};
 use ork_tensor::{WeightSpec, WeightType};
 use parking_lot::Mutex;
 
 use crate::checksum::{Checksum, ColumnSum};
-use crate::host::{self, Rotation, RowScratch};
+use crate::host::{self, Rotation, RowScratch, Scaled};
 use crate::memory::{Lease, Pool};
 use crate::plan::{self, Arithmetic, Depth, MOST_HEAP_BYTES, Recipe, heap_bytes};
 use crate::program::{Format, K_STEP};
@@ -44,7 +44,7 @@ pub struct Panel {
     /// The scale of each column below N.
     pub scales: Vec<f32>,
     /// Its part of the variance behind [`StagingError::weight`](ork_driver_api::StagingError).
-    pub variance: f64,
+    pub variance: Variance,
     pub checksum: Checksum,
 }
 
@@ -60,9 +60,8 @@ impl Panel {
     }
 
     /// [`StagingError::weight`](ork_driver_api::StagingError) for a matrix with these panels.
-    #[allow(clippy::cast_possible_truncation, reason = "an estimate")]
-    pub fn error(panels: &[Arc<Self>]) -> f32 {
-        panels.iter().map(|panel| panel.variance).sum::<f64>().sqrt() as f32
+    pub fn error(panels: &[Arc<Self>]) -> Variance {
+        panels.iter().map(|panel| panel.variance).sum()
     }
 
     /// The columns of Y that some of its own give, and their scales. Padding gives none.
@@ -73,19 +72,17 @@ impl Panel {
         (first..first + scales.len(), scales)
     }
 
-    fn measure_variance(&self, depth: &Depth) -> f64 {
+    fn measure_variance(&self, depth: &Depth, rows: &[Scaled]) -> Variance {
         match depth.arithmetic {
-            Arithmetic::Exact => 0.0,
-            // The scales include the whole shortfall, of which half belongs to X.
             Arithmetic::Rotated => {
-                let squares: f64 = self.scales.iter().map(|&scale| f64::from(scale).powi(2)).sum();
-                squares / 12.0 / f64::from(Rotation::new(depth.k).shortfall())
+                rows.iter().map(|&row| Rotation::new(depth.k).variance(row)).sum()
             }
             // Rows that were fp16 already are not scaled, so their subnormals may be lost.
-            Arithmetic::Half if self.scales.contains(&1.0) => {
-                self.checksum.subnormal_norm.powi(2) / depth.k as f64
-            }
-            Arithmetic::Half => 0.0,
+            Arithmetic::Half if self.scales.contains(&1.0) => Variance {
+                mean: self.checksum.subnormal_norm.powi(2) / depth.k as f64,
+                excess: 0.0,
+            },
+            _ => Variance::default(),
         }
     }
 
@@ -126,22 +123,23 @@ pub struct Packer<'a> {
 pub struct RowConverter(RowScratch);
 
 impl RowConverter {
-    /// Fills `out`, padding and all, and returns the row's scale.
+    /// Fills `out`, padding and all, and says how the row was scaled.
     pub fn convert(
         &mut self,
         depth: &Depth,
         row: SharedSlice<f32>,
         was_half: bool,
         out: &mut [u8],
-    ) -> f32 {
+    ) -> Scaled {
         let rotation = Rotation::new(depth.k);
         let is_half = depth.format() == Format::Fp16;
         let (out, padding) = out.split_at_mut(if is_half { 2 * depth.k } else { rotation.depth() });
         padding.fill(0);
         if is_half {
-            host::to_half(row, was_half, &mut self.0, bytemuck::cast_slice_mut(out))
+            Scaled::by(host::to_half(row, was_half, &mut self.0, bytemuck::cast_slice_mut(out)))
         } else {
-            host::to_int8(row, rotation, &mut self.0, bytemuck::cast_slice_mut(out))
+            let scale = host::to_int8(row, rotation, &mut self.0, bytemuck::cast_slice_mut(out));
+            Scaled { scale, gathering: rotation.gathering(row, scale) }
         }
     }
 }
@@ -194,7 +192,7 @@ impl Packer<'_> {
                 window,
                 columns: columns.clone(),
                 scales: Vec::new(),
-                variance: 0.0,
+                variance: Variance::default(),
                 checksum: Checksum::default(),
             })
         };
@@ -212,7 +210,7 @@ impl Packer<'_> {
         let share = (WEIGHTS_PER_STEP / depth.padded()).min(width.div_ceil(threads));
         let share = share.max(1).next_multiple_of(depth.format().group());
         let new_sum = || ColumnSum::new(depth.format(), depth.padded());
-        let (mut scales, total) = (vec![1.0; width], Mutex::new(new_sum()));
+        let (mut scales, total) = (vec![Scaled::by(1.0); width], Mutex::new(new_sum()));
 
         for (first, scales) in
             (0..).step_by(threads * share).zip(scales.chunks_mut(threads * share))
@@ -237,9 +235,12 @@ impl Packer<'_> {
                 total.lock().merge(&sum);
             });
         }
-        (panel.scales, panel.checksum) = (scales, total.into_inner().finish(width));
-        panel.scales.truncate(n - panel.columns.start);
-        panel.variance = panel.measure_variance(depth);
+        scales.truncate(n - panel.columns.start);
+        let is_rotated = depth.arithmetic == Arithmetic::Rotated;
+        let shortfall = if is_rotated { Rotation::new(depth.k).shortfall() } else { 1.0 };
+        panel.scales = scales.iter().map(|row| shortfall * row.scale).collect();
+        panel.checksum = total.into_inner().finish(width);
+        panel.variance = panel.measure_variance(depth, &scales);
         let whole = panel.memory.locate(0, width * depth.row_bytes());
         let flushed = panel.memory.buffer().flush(whole);
         flushed
@@ -258,7 +259,7 @@ unsafe fn pack(
     first_row: usize,
     panel: &Panel,
     start: usize,
-    scales: &mut [f32],
+    scales: &mut [Scaled],
     sum: &mut ColumnSum,
 ) {
     let (spec, format, row_bytes) = (source.spec(), depth.format(), depth.row_bytes());
@@ -268,8 +269,6 @@ unsafe fn pack(
     let mut converted = vec![0u16; batch * row_bytes / 2];
     let converted: &mut [u8] = bytemuck::cast_slice_mut(&mut converted);
     let mut converter = RowConverter::default();
-    let is_rotated = depth.arithmetic == Arithmetic::Rotated;
-    let shortfall = if is_rotated { Rotation::new(depth.k).shortfall() } else { 1.0 };
 
     for (column, scales) in (start..).step_by(batch).zip(scales.chunks_mut(batch)) {
         let first = panel.columns.start + column;
@@ -286,8 +285,8 @@ unsafe fn pack(
             } else {
                 let decoded = &mut floats[..spec.k];
                 spec.ty.decode(blocks, decoded);
-                *scale = shortfall
-                    * converter.convert(depth, decoded[..].into(), spec.ty == WeightType::F16, row);
+                *scale =
+                    converter.convert(depth, decoded[..].into(), spec.ty == WeightType::F16, row);
             }
             if format == Format::Int8 {
                 sum.add_integers(bytemuck::cast_slice(row));

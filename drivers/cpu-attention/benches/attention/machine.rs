@@ -47,7 +47,7 @@ pub fn peak_flops(name: &str, operations: usize) -> f64 {
         #[cfg(target_arch = "x86_64")]
         measure::<ork_simd::Avx512<false>>,
         #[cfg(target_arch = "x86_64")]
-        measure::<ork_simd::Avx2>,
+        measure::<ork_simd::Avx2<false>>,
         #[cfg(target_arch = "aarch64")]
         measure::<ork_simd::Neon<true>>,
         #[cfg(target_arch = "aarch64")]

@@ -45,7 +45,7 @@ macro_rules! routines {
         #[cfg(target_arch = "x86_64")]
         compile!(ork_simd::Avx512<false>, target_feature(enable = "avx512f,avx512bw,avx512vl"), $($list)*);
         #[cfg(target_arch = "x86_64")]
-        compile!(ork_simd::Avx2, target_feature(enable = "avx2,fma,f16c"), $($list)*);
+        compile!(ork_simd::Avx2<false>, target_feature(enable = "avx2,fma,f16c"), $($list)*);
         #[cfg(target_arch = "aarch64")]
         compile!(ork_simd::Neon<false>, target_feature(enable = "neon"), $($list)*);
         compile!(ork_simd::Portable, inline, $($list)*);

@@ -3,19 +3,20 @@
 //! One gather fetches an entry for each lane, as a nibble for each weight: its level's number, doubled.
 //! The sign goes in the nibble's low bit, and one look-up then gives the signed level.
 
-use ork_simd::{BIAS, Simd};
+use ork_simd::Simd;
 use ork_tensor::CodeBook;
 
-use super::{Block, Codes};
+use super::even_signs::EvenSigns;
+use super::{Block, Codes, signed_zero};
 use crate::layout::{Field, Layout};
 
 layouts! {
     IQ1_S, 256: Half * 1, Word * 8, Half * 8;
     IQ1_M, 256: Word * 12, Half * 4;
-    IQ2_XXS, 256: Half * 1, Word * 16;
-    IQ2_XS, 256: Half * 33, Word * 2;
+    IQ2_XXS, 256: Half * 1, Word * 16 => EvenSigns::Words { start: 6, stride: 8 };
+    IQ2_XS, 256: Half * 1, Word * 18 => EvenSigns::AboveEntries;
     IQ2_S, 256: Half * 1, Word * 8, Bits * 8, Word * 4;
-    IQ3_XXS, 256: Half * 1, Word * 24;
+    IQ3_XXS, 256: Half * 1, Word * 24 => EvenSigns::Words { start: 66, stride: 4 };
     IQ3_S, 256: Half * 1, Word * 18, Bits * 8, Word * 1;
 }
 
@@ -63,7 +64,7 @@ impl<const N: usize> Table<N> {
 
     /// The quad from element `e` on. The lowest bit of each byte of `signs` is that weight's sign.
     #[inline(always)]
-    fn quad<S: Simd>(
+    fn quad<S: Simd, F: Codes>(
         &self,
         b: Block<S>,
         e: usize,
@@ -74,7 +75,7 @@ impl<const N: usize> Table<N> {
         // SAFETY: the indices have been cut to the table's length.
         let entries = unsafe { s.gather(self.entries.as_ptr(), s.and(entry, s.splat(last))) };
         let numbers = if self.width == 4 { entries } else { s.byte_bits(entries, e % 8, 4, 0) };
-        b.levels(self.levels, s.or(numbers, s.and(signs, s.splat_byte(1))))
+        b.levels::<F>(self.levels, s.or(numbers, s.and(signs, s.splat_byte(1))))
     }
 }
 
@@ -102,19 +103,7 @@ impl<S: Simd> Block<S> {
         self.s.fmul(self.half(at), self.s.splat_float(share))
     }
 
-    /// The signs of the quad from `e` on, where seven bits give those of eight weights, and an even
-    /// number are negative.
-    #[inline(always)]
-    fn even_signs(self, seven: S::Vector, e: usize) -> S::Vector {
-        let s = self.s;
-        // Four copies, seven bits apart, put each sign at the bottom of its weight's nibble.
-        let spread = s.and(s.mul(seven, s.splat(0x0020_4081)), s.splat(0x0111_1111));
-        // Their sum in the top nibble is odd if the eighth weight is negative.
-        let eighth = s.and(s.mul(spread, s.splat(0x1111_1110)), s.splat(1 << 28));
-        if e.is_multiple_of(8) { spread } else { s.shr(s.or(spread, eighth), 4) }
-    }
-
-    /// The same from one bit for each weight, packed as [`Field::Bits`].
+    /// The signs of the quad from `e` on, from one bit for each weight, packed as [`Field::Bits`].
     #[inline(always)]
     fn plain_signs(self, at: usize, e: usize) -> S::Vector {
         self.s.shr(self.word(at + 4 * (e / 32)), e / 4 % 8)
@@ -129,32 +118,32 @@ impl<S: Simd> Block<S> {
 
 /// Implements [`Codes`] with what all these types have in common.
 macro_rules! code_book_types {
-    ($($name:ident, halves: $halves:literal { $($decoders:tt)* })*) => {$(
+    ($($name:ident, bits: $bits:literal, halves: $halves:literal { $($decoders:tt)* })*) => {$(
         impl Codes for $name {
-            const ZERO: u8 = BIAS;
-            const SMALL: bool = false;
+            const BITS: usize = $bits;
+            const ZERO: u8 = signed_zero($bits);
             const HALVES: bool = $halves;
             const UNITS: bool = true;
-            const UNROLLED: bool = false;
+            const IS_SLOW: bool = true;
             decoders! { $($decoders)* }
         }
     )*};
 }
 
 code_book_types! {
-    IQ1_S, halves: false {
+    IQ1_S, bits: 5, halves: false {
         fn codes(b, e) = {
             let group = b.short(34 + 2 * (e / 32));
             let entry = b.entry(2, e / 8, b.s.shr(group, 3 * (e / 8 % 4)));
-            EIGHTHS.quad(b, e, entry, b.shared_sign(group, 15))
+            EIGHTHS.quad::<S, Self>(b, e, entry, b.shared_sign(group, 15))
         };
         fn scale(b, e) = b.odd(b.s.lane_bits(b.short(34 + 2 * (e / 32)), 12, 3));
         fn scale_unit(b, _) = b.share_of_half(0, 0.125);
     }
-    IQ1_M, halves: true {
+    IQ1_M, bits: 5, halves: true {
         fn codes(b, e) = {
             let nibble = b.bits(32, 4 * (e / 8), 4);
-            EIGHTHS.quad(b, e, b.entry(0, e / 8, nibble), b.shared_sign(nibble, 3))
+            EIGHTHS.quad::<S, Self>(b, e, b.entry(0, e / 8, nibble), b.shared_sign(nibble, 3))
         };
         fn scale(b, e) = b.odd(b.s.lane_bits(b.short(48 + 2 * (e / 64)), 3 * (e / 16 % 4), 3));
         // The block's f16 is in the top nibbles of its four words of scales.
@@ -166,37 +155,44 @@ code_book_types! {
             s.or(eighth, s.shl(s.shr(half, 15), 31))
         };
     }
-    IQ2_XXS, halves: false {
+    IQ2_XXS, bits: 7, halves: false {
         fn codes(b, e) = {
             let (group, run) = (2 + 8 * (e / 32), e / 8 % 4);
-            OF_IQ2_XXS.quad(b, e, b.bits(group, 8 * run, 8), b.even_signs(b.bits(group + 4, 7 * run, 7), e))
+            OF_IQ2_XXS.quad::<S, Self>(b, e, b.bits(group, 8 * run, 8), b.even_signs(group + 4, e))
         };
         fn scale(b, e) = b.odd(b.bits(6 + 8 * (e / 32), 28, 4));
         fn scale_unit(b, _) = b.share_of_half(0, 0.125);
     }
-    IQ2_XS, halves: true {
+    IQ2_XS, bits: 7, halves: true {
         fn codes(b, e) = {
-            let run = b.short(2 + 2 * (e / 8));
-            OF_IQ2_XS.quad(b, e, run, b.even_signs(b.s.shr(run, 9), e))
+            let (group, run) = (2 + 8 * (e / 32), e / 8 % 4);
+            let entry = b.entry(group, run, b.bits(group + 4, 28 + run, 1));
+            OF_IQ2_XS.quad::<S, Self>(b, e, entry, b.even_signs(group + 4, e))
         };
         fn scale(b, e) = b.odd(b.bits(66, 4 * (e / 16), 4));
         fn scale_unit(b, _) = b.share_of_half(0, 0.125);
     }
-    IQ2_S, halves: true {
-        fn codes(b, e) = OF_IQ2_S.quad(b, e, b.entry(2, e / 8, b.bits(66, 2 * (e / 8), 2)), b.plain_signs(34, e));
+    IQ2_S, bits: 7, halves: true {
+        fn codes(b, e) = {
+            let entry = b.entry(2, e / 8, b.bits(66, 2 * (e / 8), 2));
+            OF_IQ2_S.quad::<S, Self>(b, e, entry, b.plain_signs(34, e))
+        };
         fn scale(b, e) = b.odd(b.bits(74, 4 * (e / 16), 4));
         fn scale_unit(b, _) = b.share_of_half(0, 0.125);
     }
-    IQ3_XXS, halves: false {
+    IQ3_XXS, bits: 7, halves: false {
         fn codes(b, e) = {
-            let seven = b.bits(66 + 4 * (e / 32), 7 * (e / 8 % 4), 7);
-            OF_IQ3_XXS.quad(b, e, b.bits(2, 8 * (e / 4), 8), b.even_signs(seven, e))
+            let signs = b.even_signs(66 + 4 * (e / 32), e);
+            OF_IQ3_XXS.quad::<S, Self>(b, e, b.bits(2, 8 * (e / 4), 8), signs)
         };
         fn scale(b, e) = b.odd(b.bits(66 + 4 * (e / 32), 28, 4));
         fn scale_unit(b, _) = b.share_of_half(0, 0.25);
     }
-    IQ3_S, halves: false {
-        fn codes(b, e) = OF_IQ3_S.quad(b, e, b.entry(2, e / 4, b.bits(66, e / 4, 1)), b.plain_signs(74, e));
+    IQ3_S, bits: 5, halves: false {
+        fn codes(b, e) = {
+            let entry = b.entry(2, e / 4, b.bits(66, e / 4, 1));
+            OF_IQ3_S.quad::<S, Self>(b, e, entry, b.plain_signs(74, e))
+        };
         fn scale(b, e) = b.odd(b.bits(106, 4 * (e / 32), 4));
         fn scale_unit(b, _) = b.half(0);
     }

@@ -5,13 +5,24 @@ use ork_tensor::WeightType;
 
 use super::{Block, Codes};
 use crate::layout::{Field, Layout};
+use crate::pieces::{Compact, NONE, Piece};
 
 layouts! {
-    Q2_K, 256: Word * 20, Half * 2;
-    Q3_K, 256: Word * 27, Half * 1;
-    Q4_K, 256: Half * 2, Word * 35;
-    Q5_K, 256: Half * 2, Word * 43;
-    Q6_K, 256: Word * 52, Half * 1;
+    Q2_K, 256: Word * 20, Half * 2 => Compact::new(16, Self::BITS, #[inline(always)] |e| {
+        [Piece::striped(16, 2, e), NONE, NONE]
+    });
+    Q3_K, 256: Word * 27, Half * 1 => Compact::new(0, Self::BITS, #[inline(always)] |e| {
+        [Piece::striped(32, 2, e), Piece::striped(0, 1, e), NONE]
+    });
+    Q4_K, 256: Half * 2, Word * 35 => Compact::new(16, Self::BITS, #[inline(always)] |e| {
+        [Piece::striped(16, 4, e), NONE, NONE]
+    });
+    Q5_K, 256: Half * 2, Word * 43 => Compact::new(16, Self::BITS, #[inline(always)] |e| {
+        [Piece::striped(48, 4, e), Piece::striped(16, 1, e), NONE]
+    });
+    Q6_K, 256: Word * 52, Half * 1 => Compact::new(0, Self::BITS, #[inline(always)] |e| {
+        [Piece::new(64 * (e / 128) + e % 64, 4 * (e / 64 % 2), 4), Piece::striped(128, 2, e), NONE]
+    });
     IQ4_XS, 256: Half * 2, Word * 33;
 }
 
@@ -34,11 +45,12 @@ impl<S: Simd> Block<S> {
 }
 
 impl Codes for Q2_K {
+    const BITS: usize = 2;
     const HALVES: bool = true;
     const OFFSETS: bool = true;
     const UNITS: bool = true;
     decoders! {
-        fn codes(b, e) = b.striped(16, 2, e);
+        fn codes(b, e) = b.compacted(16, 2, e);
         fn scale(b, e) = b.s.to_float(b.s.byte(b.quad(4 * (e / 64), 4, 0), e / 16 % 4));
         fn offset(b, e) = b.s.to_float(b.s.byte(b.quad(4 * (e / 64), 4, 1), e / 16 % 4));
         fn scale_unit(b, _) = b.half(80);
@@ -47,11 +59,12 @@ impl Codes for Q2_K {
 }
 
 impl Codes for Q3_K {
+    const BITS: usize = 3;
     const ZERO: u8 = 4;
     const HALVES: bool = true;
     const UNITS: bool = true;
     decoders! {
-        fn codes(b, e) = b.s.or(b.striped(32, 2, e), b.s.byte_bits(b.word(e % 32), e / 32, 1, 2));
+        fn codes(b, e) = b.compacted(0, 3, e);
         fn scale(b, e) = {
             let four_groups = b.topped((96 + 4 * (e / 64 % 2), e / 128), 2, (104, e / 64));
             b.s.to_float(b.s.sub(b.s.byte(four_groups, e / 16 % 4), b.s.splat(32)))
@@ -61,10 +74,11 @@ impl Codes for Q3_K {
 }
 
 impl Codes for Q4_K {
+    const BITS: usize = 4;
     const OFFSETS: bool = true;
     const UNITS: bool = true;
     decoders! {
-        fn codes(b, e) = b.striped(16, 4, e);
+        fn codes(b, e) = b.compacted(16, 4, e);
         fn scale(b, e) = b.s.to_float(b.six_bits(0, e / 32));
         fn offset(b, e) = b.s.to_float(b.six_bits(1, e / 32));
         fn scale_unit(b, _) = b.half(0);
@@ -73,12 +87,11 @@ impl Codes for Q4_K {
 }
 
 impl Codes for Q5_K {
+    const BITS: usize = 5;
     const OFFSETS: bool = true;
     const UNITS: bool = true;
     decoders! {
-        fn codes(b, e) = {
-            b.topped((48 + 32 * (e / 64) + e % 32, e / 32 % 2), 1, (16 + e % 32, e / 32))
-        };
+        fn codes(b, e) = b.compacted(16, 5, e);
         fn scale(b, e) = Q4_K::scale(b, e);
         fn offset(b, e) = Q4_K::offset(b, e);
         fn scale_unit(b, _) = b.half(0);
@@ -87,15 +100,12 @@ impl Codes for Q5_K {
 }
 
 impl Codes for Q6_K {
+    const BITS: usize = 6;
     const ZERO: u8 = 32;
-    const SMALL: bool = false;
     const HALVES: bool = true;
     const UNITS: bool = true;
     decoders! {
-        fn codes(b, e) = {
-            let low = (64 * (e / 128) + e % 64, e / 64 % 2);
-            b.topped(low, 2, (128 + 32 * (e / 128) + e % 32, e / 32 % 4))
-        };
+        fn codes(b, e) = b.compacted(0, 6, e);
         fn scale(b, e) = {
             let at_top = b.s.shl(b.word(192 + 4 * (e / 64)), 24 - 8 * (e / 16 % 4));
             b.s.to_float(b.s.shr_signed(at_top, 24))
@@ -105,11 +115,11 @@ impl Codes for Q6_K {
 }
 
 impl Codes for IQ4_XS {
+    const BITS: usize = 8;
     const ZERO: u8 = BIAS;
-    const SMALL: bool = false;
     const UNITS: bool = true;
     decoders! {
-        fn codes(b, e) = b.levels(WeightType::IQ4_LEVELS, b.nibbles(8 + 16 * (e / 32), e % 32));
+        fn codes(b, e) = b.levels::<Self>(WeightType::IQ4_LEVELS, b.nibbles(8 + 16 * (e / 32), e % 32));
         fn scale(b, e) = {
             let (s, g) = (b.s, e / 32);
             let (low, top) = (s.lane_bits(b.word(4), 4 * g, 4), s.lane_bits(b.short(2), 2 * g, 2));

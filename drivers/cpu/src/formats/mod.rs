@@ -1,18 +1,26 @@
 //! Each weight type, described once: how it is packed, and how a vector of it is decoded.
 //!
 //! Offsets are those of the source's blocks, and `e` is an element's index in its block. After
-//! inlining both are constants in most types, so the arithmetic on them costs nothing.
+//! inlining, `e` is a constant or a constant past a multiple of 32, so arithmetic on it costs little.
 
 #![allow(non_camel_case_types, clippy::upper_case_acronyms, reason = "spelled as in `WeightType`")]
 
-/// Declares types with their weights per block and their fields.
+/// Declares types with their weights per block, their fields, and any [`Layout::rearrange`].
 macro_rules! layouts {
-    ($($name:ident, $weights:literal: $($field:ident * $count:literal),*;)*) => {$(
+    ($($name:ident, $weights:literal: $($field:ident * $count:literal),*
+        $(=> $rearrange:expr)?;)*) => {$(
         pub struct $name;
 
         impl Layout for $name {
             const WEIGHTS: usize = $weights;
             const FIELDS: &[(Field, usize)] = &[$((Field::$field, $count)),*];
+
+            $(const REARRANGES: bool = true;
+
+            #[inline(always)]
+            fn rearrange(block: &mut [u8], pack: bool) {
+                $rearrange.apply(block, pack);
+            })?
         }
     )*};
 }
@@ -28,6 +36,7 @@ macro_rules! decoders {
 }
 
 mod code_book;
+mod even_signs;
 mod grouped;
 mod simple;
 
@@ -35,9 +44,13 @@ pub use code_book::*;
 pub use grouped::*;
 pub use simple::*;
 
+use std::mem::MaybeUninit;
+
 use ork_simd::{BIAS, Simd};
 
+use crate::kernels::quantise::GROUP;
 use crate::layout::{Layout, PANEL};
+use crate::pieces::{Piece, compacted};
 
 /// A type whose weights are floats.
 pub trait Floats: Layout {
@@ -50,8 +63,8 @@ pub trait Floats: Layout {
 pub trait Codes: Layout {
     /// The code of a zero: 0 or a power of two.
     const ZERO: u8 = 0;
-    /// Whether every code is below 32.
-    const SMALL: bool = true;
+    /// The width of a code. Those of a type with signed levels are centred on [`signed_zero`].
+    const BITS: usize;
     /// Whether scales change every 16 weights, and not every 32 or more.
     const HALVES: bool = false;
     /// Whether there are offsets.
@@ -60,9 +73,12 @@ pub trait Codes: Layout {
     const UNITS: bool = false;
     /// Whether the codes are the leading digits of [`Codes::fractions`].
     const TERNARY: bool = false;
-    /// Whether each group of a block gets its own code where several rows share its decoding. Long
-    /// decoders gain too little there to pay for the time to compile them.
-    const UNROLLED: bool = true;
+    /// Whether decoding a weight takes as long as multiplying several rows by it.
+    const IS_SLOW: bool = Self::TERNARY;
+    /// The groups of 32 in a block.
+    const GROUPS: usize = Self::WEIGHTS / GROUP;
+    /// Whether each of them needs its own instructions, and not just other addresses or shifts.
+    const GROUPS_DIFFER: bool = Self::TERNARY;
 
     /// The quad of codes from element `e` on.
     fn codes<S: Simd>(b: Block<S>, e: usize) -> S::Vector;
@@ -77,35 +93,90 @@ pub trait Codes: Layout {
     }
 }
 
+/// The code of a zero among signed codes of this width, which x86 has to read as unsigned.
+pub const fn signed_zero(bits: usize) -> u8 {
+    BIAS >> (8 - bits)
+}
+
 /// 32 weights in registers, as two halves.
 pub struct Decoded<S: Simd> {
-    pub codes: [[S::Vector; 4]; 2],
+    pub codes: [S::Vector; 8],
     pub scales: [S::Vector; 2],
     pub offsets: [S::Vector; 2],
 }
 
 impl<S: Simd> Decoded<S> {
-    /// The weights from element `e` on.
+    /// Group `g`, with scales and offsets that have yet to be multiplied by the block's units.
     #[inline(always)]
-    pub fn new<F: Codes>(b: Block<S>, e: usize) -> Self {
-        let (s, mut w) = (b.s, Self::in_units::<F>(b, e));
-        unroll!(half in 2 => {
-            w.scales[half] = s.fmul(F::scale_unit(b, e), w.scales[half]);
-            w.offsets[half] = s.fmul(F::offset_unit(b, e), w.offsets[half]);
-        });
-        w
-    }
-
-    /// The same, with scales and offsets that have yet to be multiplied by the block's units.
-    #[inline(always)]
-    pub fn in_units<F: Codes>(b: Block<S>, e: usize) -> Self {
-        let (scale, offset) = (F::scale(b, e), F::offset(b, e));
-        let mut w = Self { codes: [[scale; 4]; 2], scales: [scale; 2], offsets: [offset; 2] };
-        unroll!(i in [0 1 2 3 4 5 6 7] => w.codes[i / 4][i % 4] = F::codes(b, e + 4 * i));
-        if F::HALVES {
-            (w.scales[1], w.offsets[1]) = (F::scale(b, e + 16), F::offset(b, e + 16));
+    pub fn in_units<F: Codes>(b: Block<S>, g: usize) -> Self {
+        let (scale, offset) = (F::scale(b, GROUP * g), F::offset(b, GROUP * g));
+        let mut w = Self { codes: codes::<S, F>(b, g), scales: [scale; 2], offsets: [offset; 2] };
+        if const { F::HALVES } {
+            (w.scales[1], w.offsets[1]) =
+                (F::scale(b, GROUP * g + 16), F::offset(b, GROUP * g + 16));
         }
         w
+    }
+}
+
+#[inline(always)]
+fn codes<S: Simd, F: Codes>(b: Block<S>, g: usize) -> [S::Vector; 8] {
+    let mut codes = [b.s.splat(0); 8];
+    unroll!(i in 8 => codes[i] = F::codes(b, GROUP * g + 4 * i));
+    codes
+}
+
+/// Decodes a block's groups, for a loop that is not unrolled.
+///
+/// Unrolling it for every type takes too long to compile. But in a type with units each group's
+/// scales are packed in their own way. So they alone are decoded beforehand, by unrolled code.
+pub struct GroupDecoder<S: Simd> {
+    /// For each group: its scales, and then its offsets.
+    scales: [[MaybeUninit<S::Vector>; 4]; 8],
+}
+
+impl<S: Simd> GroupDecoder<S> {
+    #[inline(always)]
+    pub fn empty() -> Self {
+        Self { scales: [[MaybeUninit::uninit(); 4]; 8] }
+    }
+
+    /// Begins a block.
+    #[inline(always)]
+    pub fn begin<F: Codes>(&mut self, b: Block<S>) {
+        if const { F::UNITS } {
+            let (scale_unit, offset_unit) = (F::scale_unit(b, 0), F::offset_unit(b, 0));
+            unroll!(g in 8 => unroll!(half in halves F::HALVES => {
+                let (e, parts) = (GROUP * g + 16 * half, 1 + usize::from(F::HALVES));
+                self.scales[g][half].write(b.s.fmul(scale_unit, F::scale(b, e)));
+                if const { F::OFFSETS } {
+                    self.scales[g][parts + half].write(b.s.fmul(offset_unit, F::offset(b, e)));
+                }
+            }));
+        }
+    }
+
+    /// Group `g` of the block.
+    ///
+    /// # Safety
+    /// The block has been begun.
+    #[inline(always)]
+    pub unsafe fn decode<F: Codes>(&self, b: Block<S>, g: usize) -> Decoded<S> {
+        if const { F::GROUPS_DIFFER } {
+            unroll!(const G in ..F::GROUPS => if g == G {
+                return Decoded::in_units::<F>(b, G);
+            });
+            unreachable!("the block has no such group");
+        } else if const { !F::UNITS } {
+            return Decoded::in_units::<F>(b, g);
+        }
+        let last = usize::from(F::HALVES);
+        let first_offset = if F::OFFSETS { 1 + last } else { 0 };
+        // SAFETY: `begin` wrote these. Without offsets, the scales stand in and are not used.
+        let read = |i: usize| unsafe { self.scales[g][i].assume_init() };
+        let scales = [read(0), read(last)];
+        let offsets = [read(first_offset), read(first_offset + last)];
+        Decoded { codes: codes::<S, F>(b, g), scales, offsets }
     }
 }
 
@@ -180,11 +251,16 @@ impl<S: Simd> Block<S> {
         self.quad(at + e % 16, 4, e / 16)
     }
 
-    /// 32 neighbouring elements share a bit position in 32 bytes.
+    /// The quad from element `e` on, of compacted codes of `bits` bits that start at `at`.
     #[inline(always)]
-    fn striped(self, at: usize, width: usize, e: usize) -> S::Vector {
-        let fields = 8 / width;
-        self.quad(at + 32 * (e / (32 * fields)) + e % 32, width, e / 32 % fields)
+    fn compacted(self, at: usize, bits: usize, e: usize) -> S::Vector {
+        let (pieces, group) = (compacted(bits, e % GROUP / 4), at + 4 * bits * (e / GROUP));
+        let mut fields = [(self.s.splat(0), 0, 0); 3];
+        unroll!(i in [0 1 2] => {
+            let Piece { at, from, width } = pieces[i];
+            fields[i] = (self.word(group + at), from, width);
+        });
+        self.s.join_byte_bits(fields)
     }
 
     /// The unsigned float in each lane's low bits, which has this many of exponent and of mantissa.
@@ -204,10 +280,13 @@ impl<S: Simd> Block<S> {
         s.fmul(s.to_float(whole), s.shl(s.add(s.max(exponent, one), s.splat(offset)), 23))
     }
 
+    /// The signed level of each number, as a code of `F`.
     #[inline(always)]
-    fn levels(self, levels: [i8; 16], codes: S::Vector) -> S::Vector {
-        let biased = u128::from_ne_bytes(bytemuck::cast(levels)) ^ u128::from_ne_bytes([BIAS; 16]);
-        self.s.look_up(biased.to_ne_bytes(), codes)
+    fn levels<F: Codes>(self, levels: [i8; 16], numbers: S::Vector) -> S::Vector {
+        // As one number, so that it is a constant from the start. No byte borrows from the next.
+        let (levels, ones) = (u128::from_ne_bytes(bytemuck::cast(levels)), u128::MAX / 255);
+        let codes = (levels ^ (ones * u128::from(BIAS))) - ones * u128::from(BIAS - F::ZERO);
+        self.s.look_up(codes.to_ne_bytes(), numbers)
     }
 }
 

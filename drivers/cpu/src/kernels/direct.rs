@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use ork_simd::{Kernel, Simd};
 
-use super::stream::Stream;
+use super::stream::{AHEAD, prefetch_lines};
 use super::tile::{MAX_TILE_VECTORS, Tile, TileSizes, with_rows};
 use crate::activations::INTEGER_HEADER;
 use crate::formats::{Block, Floats, I8};
@@ -14,6 +14,10 @@ use crate::layout::{Layout, PANEL};
 pub trait Arithmetic {
     type Layout: Layout;
     const FLOAT: bool;
+    /// The elements in a step, which is four words of each row of X.
+    const STEP: usize = if Self::FLOAT { 4 } else { 16 };
+    /// A panel's bytes in a step.
+    const STEP_BYTES: usize = PANEL * Self::STEP * Self::Layout::BYTES / Self::Layout::WEIGHTS;
 
     /// The weights that meet word `i` of X.
     fn weights<S: Simd>(b: Block<S>, i: usize) -> S::Vector;
@@ -33,7 +37,7 @@ impl Arithmetic for Integers {
 
     #[inline(always)]
     fn add<S: Simd>(s: S, sum: S::Vector, w: S::Vector, x: S::Words<'_>, i: usize) -> S::Vector {
-        s.dot_exact(sum, w, x, i)
+        s.dot(sum, w, x, i)
     }
 }
 
@@ -69,10 +73,8 @@ unsafe fn multiply<S: Simd, A: Arithmetic, const ROWS: usize>(s: S, tile: &Tile)
     // A single row has few sums, so each is split into chains that do not wait for each other.
     let vectors = if ROWS == 1 { S::ROW_VECTORS } else { S::TILE.1 };
     let chains = if ROWS == 1 { MAX_TILE_VECTORS / vectors } else { 1 };
-    // A step is four words of each row of X.
-    let (header, step) = if A::FLOAT { (0, 4) } else { (INTEGER_HEADER, 16) };
-    let bytes = PANEL * step * A::Layout::BYTES / A::Layout::WEIGHTS;
-    let stream = Stream { vectors, bytes, groups: 1 };
+    let (header, step, bytes) = (if A::FLOAT { 0 } else { INTEGER_HEADER }, A::STEP, A::STEP_BYTES);
+    let ahead = AHEAD / (vectors * S::LANES).div_ceil(PANEL);
     for column in (0..tile.columns).step_by(vectors * S::LANES) {
         let mut weights = [(tile.panels, 0); MAX_TILE_VECTORS];
         for v in 0..vectors {
@@ -102,13 +104,19 @@ unsafe fn multiply<S: Simd, A: Arithmetic, const ROWS: usize>(s: S, tile: &Tile)
                         for v in 0..vectors {
                             let sum = &mut sums[r][i % chains * vectors + v];
                             *sum = A::add(s, *sum, w[v], x[r], i);
+                            if const { S::HAS_FEW_REGISTERS && A::FLOAT && ROWS > 1 } {
+                                *sum = s.settle(*sum);
+                            }
                         }
                     }
                 });
                 for v in 0..vectors {
                     // Full tiles mostly find their weights in the cache, and have no loads to spare.
-                    if ROWS < S::TILE.0 {
-                        stream.prefetch::<S>(weights[v].0, weights[v].1, 0);
+                    if ROWS < S::TILE.0 && weights[v].1 == 0 {
+                        prefetch_lines!(
+                            weights[v].0.wrapping_add(ahead),
+                            A::STEP_BYTES.div_ceil(64)
+                        );
                     }
                     weights[v].0 = weights[v].0.add(bytes);
                 }
@@ -117,7 +125,7 @@ unsafe fn multiply<S: Simd, A: Arithmetic, const ROWS: usize>(s: S, tile: &Tile)
                 let (a, b) = (sums[0][v % vectors], sums[0][v]);
                 sums[0][v % vectors] = if A::FLOAT { s.fadd(a, b) } else { s.add(a, b) };
             }
-            tile.write(s, 0, column, vectors, &sums, A::FLOAT);
+            tile.write(s, column, vectors, &sums, A::FLOAT);
         }
     }
 }

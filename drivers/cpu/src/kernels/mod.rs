@@ -8,26 +8,29 @@
 
 #![allow(clippy::needless_range_loop, reason = "indices are shared among register arrays")]
 
+mod decode;
 mod direct;
-mod fused;
+mod dots;
+mod few_rows;
+mod one_row;
 pub mod quantise;
+pub mod rotated;
 mod staged;
 mod stream;
 pub mod ternary;
 mod tile;
 pub mod widen;
 
+use decode::Decoder;
 #[cfg(target_arch = "aarch64")]
 use ork_simd::Neon;
 #[cfg(target_arch = "x86_64")]
 use ork_simd::{Avx2, Avx512};
-use ork_simd::{Portable, Simd};
+use ork_simd::{Kernel, Portable, Simd};
 use ork_tensor::WeightType;
-pub use staged::STAGED_BYTES_PER_GROUP;
 use tile::TileSizes;
-pub use tile::{MAX_TILE_ROWS, Tile};
+pub use tile::{Filling, MAX_TILE_ROWS, SPAN, Tile};
 
-use crate::formats::Codes;
 use crate::tactic::Method;
 
 /// The kernels for one instruction set.
@@ -37,6 +40,10 @@ use crate::tactic::Method;
 pub enum KernelSet {
     /// x86-64 with AVX-512 and VNNI.
     Avx512,
+    /// x86-64 with AVX2 and AVX-VNNI.
+    AvxVnni,
+    /// x86-64 with AVX-512, but no VNNI.
+    Avx512Bw,
     /// x86-64 with AVX2, FMA and F16C.
     Avx2,
     /// Armv8.2 with the dot product instruction.
@@ -50,7 +57,15 @@ pub enum KernelSet {
 impl KernelSet {
     /// The sets that this machine can run, fastest first.
     pub fn available() -> Vec<Self> {
-        let all = [Self::Avx512, Self::Avx2, Self::NeonDotprod, Self::Neon, Self::Portable];
+        let all = [
+            Self::Avx512,
+            Self::AvxVnni,
+            Self::Avx512Bw,
+            Self::Avx2,
+            Self::NeonDotprod,
+            Self::Neon,
+            Self::Portable,
+        ];
         all.into_iter().filter(|&set| Kernels::new(set).is_some()).collect()
     }
 }
@@ -60,77 +75,111 @@ impl KernelSet {
 pub struct Routine {
     /// Multiplies a [`Tile`].
     pub multiply: unsafe fn(&Tile),
-    /// If set, this must first decode the tile's weights into [`Tile::staged`].
-    pub stage: Option<unsafe fn(&Tile)>,
+    /// If set, this must first fill [`Tile::staged`].
+    pub stage: Option<Stage>,
     /// The most rows in a tile.
     pub rows: usize,
     /// The columns that `multiply` takes at once.
     pub columns: usize,
 }
 
+impl Routine {
+    /// A routine that stages nothing, with tiles of this many rows and vectors.
+    fn new<S: Simd, K: Kernel<Args = Tile>>((rows, vectors): (usize, usize)) -> Self {
+        Self { multiply: S::enter::<K>, stage: None, rows, columns: vectors * S::LANES }
+    }
+}
+
+/// How a block of weights is made ready in the cache.
+#[derive(Clone, Copy)]
+pub struct Stage {
+    pub fill: unsafe fn(&Filling),
+    pub decoder: Decoder,
+    /// The most that one column's group takes.
+    pub bytes_per_group: usize,
+}
+
 /// A kernel set that this machine can run.
 #[derive(Clone, Copy)]
 pub struct Kernels {
     pub set: KernelSet,
-    /// Whether 8-bit products are several times faster than float ones.
+    /// Whether it has a dot product instruction.
     pub has_dot: bool,
     pub routine: fn(Method, WeightType) -> Routine,
+    pub decoder: fn(WeightType) -> Decoder,
     pub quantise: unsafe fn(&quantise::Row),
-    pub widen: fn(WeightType) -> unsafe fn(&widen::Part),
+    pub rotate: unsafe fn(&rotated::activations::Rotation),
+    pub widen: fn(WeightType) -> unsafe fn(&widen::Widening),
 }
 
 impl Kernels {
     pub fn new(set: KernelSet) -> Option<Self> {
         match set {
             #[cfg(target_arch = "x86_64")]
-            KernelSet::Avx512 => Self::of::<Avx512<true>>(set),
+            KernelSet::Avx512 => Self::of::<Avx512<true>, Avx512<false>, Avx512<true>>(set),
             #[cfg(target_arch = "x86_64")]
-            KernelSet::Avx2 => Self::of::<Avx2>(set),
+            KernelSet::AvxVnni => Self::of::<Avx2<true>, Avx2<false>, Avx2<false>>(set),
+            #[cfg(target_arch = "x86_64")]
+            KernelSet::Avx512Bw => Self::of::<Avx512<false>, Avx512<false>, Avx2<false>>(set),
+            #[cfg(target_arch = "x86_64")]
+            KernelSet::Avx2 => Self::of::<Avx2<false>, Avx2<false>, Avx2<false>>(set),
             #[cfg(target_arch = "aarch64")]
-            KernelSet::NeonDotprod => Self::of::<Neon<true>>(set),
+            KernelSet::NeonDotprod => Self::of::<Neon<true>, Neon<false>, Neon<true>>(set),
             #[cfg(target_arch = "aarch64")]
-            KernelSet::Neon => Self::of::<Neon<false>>(set),
-            KernelSet::Portable => Self::of::<Portable>(set),
+            KernelSet::Neon => Self::of::<Neon<false>, Neon<false>, Neon<false>>(set),
+            KernelSet::Portable => Self::of::<Portable, Portable, Portable>(set),
             _ => None,
         }
     }
 
-    fn of<S: Simd>(set: KernelSet) -> Option<Self> {
-        let quantise = S::enter::<quantise::Quantise>;
-        let (routine, widen) = (routine::<S>, widen::routine::<S>);
-        S::detect().map(|_| Self { set, has_dot: S::HAS_DOT, routine, quantise, widen })
+    /// Code that is compiled for every type takes most of the build's time, so sets share it where
+    /// they can. `Plain` is `S` without its dot product, for whatever needs none. `Streaming` is for
+    /// up to eight rows, where memory sets the pace. `S` implies both.
+    fn of<S: Simd, Plain: Simd, Streaming: Simd>(set: KernelSet) -> Option<Self> {
+        S::detect().and(Plain::detect()).and(Streaming::detect()).map(|_| Self {
+            set,
+            has_dot: S::HAS_DOT,
+            routine: routine::<S, Plain, Streaming>,
+            decoder: Decoder::new::<Plain>,
+            quantise: Plain::enter::<quantise::Quantise>,
+            rotate: Plain::enter::<rotated::activations::Rotate>,
+            widen: widen::routine::<Plain>,
+        })
     }
 }
 
-fn routine<S: Simd>(method: Method, ty: WeightType) -> Routine {
-    let plain = |multiply, (rows, vectors): (usize, usize)| Routine {
-        multiply,
-        stage: None,
-        rows,
-        columns: vectors * S::LANES,
-    };
-    let staged = |stage: unsafe fn(&Tile), halves, offsets| {
-        let multiply = match (halves, offsets) {
-            (false, false) => S::enter::<staged::Multiply<false, false>>,
-            (false, true) => S::enter::<staged::Multiply<false, true>>,
-            (true, false) => S::enter::<staged::Multiply<true, false>>,
-            (true, true) => S::enter::<staged::Multiply<true, true>>,
-        };
-        Routine { stage: Some(stage), ..plain(multiply, S::SCALED_TILE) }
-    };
+fn routine<S: Simd, Plain: Simd, Streaming: Simd>(method: Method, ty: WeightType) -> Routine {
     match method {
-        Method::Exact => plain(S::enter::<direct::Multiply<direct::Integers>>, S::TILE),
-        Method::Ternary => plain(S::enter::<ternary::Multiply>, (1, 1)),
-        _ => with_format!(ty, F,
-            floats => match method {
-                Method::Staged => staged(S::enter::<staged::Fill<staged::Quantise<F>>>, false, false),
-                _ => plain(S::enter::<direct::Multiply<F>>, S::TILE),
-            },
-            codes => match method {
-                Method::Staged => staged(S::enter::<staged::Fill<staged::Decode<F>>>, F::HALVES, F::OFFSETS),
-                Method::Fused => plain(S::enter::<fused::Multiply<F, false>>, (MAX_TILE_ROWS, S::ROW_VECTORS)),
-                _ => plain(S::enter::<fused::Multiply<F, true>>, (1, S::ROW_VECTORS)),
-            }
+        Method::Exact => Routine::new::<S, direct::Multiply<direct::Integers>>(S::TILE),
+        Method::Float => with_format!(ty, _F,
+            floats => Routine::new::<Plain, direct::Multiply<_F>>(Plain::TILE),
+            codes => unreachable!("{ty} is not a float")
         ),
+        Method::Ternary => Routine::new::<Plain, ternary::Multiply>((1, 1)),
+        Method::Rotated => {
+            if const { S::HAS_DOT } {
+                rotated::routine::<S>(Decoder::new::<Plain>(ty))
+            } else {
+                unreachable!("rotating pays only with a dot product instruction")
+            }
+        }
+        Method::Staged => staged::routine::<S>(Decoder::new::<Plain>(ty)),
+        Method::OneRow | Method::FewRows => {
+            if const { S::LANES > 1 } {
+                streaming::<Streaming>(method, ty)
+            } else {
+                staged::routine::<S>(Decoder::new::<Plain>(ty))
+            }
+        }
     }
+}
+
+fn streaming<S: Simd>(method: Method, ty: WeightType) -> Routine {
+    with_format!(ty, _F,
+        floats => unreachable!("{ty} has no codes"),
+        codes => match method {
+            Method::OneRow => Routine::new::<S, one_row::Multiply<_F>>((1, S::ROW_VECTORS)),
+            _ => Routine::new::<S, few_rows::Multiply<_F>>((MAX_TILE_ROWS, S::ROW_VECTORS)),
+        }
+    )
 }

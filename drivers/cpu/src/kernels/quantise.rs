@@ -1,5 +1,7 @@
 //! Quantising activations to eight bits, with one scale for every 32, as llama.cpp does.
 
+use std::mem::offset_of;
+
 use ork_simd::{Kernel, ROUNDER, Simd};
 
 /// Elements that share a scale.
@@ -7,15 +9,15 @@ pub const GROUP: usize = 32;
 
 /// 32 activations, with the sums that spare the kernels from centring the weights' codes.
 ///
-/// The halves lie apart, or Arm would load both at once and run out of registers.
+/// The halves lie apart, or Arm would always load both at once and run out of registers.
 #[repr(C)]
 pub struct Group {
     /// Codes run from -127 to 127.
     first_codes: [i8; 16],
     /// Not a number, if any of the activations is not finite.
-    pub scale: f32,
+    scale: f32,
     /// The scale times the sum of the codes.
-    pub sum: f32,
+    sum: f32,
     /// -128 times the sum of the codes.
     bias: i32,
     /// The same for the first 16.
@@ -23,32 +25,84 @@ pub struct Group {
     second_codes: [i8; 16],
 }
 
-impl Group {
+/// Loads the parts of a [`Group`] into vectors.
+#[derive(Clone, Copy)]
+pub struct Reader<'a, S> {
+    pub s: S,
+    group: &'a Group,
+    at_once: bool,
+}
+
+impl<'a, S: Simd> Reader<'a, S> {
+    /// Reads group `index` of a converted row.
+    ///
+    /// # Safety
+    /// The row has that group, and lives for `'a`.
+    #[inline(always)]
+    pub unsafe fn new(s: S, row: *const u8, index: usize) -> Self {
+        // SAFETY: passed on to the caller.
+        Self { s, group: unsafe { &*row.cast::<Group>().add(index) }, at_once: false }
+    }
+
+    /// Has Arm load all the parts with one instruction. That takes three registers in a row.
+    #[inline(always)]
+    pub fn at_once(self) -> Self {
+        Self { at_once: true, ..self }
+    }
+
+    #[inline(always)]
+    fn words(self, third: usize) -> S::Words<'a> {
+        let start = std::ptr::from_ref(self.group).cast::<u8>();
+        // SAFETY: a group is three times 16 bytes, and the result borrows it.
+        unsafe {
+            if self.at_once {
+                self.s.load_nth_words(start, third)
+            } else {
+                self.s.load_words(start.add(16 * third))
+            }
+        }
+    }
+
+    /// The field at this offset, in every lane.
+    #[inline(always)]
+    fn field(self, offset: usize) -> S::Vector {
+        self.s.pick(self.words(1), offset % 16 / 4)
+    }
+
     /// The 16 codes of one half.
     #[inline(always)]
-    pub fn words<S: Simd>(&self, s: S, half: usize) -> S::Words<'_> {
-        let codes = if half == 0 { &self.first_codes } else { &self.second_codes };
-        // SAFETY: they are 16 bytes, and the result borrows them.
-        unsafe { s.load_words(codes.as_ptr().cast()) }
+    pub fn codes(self, half: usize) -> S::Words<'a> {
+        self.words(2 * half)
+    }
+
+    #[inline(always)]
+    pub fn scale(self) -> S::Vector {
+        self.field(offset_of!(Group, scale))
     }
 
     /// `-zero` times the sum of the codes, or of one half of them. `zero` is 0 or a power of two.
     #[inline(always)]
-    pub fn correction<S: Simd>(&self, s: S, zero: u8, half: Option<usize>) -> S::Vector {
+    pub fn correction(self, zero: u8, half: Option<usize>) -> S::Vector {
+        let s = self.s;
+        let (all, first) =
+            (self.field(offset_of!(Group, bias)), self.field(offset_of!(Group, first_bias)));
         let bias = match half {
-            None => s.splat(self.bias),
-            Some(0) => s.splat(self.first_bias),
-            Some(_) => s.sub(s.splat(self.bias), s.splat(self.first_bias)),
+            None => all,
+            Some(0) => first,
+            Some(_) => s.sub(all, first),
         };
         if zero == 0 { s.splat(0) } else { s.shr_signed(bias, zero.leading_zeros() as usize) }
     }
 
     /// The sum of the activations, or of one half of them.
     #[inline(always)]
-    pub fn total<S: Simd>(&self, s: S, half: Option<usize>) -> S::Vector {
+    pub fn total(self, half: Option<usize>) -> S::Vector {
+        let (s, all) = (self.s, self.field(offset_of!(Group, sum)));
+        let minus_first = s.fmul(s.to_float(self.correction(1, Some(0))), self.scale());
         match half {
-            None => s.splat_float(self.sum),
-            Some(_) => s.fmul(s.to_float(self.correction(s, 1, half)), s.splat_float(-self.scale)),
+            None => all,
+            Some(0) => s.fsub(s.splat(0), minus_first),
+            Some(_) => s.fadd(all, minus_first),
         }
     }
 }

@@ -6,9 +6,9 @@
 //! coefficients depend on X alone. A weight is its digit less 1, which takes off the sum of X.
 
 use bytemuck::{Pod, Zeroable};
-use ork_simd::{Kernel, Simd};
+use ork_simd::{BIAS, Kernel, Simd};
 
-use super::stream::Stream;
+use super::stream::{AHEAD, prefetch_lines};
 use super::tile::{MAX_TILE_VECTORS, Tile};
 use crate::formats::{Block, Codes, PTQ1_0};
 use crate::layout::{Layout, PANEL};
@@ -49,20 +49,22 @@ impl Kernel for Multiply {
 
     #[inline(always)]
     unsafe fn run<S: Simd>(s: S, tile: &Tile) {
-        let stream = Stream { vectors: 1, bytes: PANEL * PTQ1_0::BYTES, groups: 1 };
+        const BYTES: usize = PANEL * PTQ1_0::BYTES;
         for column in (0..tile.columns).step_by(S::LANES) {
             let (mut weights, lane) = tile.locate::<S, PTQ1_0>(column, 0, 1);
             let mut sum = s.splat(0);
             // SAFETY: all offsets are within the tile's depth, for which the caller vouches.
             unsafe {
                 for block in tile.depth.start / PTQ1_0::WEIGHTS..tile.depth.end / PTQ1_0::WEIGHTS {
-                    let b = Block::new(s, weights, stream.bytes, lane);
+                    let b = Block::new(s, weights, BYTES, lane);
                     let x = tile.x[0].cast::<Coefficients>();
-                    stream.prefetch::<S>(weights, lane, 0);
+                    if lane == 0 {
+                        prefetch_lines!(weights.wrapping_add(AHEAD), BYTES.div_ceil(64));
+                    }
                     sum = s.fma(sum, dot(b, &*x.add(block)), PTQ1_0::scale(b, 0));
-                    weights = weights.add(stream.bytes);
+                    weights = weights.add(BYTES);
                 }
-                tile.write(s, 0, column, 1, &[[sum; MAX_TILE_VECTORS]], true);
+                tile.write(s, column, 1, &[[sum; MAX_TILE_VECTORS]], true);
             }
         }
     }
@@ -73,7 +75,8 @@ fn dot<S: Simd>(b: Block<S>, x: &Coefficients) -> S::Vector {
     let s = b.s;
     let mut sums = [s.splat(0); DIGITS];
     for at in (0..24).step_by(4) {
-        unroll!(i in 4 => add_byte(s, &mut sums, s.byte(b.word(at), i), &x.by_byte[at + i]));
+        let bytes = s.xor(b.word(at), s.splat_byte(128 - BIAS));
+        unroll!(i in 4 => add_byte(s, &mut sums, s.byte(bytes, i), &x.by_byte[at + i]));
     }
     unroll!(i in 2 => add_byte(s, &mut sums, s.byte(b.short(24), i), &x.by_byte[24 + i]));
     let mut total = s.splat_float(x.minus_sum);

@@ -1,97 +1,93 @@
 //! Decoding part of a panel to f32, for code that looks at weights and is written once for all types.
 
-use std::hint::black_box;
 use std::marker::PhantomData;
-use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 use ork_simd::{Kernel, Simd};
 use ork_tensor::WeightType;
 
+use super::decode::{DecodedSpan, Decoder};
 use super::quantise::GROUP;
-use crate::formats::{Block, Codes, Decoded, Floats};
-use crate::layout::{Layout, PANEL};
-
-/// The columns that are decoded at once. Every type's block divides it.
-pub const WIDENED_DEPTH: usize = 256;
+use super::tile::SPAN;
+use crate::formats::{Block, Floats};
+use crate::layout::PANEL;
 
 /// One weight from each row of a panel.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
 pub struct Column(pub [f32; PANEL]);
 
-/// Some columns of a panel, from a multiple of [`WIDENED_DEPTH`] on, and at most that many.
-pub struct Part {
-    pub panel: *const u8,
-    pub depth: Range<usize>,
-    pub out: *mut [Column; WIDENED_DEPTH],
+/// A span of a panel, or the end of one.
+pub struct Widening {
+    /// Its first block.
+    pub blocks: *const u8,
+    pub groups: usize,
+    pub decoder: Decoder,
+    pub out: *mut [Column; SPAN],
 }
 
-pub fn routine<S: Simd>(ty: WeightType) -> unsafe fn(&Part) {
-    with_format!(ty, F, floats => S::enter::<OfFloats<F>>, codes => S::enter::<OfCodes<F>>)
+pub fn routine<S: Simd>(ty: WeightType) -> unsafe fn(&Widening) {
+    with_format!(ty, _F, floats => S::enter::<OfFloats<_F>>, codes => S::enter::<OfCodes>)
 }
 
-impl Part {
-    /// Each vector's worth of each block, with where its first weights go.
+impl Widening {
+    /// Stores vector `v` of column `e`.
     ///
     /// # Safety
-    /// The panel has this layout and this depth.
+    /// The output is writable, and has that column.
     #[inline(always)]
-    unsafe fn blocks<S: Simd, L: Layout>(&self, s: S) -> impl Iterator<Item = (Block<S>, *mut u8)> {
-        let (first, bytes) = (self.depth.start / L::WEIGHTS, PANEL * L::BYTES);
-        let vectors = PANEL / S::LANES;
-        (0..self.depth.len().div_ceil(L::WEIGHTS) * vectors).map(move |index| {
-            let (block, lane) = (index / vectors, index % vectors * S::LANES);
-            let out = self.out.cast::<Column>().wrapping_add(block * L::WEIGHTS);
-            // SAFETY: passed on to the caller.
-            let b = unsafe { Block::new(s, self.panel.add((first + block) * bytes), bytes, lane) };
-            (b, out.cast::<f32>().wrapping_add(lane).cast())
-        })
+    unsafe fn store<S: Simd>(&self, s: S, e: usize, v: usize, weights: S::Vector) {
+        // SAFETY: passed on to the caller.
+        unsafe { s.store(self.out.cast::<f32>().add(e * PANEL + v * S::LANES).cast(), weights) };
     }
 }
 
 struct OfFloats<F>(PhantomData<F>);
 
 impl<F: Floats> Kernel for OfFloats<F> {
-    type Args = Part;
+    type Args = Widening;
 
     #[inline(always)]
-    unsafe fn run<S: Simd>(s: S, part: &Part) {
-        // SAFETY: the caller vouches for the panel, and the blocks fit the output.
-        unsafe {
-            for (b, out) in part.blocks::<S, F>(s) {
-                for e in 0..F::WEIGHTS {
-                    s.store(out.add(e * size_of::<Column>()), F::value(b, e));
+    unsafe fn run<S: Simd>(s: S, part: &Widening) {
+        let bytes = PANEL * F::BYTES;
+        for g in 0..part.groups {
+            for v in 0..PANEL / S::LANES {
+                // SAFETY: the caller vouches for the blocks, and they fit the output.
+                unsafe {
+                    let b = Block::new(s, part.blocks.add(g * bytes), bytes, v * S::LANES);
+                    for e in 0..GROUP {
+                        part.store(s, GROUP * g + e, v, F::value(b, e));
+                    }
                 }
             }
         }
     }
 }
 
-struct OfCodes<F>(PhantomData<F>);
+struct OfCodes;
 
-impl<F: Codes> Kernel for OfCodes<F> {
-    type Args = Part;
+impl Kernel for OfCodes {
+    type Args = Widening;
 
     #[inline(always)]
-    unsafe fn run<S: Simd>(s: S, part: &Part) {
-        let recentre = s.splat_byte(0u8.wrapping_sub(F::ZERO));
-        // SAFETY: the caller vouches for the panel.
-        for (b, mut out) in unsafe { part.blocks::<S, F>(s) } {
-            each_group!(g in ..F::WEIGHTS / GROUP, F::UNROLLED => {
-                let w = Decoded::new::<F>(b, GROUP * g);
-                // Unrolled, this loop would take long to compile for so many types.
-                for quad in 0..black_box(8).min(8) {
-                    let half = quad / 4;
-                    let codes = s.add_bytes(w.codes[half][quad % 4], recentre);
-                    for byte in 0..4 {
-                        let code = s.to_float(s.shr_signed(s.shl(codes, 24 - 8 * byte), 24));
-                        // SAFETY: the blocks fit the output.
-                        unsafe { s.store(out, s.fma(w.offsets[half], code, w.scales[half])) };
-                        out = out.wrapping_add(size_of::<Column>());
+    unsafe fn run<S: Simd>(s: S, part: &Widening) {
+        let mut decoded = DecodedSpan::uninit();
+        // SAFETY: the caller vouches for the blocks. The slots that are read have been written.
+        unsafe {
+            let mut slot = part.decoder.signed::<S>(part.blocks, part.groups, &mut decoded);
+            for v in 0..PANEL / S::LANES {
+                for half in 0..2 * part.groups {
+                    let scale = s.load(slot.scale(half));
+                    let offset =
+                        if part.decoder.offsets { s.load(slot.offset(half)) } else { s.splat(0) };
+                    for e in 16 * half..16 * half + 16 {
+                        let at_top = s.shl(s.load(slot.quad(e / 4 % 8)), 24 - 8 * (e % 4));
+                        let code = s.to_float(s.shr_signed(at_top, 24));
+                        part.store(s, e, v, s.fma(offset, code, scale));
                     }
+                    slot = slot.after(half % 2);
                 }
-            });
+            }
         }
     }
 }

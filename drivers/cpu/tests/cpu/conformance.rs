@@ -4,7 +4,7 @@ use ork_conformance::{Case, Harness};
 use ork_cpu::{Cpu, KernelSet};
 use ork_tensor::{Precision, WeightType};
 
-use crate::kernel_sets;
+use crate::{has_dot, kernel_sets};
 
 pub fn harness(cpu: &Cpu) -> Harness<'_> {
     Harness::new(cpu, cpu.workers())
@@ -43,7 +43,7 @@ fn batches() {
 fn every_type_over_several_blocks_of_depth() {
     on_every_set(|_, harness| {
         for &ty in WeightType::ALL {
-            for m in [1, 2, 3, 4, 5, 14, 35] {
+            for m in [1, 2, 3, 5, 9, 19, 35] {
                 harness.run(Case::matmul(ty, [m, 2304, 19])).unwrap();
             }
         }
@@ -55,16 +55,20 @@ fn each_shape_takes_its_tactic() {
     use Precision::{Auto, High};
     use WeightType::{F16, F32, I8, PTQ1_0, Q4_K};
     on_every_set(|set, harness| {
-        let has_dot = matches!(set, KernelSet::Avx512 | KernelSet::NeonDotprod);
+        let has_dot = has_dot(set);
         for (ty, m, precision, tactic) in [
             (I8, 1, Auto, "i8-gemv"),
             (I8, 9, Auto, "i8-gemm"),
             (F32, 20, Auto, "f32-gemm"),
             (F16, 1, Auto, "f32-gemv"),
             (F16, 20, High, "f32-gemm"),
-            (F16, 20, Auto, if has_dot { "q8-gemm" } else { "f32-gemm" }),
+            (F16, 20, Auto, "q8-gemm"),
             (Q4_K, 1, Auto, "q8-gemv"),
             (Q4_K, 9, Auto, "q8-gemm"),
+            (Q4_K, 63, Auto, "q8-gemm"),
+            (Q4_K, 64, Auto, if has_dot { "r8-gemm" } else { "q8-gemm" }),
+            (F16, 64, Auto, if has_dot { "r8-gemm" } else { "q8-gemm" }),
+            (Q4_K, 64, High, "q24-gemm"),
             (Q4_K, 1, High, "q24-gemv"),
             (Q4_K, 9, High, "q24-gemm"),
             (PTQ1_0, 1, Auto, "q8-gemv"),

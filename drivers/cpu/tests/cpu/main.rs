@@ -4,6 +4,7 @@ mod conformance;
 mod packing;
 mod pool;
 mod products;
+mod rotated;
 
 use ork_cpu::KernelSet;
 
@@ -16,4 +17,8 @@ fn kernel_sets() -> Vec<KernelSet> {
         assert_eq!(sets[0].to_string(), expected);
     }
     sets
+}
+
+fn has_dot(set: KernelSet) -> bool {
+    matches!(set, KernelSet::Avx512 | KernelSet::AvxVnni | KernelSet::NeonDotprod)
 }

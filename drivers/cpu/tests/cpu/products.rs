@@ -28,7 +28,7 @@ fn try_matmul(
     Ok(values)
 }
 
-fn matmul(cpu: &Cpu, x: &[f32], weight: &PackedWeight, precision: Precision) -> Vec<f32> {
+pub fn matmul(cpu: &Cpu, x: &[f32], weight: &PackedWeight, precision: Precision) -> Vec<f32> {
     try_matmul(cpu, &Host::uninterrupted(cpu.workers()), x, weight, precision).unwrap()
 }
 
@@ -52,7 +52,7 @@ fn threads_and_blocking_change_no_bit() {
     runner.self_test(false, &Host::uninterrupted(runner.workers()));
     for ty in [WeightType::F32, WeightType::Q4_K] {
         let weight = random_weight(&packer, ty, 150, 2304);
-        for m in [1, 5, 41] {
+        for m in [1, 5, 41, 260] {
             let x = synthetic::floats(m * 2304, 1);
             let alone = matmul(&packer, &x, &weight, Precision::Auto);
             for threads in [2, 7] {
@@ -112,7 +112,7 @@ fn every_ternary_byte_is_decoded_in_every_position() {
 #[test]
 fn every_decoder_is_exact() {
     let mut x: Vec<f32> =
-        synthetic::integers(13 * 512, 1).iter().map(|&x| x.max(-127).into()).collect();
+        synthetic::integers(17 * 512, 1).iter().map(|&x| x.max(-127).into()).collect();
     x.iter_mut().step_by(32).for_each(|x| *x = 127.0);
     for set in kernel_sets() {
         let cpu = Cpu::with_kernels(Some(1), set).unwrap();
@@ -120,10 +120,40 @@ fn every_decoder_is_exact() {
             let spec = WeightSpec::new(ty, 21, 512).unwrap();
             let blocks = synthetic::weight(spec, 1);
             let weight = cpu.pack(spec, &blocks).unwrap();
-            for x in [&x[..512], &x[..1024], &x] {
+            // From 16 rows on, float weights are quantised.
+            let most = if ty.block_weights() == 1 && ty != WeightType::I8 { 15 } else { 17 };
+            for x in [&x[..512], &x[..1024], &x[..most * 512]] {
                 let y = matmul(&cpu, x, &weight, Precision::Auto);
                 let error = reference::relative_error(&y, &reference::matmul(x, spec, &blocks));
                 assert!(error < 2e-6, "{set}, {ty}: {error}");
+            }
+        }
+    }
+}
+
+/// Sets without a dot product add several products in 16 bits, as many as a type's codes allow.
+#[test]
+fn the_largest_codes_overflow_nothing() {
+    let x = Vec::from_iter((0..17 * 256).map(|at| if at / 256 % 2 == 0 { 1.0 } else { -1.0 }));
+    for set in kernel_sets() {
+        let cpu = Cpu::with_kernels(Some(1), set).unwrap();
+        for &ty in WeightType::ALL.iter().filter(|ty| ty.block_weights() > 1) {
+            // Each row is one byte over and over. Rows whose scales are not finite are left out.
+            let spec = WeightSpec::new(ty, 256, 256).unwrap();
+            let blocks = Vec::from_iter((0..=255).flat_map(|byte| vec![byte; spec.row_bytes()]));
+            let (weight, decoded) = (cpu.pack(spec, &blocks).unwrap(), ty.decode_to_vec(&blocks));
+            for x in [&x[..256], &x[..512], &x] {
+                let y = matmul(&cpu, x, &weight, Precision::Auto);
+                for (at, found) in y.into_iter().enumerate() {
+                    let row = &decoded[at % 256 * 256..][..256];
+                    let (sum, size) =
+                        (row.iter().sum::<f32>(), row.iter().map(|w| w.abs()).sum::<f32>());
+                    let error = (found - x[at / 256 * 256] * sum).abs();
+                    assert!(
+                        error <= 1e-3 * size || !(1e-30..1e30).contains(&size),
+                        "{set}, {ty}, output {at}"
+                    );
+                }
             }
         }
     }

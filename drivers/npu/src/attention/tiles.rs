@@ -192,7 +192,13 @@ unsafe fn pack(
             .for_each(|repeat| out.copy_within(start..start + group, start + repeat * repeat_step));
     }
     let checksum = Checksum::of_scaled(sums.repeat(repeats), repeats as f64 * squares, count);
-    let panel =
-        Panel { memory, window, columns: 0..count, scales: Vec::new(), variance: 0.0, checksum };
+    let panel = Panel {
+        memory,
+        window,
+        columns: 0..count,
+        scales: Vec::new(),
+        variance: Default::default(),
+        checksum,
+    };
     Packed { panel: Arc::new(panel), scale: gain.recip() }
 }

@@ -11,7 +11,7 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 use ork_driver_api::SharedSlice;
 use ork_simd::vectorised;
-pub use rotation::Rotation;
+pub use rotation::{Rotation, Scaled};
 pub use softmax::{
     LARGEST_WEIGHT, Logits, blend, dot_floats, survey_mask, to_logits, to_weights,
     total_and_largest,

@@ -7,8 +7,8 @@ use std::array;
 use std::sync::LazyLock;
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use ork_driver_api::SharedSlice;
-use ork_simd::{Simd, prefetch_to_second_level, vectorised};
+use ork_driver_api::{SharedSlice, Variance};
+use ork_simd::{Simd, butterflies, prefetch_to_second_level, vectorised};
 
 /// What the first pass transforms in registers.
 const SMALLEST_BLOCK: usize = 64;
@@ -27,6 +27,28 @@ static SIGNS: LazyLock<Signs> = LazyLock::new(|| {
     let mut rng = fastrand::Rng::with_seed(3588);
     Signs(array::from_fn(|_| if rng.bool() { SHRINK } else { -SHRINK }))
 });
+
+/// How a row has been converted.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Scaled {
+    /// What its values must be multiplied by.
+    pub scale: f32,
+    /// Its rounding errors may all be in one column out of this many.
+    pub gathering: f32,
+}
+
+impl Scaled {
+    /// A row that has not been rotated.
+    pub const fn by(scale: f32) -> Self {
+        Self { scale, gathering: 1.0 }
+    }
+}
+
+impl Default for Scaled {
+    fn default() -> Self {
+        Self::by(0.0)
+    }
+}
 
 /// The rotation for one K.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,9 +82,24 @@ impl Rotation {
         1.0 / (SHRINK * SHRINK * self.block() as f32)
     }
 
-    /// The RMS error, in each of a row's own values, of rounding the rotated row to steps of `scale`.
-    pub fn rounding_error(self, scale: f32) -> f64 {
-        f64::from(scale) * (f64::from(self.shortfall()) / 12.0).sqrt()
+    /// The variance, in each of a row's own values, of rounding the rotated row as `scaled` says.
+    pub fn variance(self, Scaled { scale, gathering }: Scaled) -> Variance {
+        let mean = f64::from(scale).powi(2) * f64::from(self.shortfall()) / 12.0;
+        Variance { mean, excess: mean * f64::from(gathering - 1.0) }
+    }
+
+    /// [`Scaled::gathering`] for a row that is rounded to steps of `scale`.
+    pub fn gathering(self, row: SharedSlice<f32>, scale: f32) -> f32 {
+        // Values under this could not move the transform by a step, even if all were as large.
+        let (block, least) = (self.block(), scale / SHRINK / (self.block() as f32).sqrt());
+        let of_block = |start: usize| {
+            let part = row.part(start..row.len().min(start + block));
+            let counts = |at: usize| {
+                at < part.len() && part.part(at..at + 1).values().any(|it| it.abs() > least)
+            };
+            block / reached_columns(block, counts)
+        };
+        (0..row.len()).step_by(block).map(of_block).max().unwrap_or(1) as f32
     }
 
     /// Rotates a row, reading each value once.
@@ -70,6 +107,32 @@ impl Rotation {
         assert!(row.len() <= self.depth && rotated.len() == self.depth);
         rotate(row, self.block(), &SIGNS.0, rotated);
     }
+}
+
+/// How many columns of a block its rounding errors can reach, given the columns whose values count.
+///
+/// The transform repeats its magnitudes in every direction that those columns' numbers do not span
+/// by exclusive or. So do its errors, which are thus zero outside that span.
+fn reached_columns(block: usize, counts: impl Fn(usize) -> bool) -> usize {
+    if counts(0) && (0..block.ilog2()).all(|bit| counts(1 << bit)) {
+        return block;
+    }
+    // In this order a dense row spans everything within a few steps.
+    let mut columns = (0..block).map(|step| step * 2533 % block).filter(|&at| counts(at));
+    let Some(first) = columns.next() else { return block };
+    let (mut basis, mut reached) = ([0; LARGEST_BLOCK.ilog2() as usize], 1);
+    while reached < block
+        && let Some(column) = columns.next()
+    {
+        let mut rest = column ^ first;
+        while let Some(top) = rest.checked_ilog2().map(|top| &mut basis[top as usize]) {
+            if *top == 0 {
+                (*top, reached) = (rest, 2 * reached);
+            }
+            rest ^= *top;
+        }
+    }
+    reached
 }
 
 vectorised! {
@@ -169,25 +232,23 @@ fn merge<S: Simd, const WAYS: usize>(s: S, vectors: &mut [S::Floats], span: usiz
     }
 }
 
-#[inline(always)]
-fn butterflies<S: Simd, const WAYS: usize>(s: S, held: &mut [S::Vector; WAYS]) {
-    for level in 0..WAYS.ilog2() {
-        for low in 0..WAYS {
-            let high = low | 1 << level;
-            if high != low {
-                let (a, b) = (held[low], held[high]);
-                (held[low], held[high]) = (s.fadd(a, b), s.fsub(a, b));
-            }
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use ork_simd::Portable;
     use ork_tensor::{hadamard, synthetic};
 
     use super::*;
+
+    #[test]
+    fn errors_gather_in_the_columns_that_a_sparse_row_spans() {
+        let reached = |columns: &[usize]| reached_columns(1024, |at| columns.contains(&at));
+        assert_eq!(
+            [reached(&[]), reached(&[7]), reached(&[7, 900]), reached(&[1, 2, 4])],
+            [1024, 1, 2, 4]
+        );
+        assert_eq!(reached_columns(1024, |at| at % 32 == 5), 32);
+        assert_eq!(reached_columns(1024, |at| at % 7 == 3), 1024);
+    }
 
     #[test]
     fn every_block_size_matches_the_plain_transform() {
@@ -206,7 +267,7 @@ mod tests {
             rotate_with(Portable, row[..].into(), block, &SIGNS.0, &mut portable);
             assert_eq!(native, portable);
             #[cfg(target_arch = "x86_64")]
-            if let Some(avx2) = ork_simd::Avx2::detect() {
+            if let Some(avx2) = ork_simd::Avx2::<false>::detect() {
                 rotate_with(avx2, row[..].into(), block, &SIGNS.0, &mut portable);
                 assert_eq!(native, portable);
             }

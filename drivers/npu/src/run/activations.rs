@@ -6,12 +6,12 @@ use std::ops::Range;
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
-use ork_driver_api::{Host, Input};
+use ork_driver_api::{Host, Input, Variance};
 use ork_timeline::Load;
 
 use super::in_parallel;
 use crate::checksum::SMALLEST_NORMAL;
-use crate::host::Rotation;
+use crate::host::{Rotation, Scaled};
 use crate::plan::{Arithmetic, Depth};
 use crate::weight::RowConverter;
 
@@ -22,7 +22,7 @@ pub struct Activations<'a> {
     is_in_place: bool,
     first: usize,
     /// The scale of each row that has been converted.
-    scales: Vec<Option<f32>>,
+    scales: Vec<Option<Scaled>>,
     storage: &'a mut [u8],
 }
 
@@ -40,7 +40,7 @@ impl<'a> Activations<'a> {
             *storage = Vec::new();
             *storage = vec![0; halves];
         }
-        let scales = vec![is_in_place.then_some(1.0); rows.len()];
+        let scales = vec![is_in_place.then_some(Scaled::by(1.0)); rows.len()];
         Self {
             x,
             depth,
@@ -73,7 +73,7 @@ impl<'a> Activations<'a> {
                     let (values, padding) = out.split_at_mut(depth.k);
                     x.row::<i8>(*row).copy_to(bytemuck::cast_slice_mut(values));
                     padding.fill(0);
-                    1.0
+                    Scaled::by(1.0)
                 } else {
                     converter.convert(depth, x.floats(*row, &mut widened), false, out)
                 });
@@ -109,18 +109,20 @@ impl<'a> Activations<'a> {
     }
 
     /// [`StagingError::x`](ork_driver_api::StagingError) for a row. It is 0 if no job used the row.
-    pub fn error(&self, row: usize) -> f64 {
-        let scale = self.scales[row - self.first].unwrap_or(0.0);
+    pub fn error(&self, row: usize) -> Variance {
+        let scaled = self.scales[row - self.first].unwrap_or_default();
         match self.depth.arithmetic {
-            Arithmetic::Rotated => Rotation::new(self.depth.k).rounding_error(scale),
+            Arithmetic::Rotated => Rotation::new(self.depth.k).variance(scaled),
             // Nothing has scaled the row clear of the subnormals.
-            Arithmetic::Half if self.is_in_place => SMALLEST_NORMAL,
-            _ => 0.0,
+            Arithmetic::Half if self.is_in_place => {
+                Variance { mean: SMALLEST_NORMAL.powi(2), excess: 0.0 }
+            }
+            _ => Variance::default(),
         }
     }
 
     #[inline]
     pub fn scale(&self, row: usize) -> f32 {
-        self.scales[row - self.first].expect("a job's rows are converted before it starts")
+        self.scales[row - self.first].expect("a job's rows are converted before it starts").scale
     }
 }

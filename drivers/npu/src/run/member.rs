@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
-use ork_driver_api::{Fault, Input, Routes, Shape, StagingError, Task};
+use ork_driver_api::{Fault, Input, Routes, Shape, StagingError, Task, Variance};
 use ork_tensor::ElementType;
 use parking_lot::Mutex;
 
@@ -54,21 +54,19 @@ impl<'a> Member<'a> {
     }
 
     /// Notes the variance of the panels that gave these rows of Y.
-    #[allow(clippy::cast_possible_truncation, reason = "an estimate")]
-    pub fn note_weight_error(&self, rows: &[usize], variance: f64) {
+    pub fn note_weight_error(&self, rows: &[usize], variance: Variance) {
         if let errors @ [_, ..] = &mut self.errors.lock()[..] {
-            rows.iter().for_each(|&row| errors[row].weight = variance.sqrt() as f32);
+            rows.iter().for_each(|&row| errors[row].weight = variance);
         }
     }
 
     /// Notes the errors of some rows of X, once all their jobs have started.
-    #[allow(clippy::cast_possible_truncation, reason = "an estimate")]
     pub fn note_x_errors(&self, x: &Activations, rows: Range<usize>) {
         let mut errors = self.errors.lock();
         for (row, errors) in
             rows.clone().zip(errors.chunks_mut(self.outputs_per_input()).skip(rows.start))
         {
-            errors.iter_mut().for_each(|error| error.x = x.error(row) as f32);
+            errors.iter_mut().for_each(|error| error.x = x.error(row));
         }
     }
 

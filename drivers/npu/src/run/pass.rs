@@ -123,7 +123,6 @@ impl<'a> Pass<'a> {
     /// Starts every job, and collects all but the last.
     fn start_all(&mut self, members: &[&'a Member<'a>], inputs: &Range<usize>) -> Result<(), Stop> {
         let (mut resident, mut listed) = (Vec::new(), 0);
-        let variance = |panels: &[Arc<Panel>]| panels.iter().map(|it| it.variance).sum();
         for member in members {
             for (expert, rows) in member.rows_by_expert(inputs) {
                 let product = |rows, panels| Product {
@@ -134,7 +133,7 @@ impl<'a> Pass<'a> {
                     is_plain: member.routes.is_none(),
                 };
                 if let Some(weight) = member.resident {
-                    member.note_weight_error(&rows, variance(&weight.experts[expert]));
+                    member.note_weight_error(&rows, Panel::error(&weight.experts[expert]));
                     // A product's own record is as large as about 16 of those.
                     listed += 16 + rows.len() + weight.experts[expert].len();
                     resident.push(product(rows, weight.experts[expert].clone()));
@@ -149,13 +148,13 @@ impl<'a> Pass<'a> {
                     member.task.shape.weight.n,
                     PER_CALL_PANEL_BYTES,
                 );
-                let mut total = 0.0;
+                let mut errors = Vec::new();
                 for wave in panels.chunks(member.recipe.windows) {
                     let panels = self.convert(member, expert, wave)?;
-                    total += variance(&panels);
+                    errors.push(Panel::error(&panels));
                     self.multiply(Rc::new([product(rows.clone(), panels)]))?;
                 }
-                member.note_weight_error(&rows, total);
+                member.note_weight_error(&rows, errors.into_iter().sum());
             }
         }
         self.multiply(resident.into())

@@ -2,21 +2,22 @@
 //!
 //! The NPU's driver accounts for its own work, and for the host's on its operands.
 
-use ork_cpu::ROTATED_ROWS;
+use ork_cpu::{ROTATED_ROWS, spread};
 use ork_driver_api::{AttentionTask, Shape};
 use ork_graph::{Node, Operator, View};
 use ork_tensor::OpKind;
 use ork_timeline::{Load, cycles};
 
 /// A product on the CPU, with the conversion of its X.
-pub fn product(&Shape { op, weight, m, .. }: &Shape) -> Load {
+pub fn product(shape: &Shape) -> Load {
+    let Shape { op, weight, m, .. } = *shape;
     if op == OpKind::GetRows {
         return Load::of(m * weight.k, cycles::PACK)
             + Load::traffic(m * (weight.row_bytes() + 4 * weight.k));
     }
-    let (experts, terms) = (weight.experts.min(m).max(1), (m * weight.n).saturating_mul(weight.k));
+    let ((experts, rows), terms) = (spread(shape), (m * weight.n).saturating_mul(weight.k));
     let weights = weight.experts.min(m) * weight.n * weight.row_bytes();
-    let arithmetic = if m.div_ceil(experts) >= ROTATED_ROWS {
+    let arithmetic = if rows >= ROTATED_ROWS {
         Load::of(terms, cycles::ROTATED_PRODUCT)
             + Load::of(experts * weight.n * weight.k, cycles::WEIGHT_ROTATION)
     } else {

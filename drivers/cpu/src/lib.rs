@@ -40,8 +40,8 @@ pub use crate::layout::PANEL;
 use crate::memory::{Arena, Memory, Scratch};
 use crate::pool::Pool;
 pub use crate::source::RowSource;
-pub use crate::tactic::ROTATED_ROWS;
-use crate::tactic::{Form, Method, spread};
+use crate::tactic::{Form, Method};
+pub use crate::tactic::{ROTATED_ROWS, spread};
 pub use crate::weight::{PackedWeight, Packer};
 
 /// The CPU and its one pool of threads.

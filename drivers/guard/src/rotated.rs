@@ -23,7 +23,8 @@ const SAMPLED_PANELS: usize = 8;
 /// The nanoseconds that measuring one weight's error takes, roughly.
 const ERROR_TIME: f32 = 8.0 * WEIGHT_TIME;
 
-/// For each group of a matrix, the energy that its errors give a row of Y for each of X's.
+/// One factor for each group of a matrix. Times the energy of X in that group, it is the energy of
+/// the error that rounding the group's weights gives a row of Y.
 pub struct RotationErrors(Vec<f32>);
 
 /// What one span of the sampled rows holds.

@@ -68,13 +68,13 @@ fn error_energy(
     let (x_energy, x_peak_energy) =
         (f64::from(forecast.x_energy), f64::from(forecast.x_peak_energy));
     let noise = f64::from(forecast.noise)
-        + meeting(staging.x, norms.energy, norms.peak_energy)
-        + meeting(staging.weight, x_energy, x_peak_energy);
+        + noise_against(staging.x, norms.energy, norms.peak_energy)
+        + noise_against(staging.weight, x_energy, x_peak_energy);
     noise * norms.margin.powi(2) + norms.probe.shared_error(y, forecast.probe).powi(2)
 }
 
-/// The energy of one operand's errors times the other operand, which has this `energy`. Errors that
-/// gather meet no more than they would if every column were as strong as the strongest: `most`.
-fn meeting(errors: Variance, energy: f64, most: f64) -> f64 {
-    errors.mean * energy + (errors.excess * energy).min(errors.mean * most)
+/// The noise that one operand's errors make against the other operand, which has this `energy`.
+/// Errors that gather may all fall on its strongest columns, and `peak_energy` bounds what they do there.
+fn noise_against(errors: Variance, energy: f64, peak_energy: f64) -> f64 {
+    errors.mean * energy + (errors.excess * energy).min(errors.mean * peak_energy)
 }

@@ -42,7 +42,8 @@ impl<S: Simd, C> Clone for Dots<S, C> {
 }
 
 impl<S: Simd, C: Coding> Dots<S, C> {
-    /// Whether x86's unsigned codes could overflow 16 bits in one pair of products.
+    /// Unsigned codes of eight bits, as on x86, could overflow 16 bits in one pair of products. So
+    /// those are multiplied as signed ones.
     const IS_SIGNED: bool = !S::HAS_DOT && C::BITS == 8;
     /// The bits in a code's magnitude. With no zero to take off and no offset, codes have a sign.
     const MAGNITUDE: usize = C::BITS - (C::ZERO == 0 && !C::OFFSETS) as usize;

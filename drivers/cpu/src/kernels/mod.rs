@@ -134,7 +134,7 @@ impl Kernels {
 
     /// Code that is compiled for every type takes most of the build's time, so sets share it where
     /// they can. `Plain` is `S` without its dot product, for whatever needs none. `Streaming` is for
-    /// up to eight rows, where memory sets the pace. `S` implies both.
+    /// one row or a few, where memory sets the pace. `S` implies both.
     fn of<S: Simd, Plain: Simd, Streaming: Simd>(set: KernelSet) -> Option<Self> {
         S::detect().and(Plain::detect()).and(Streaming::detect()).map(|_| Self {
             set,

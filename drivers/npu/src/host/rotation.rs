@@ -111,13 +111,14 @@ impl Rotation {
 
 /// How many columns of a block its rounding errors can reach, given the columns whose values count.
 ///
-/// The transform repeats its magnitudes in every direction that those columns' numbers do not span
-/// by exclusive or. So do its errors, which are thus zero outside that span.
+/// A sparse row's transform repeats its magnitudes, and so do its rounding errors. Once the transform
+/// is undone, they lie only in columns whose numbers are an exclusive or of an odd count of those
+/// columns' numbers. Elimination over the numbers' bits counts such columns.
 fn reached_columns(block: usize, counts: impl Fn(usize) -> bool) -> usize {
     if counts(0) && (0..block.ilog2()).all(|bit| counts(1 << bit)) {
         return block;
     }
-    // In this order a dense row spans everything within a few steps.
+    // In this order a dense row reaches every column within a few steps.
     let mut columns = (0..block).map(|step| step * 2533 % block).filter(|&at| counts(at));
     let Some(first) = columns.next() else { return block };
     let (mut basis, mut reached) = ([0; LARGEST_BLOCK.ilog2() as usize], 1);

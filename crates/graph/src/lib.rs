@@ -14,8 +14,8 @@ use std::collections::BTreeSet;
 
 pub use layout::{DataType, Layout};
 pub use operator::{
-    Arithmetic, Attention, Function, Gate, Norm, Operator, Pairing, Product, Rope, Sections,
-    Softmax, Yarn,
+    Arithmetic, Attention, Function, Gate, Norm, Operator, Pairing, Product, Rope, SectionOrder,
+    Sections, Softmax, Windows, Yarn,
 };
 use serde::{Deserialize, Serialize};
 pub use view::{Memory, RegionId, View, WeightId};

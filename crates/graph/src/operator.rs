@@ -86,6 +86,8 @@ parameters! {
         Repeat,
         /// `x` with this many zeros before it on each axis, and zeros after it up to `y`'s sizes.
         Pad { before: [usize; 4] },
+        /// See [`Windows`].
+        Windows(Windows),
         /// `x [W - 1 + T, C, S]`, `taps [W, C]`: `y[c, t, s]` is the sum over `w` of
         /// `x[t + w, c, s] * taps[w, c]`. All are f32.
         SsmConv,
@@ -144,6 +146,25 @@ parameters! {
         pub has_mask: bool,
         /// There are f32 sinks `[H]`: one more logit for each head, unscaled, which has no output.
         pub has_sinks: bool,
+    }
+
+    /// `x [A, B, C, N]`: each row of `y` has one window of `x`, with axis 0 fastest, and zeros
+    /// where that is outside `x`. Rows go through the positions on axes 0, 1 and 2, and then through
+    /// N. Beyond that, `y` may have any sizes.
+    ///
+    /// Along an axis, element `i` of the window at position `p` is element `p * stride + i *
+    /// dilation - before`. A convolution is this and a product, and the rows are then never stored.
+    pub struct Windows {
+        /// The elements in a window.
+        pub sizes: [usize; 3],
+        /// From one position to the next.
+        pub strides: [usize; 3],
+        /// From one of a window's elements to the next.
+        pub dilations: [usize; 3],
+        /// The zeros before `x`.
+        pub before: [usize; 3],
+        /// The positions.
+        pub counts: [usize; 3],
     }
 
     /// The ways to normalise a row.
@@ -247,14 +268,22 @@ parameters! {
         pub high: f32,
     }
 
-    /// Multimodal positions. With `q = j % sum(sizes)`, pair `j` uses the position of the section
-    /// in which `q` falls.
+    /// Multimodal positions. Pair `j` uses the position of one of four sections.
     pub struct Sections {
         /// The pairs in each section.
         pub sizes: [usize; 4],
-        /// Instead it uses position `q % 3` if `q` is below three times that section's size, and
-        /// otherwise position 3.
-        pub interleaved: bool,
+        /// Which pairs those are.
+        pub order: SectionOrder,
+    }
+
+    /// The section of pair `j`, with `q = j % sum(sizes)`.
+    pub enum SectionOrder {
+        /// The one in which `q` falls.
+        Consecutive,
+        /// Section `q % 3` if `q` is below three times its size, and otherwise section 3.
+        Interleaved,
+        /// As `Consecutive`, but the power of the base has the pair's place in its section for `j`.
+        Restarting,
     }
 }
 
@@ -304,6 +333,15 @@ impl Operator {
             Self::SsmScan => Some(6),
             _ => None,
         }
+    }
+}
+
+impl Windows {
+    /// The positions on axes 0, 1 and 2 of the window in this row, and its place on axis 3.
+    #[inline]
+    pub fn position(&self, row: usize) -> [usize; 4] {
+        let [a, b, c] = self.counts;
+        [row % a, row / a % b, row / a / b % c, row / a / b / c]
     }
 }
 

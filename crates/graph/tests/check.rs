@@ -4,7 +4,7 @@ use ork_graph::DataType::{self, F16, F32, I8, I32, Q8_0};
 use ork_graph::check::{self, Handles, MAX_ELEMENTS, MAX_SIZE};
 use ork_graph::{
     Arithmetic, Attention, Function, Gate, Graph, Layout, MAX_NODES, Memory, Node, Norm, Operator,
-    Pairing, Product, RegionId, Rope, Sections, Softmax, View, WeightId,
+    Pairing, Product, RegionId, Rope, SectionOrder, Sections, Softmax, View, WeightId, Windows,
 };
 use ork_tensor::{Precision, WeightSpec, WeightType};
 
@@ -44,6 +44,13 @@ fn add() -> Node {
 }
 
 const MASKED: Softmax = Softmax { scale: 1.0, alibi: 0.0, has_mask: true, has_sinks: true };
+const WINDOWS: Windows = Windows {
+    sizes: [3, 4, 1],
+    strides: [2, 1, 1],
+    dilations: [1; 3],
+    before: [1, 0, 0],
+    counts: [4, 1, 1],
+};
 const ROPE: Rope = Rope {
     first: 2,
     channels: 6,
@@ -87,6 +94,7 @@ fn examples() -> Vec<Node> {
         node(Operator::Concat { axis: 1 }, &[rows, (F32, &[8, 2]), (F32, &[8, 6])]),
         node(Operator::Repeat, &[rows, (F32, &[16, 4, 3])]),
         node(Operator::Pad { before: [1, 0, 0, 0] }, &[rows, (F32, &[9, 4])]),
+        node(Operator::Windows(WINDOWS), &[rows, (F16, &[12, 4])]),
         node(Operator::SsmConv, &[rows, (F32, &[3, 4]), (F32, &[4, 6])]),
         node(Operator::SsmScan, &[
             (F32, &[8, 2, 4, 5]), (F32, &[2, 4, 3]), (F32, &[4, 3]), (F32, &[1, 4]), (F32, &[8, 2, 3]),
@@ -265,8 +273,8 @@ fn types_and_sizes_suit_the_operator() {
 
 #[test]
 fn parameters_suit_the_operands() {
-    let huge = Some(Sections { sizes: [usize::MAX, 2, 0, 0], interleaved: false });
-    let empty = Some(Sections { sizes: [0; 4], interleaved: false });
+    let huge = Some(Sections { sizes: [usize::MAX, 2, 0, 0], order: SectionOrder::Consecutive });
+    let empty = Some(Sections { sizes: [0; 4], order: SectionOrder::Consecutive });
     for (words, rope) in [
         ("no pairs in 5 channels", Rope { channels: 5, ..ROPE }),
         ("no pairs in 6 channels from 3 on", Rope { first: 3, ..ROPE }),
@@ -283,6 +291,9 @@ fn parameters_suit_the_operands() {
     for (words, operator) in [
         ("there is no axis 4", Operator::Concat { axis: 4 }),
         ("too small", Operator::Pad { before: [usize::MAX, 0, 0, 0] }),
+        ("must be 5 rows of 12", Operator::Windows(Windows { counts: [5, 1, 1], ..WINDOWS })),
+        ("only `before` may be 0", Operator::Windows(Windows { dilations: [0; 3], ..WINDOWS })),
+        ("must be at most", Operator::Windows(Windows { before: [usize::MAX; 3], ..WINDOWS })),
         ("epsilon is -1", Operator::Norm { kind: Norm::Rms, epsilon: -1.0 }),
         ("min is not a number", Operator::Clamp { min: f32::NAN, max: 0.0 }),
         ("scale is inf", Operator::Softmax(Softmax { scale: f32::INFINITY, ..MASKED })),

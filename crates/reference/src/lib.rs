@@ -109,6 +109,7 @@ impl State<'_> {
                 x.map_rows(|_, row| rows::argsort(row, descending)[..sizes[0]].to_vec())
             }
             Operator::Pad { before } => rows::pad(x, before, sizes),
+            Operator::Windows(windows) => rows::windows(x, windows, sizes),
             Operator::SsmConv => recurrences::ssm_conv(x, &rest[0], sizes),
             Operator::SsmScan => Array::new(sizes, recurrences::ssm_scan(inputs)?),
             Operator::GatedDelta => Array::new(sizes, recurrences::gated_delta(inputs)),

@@ -1,6 +1,6 @@
 //! Rotary embedding.
 
-use ork_graph::{Pairing, Rope, Sections, Yarn};
+use ork_graph::{Pairing, Rope, SectionOrder, Sections, Yarn};
 
 use crate::array::Array;
 
@@ -30,16 +30,23 @@ pub fn rotate(rope: Rope, x: &Array, positions: &Array, factors: Option<&Array>)
 #[allow(clippy::cast_possible_truncation, reason = "as said")]
 fn angle(rope: Rope, pair: usize, position: f64, factor: f64) -> f64 {
     let ratio = rope.base.powf(-2.0 / rope.channels as f32);
-    let unscaled = (0..pair).fold(position as f32, |angle, _| angle * ratio) / factor as f32;
+    let power = match rope.sections {
+        Some(sections @ Sections { sizes, order: SectionOrder::Restarting }) => {
+            pair % sizes.iter().sum::<usize>()
+                - sizes[..section(sections, pair)].iter().sum::<usize>()
+        }
+        _ => pair,
+    };
+    let unscaled = (0..power).fold(position as f32, |angle, _| angle * ratio) / factor as f32;
     let share = rope.yarn.map_or(0.0, |Yarn { mix, low, high }| {
         mix * (1.0 - ((pair as f32 - low) / (high - low).max(0.001)).clamp(0.0, 1.0))
     });
     (rope.scale * unscaled * (1.0 - share) + unscaled * share).into()
 }
 
-fn section(Sections { sizes, interleaved }: Sections, pair: usize) -> usize {
+fn section(Sections { sizes, order }: Sections, pair: usize) -> usize {
     let q = pair % sizes.iter().sum::<usize>();
-    if interleaved {
+    if order == SectionOrder::Interleaved {
         if q < 3 * sizes[q % 3] { q % 3 } else { 3 }
     } else {
         (0..3).find(|&section| q < sizes[..=section].iter().sum()).unwrap_or(3)

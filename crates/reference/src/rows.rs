@@ -1,8 +1,8 @@
 //! Operators that work on whole rows.
 
-use ork_graph::{Norm, Softmax};
+use ork_graph::{Norm, Softmax, Windows};
 
-use crate::array::{Array, dot, optional_index};
+use crate::array::{Array, dot, optional_index, positions};
 
 pub fn norm(kind: Norm, epsilon: f64, row: &[f64]) -> Vec<f64> {
     let length = row.len() as f64;
@@ -80,4 +80,18 @@ pub fn pad(x: &Array, before: [usize; 4], sizes: [usize; 4]) -> Array {
         let inner: [usize; 4] = std::array::from_fn(|axis| at[axis].wrapping_sub(before[axis]));
         if (0..4).all(|axis| inner[axis] < x.sizes[axis]) { x.at(inner) } else { 0.0 }
     })
+}
+
+pub fn windows(x: &Array, windows: Windows, y_sizes: [usize; 4]) -> Array {
+    let Windows { sizes: [a, b, c], strides, dilations, before, counts: [p, q, r] } = windows;
+    let element = |position: [usize; 4], tap: [usize; 4]| {
+        let mut at = position;
+        for axis in 0..3 {
+            let padded = position[axis] * strides[axis] + tap[axis] * dilations[axis];
+            at[axis] = padded.wrapping_sub(before[axis]);
+        }
+        if (0..3).all(|axis| at[axis] < x.sizes[axis]) { x.at(at) } else { 0.0 }
+    };
+    let window = |position| positions([a, b, c, 1]).map(move |tap| element(position, tap));
+    Array::new(y_sizes, positions([p, q, r, x.sizes[3]]).flat_map(window).collect())
 }

@@ -3,7 +3,7 @@
 //! They need only be right to a factor of two or so. The costs of elements were measured with AVX2
 //! on a Xeon, with operands in the cache. Those for Arm are scaled from them, and are not measured.
 
-use ork_graph::{DataType, Function, Gate, Layout, Operator};
+use ork_graph::{DataType, Function, Gate, Layout, Operator, Windows};
 
 /// An A76 has half the lanes of AVX2, and a slower clock.
 const SLOWDOWN: f32 = if cfg!(target_arch = "x86_64") { 1.0 } else { 2.5 };
@@ -30,6 +30,7 @@ pub fn row_time(operator: &Operator, inputs: &[Layout], output: &Layout) -> f32 
         Operator::Norm { .. } | Operator::Rope(_) => 1.5 * PASS,
         Operator::Hadamard => PASS * len.ilog2() as f32 / 2.0,
         Operator::Argsort { .. } => 2.0 + output.sizes[0].ilog2() as f32,
+        Operator::Windows(Windows { sizes, .. }) => PASS + (ROW / sizes[0] as f32).min(SINGLE_MOVE),
         Operator::SsmConv => 2.0 * PASS * inputs[1].sizes[0] as f32,
         _ => PASS,
     };

@@ -3,7 +3,7 @@
 use ork_graph::DataType::{self, F16, F32, I32};
 use ork_graph::{
     Arithmetic, Attention, Function, Gate, Graph, Layout, Memory, Node, Norm, Operator, Pairing,
-    Product, RegionId, Rope, Softmax, View, WeightId, check,
+    Product, RegionId, Rope, Softmax, View, WeightId, Windows, check,
 };
 use ork_tensor::{Precision, WeightSpec, WeightType};
 
@@ -56,7 +56,7 @@ impl Builder<'_, '_> {
         let flat = [width * heads, tokens, 1, 1];
         let sizes = self.choices.of(&[self.sizes, self.sizes, flat]);
         let softmax = Softmax { scale: 0.2, alibi: 0.0, has_mask: false, has_sinks: false };
-        let (operator, inputs, sizes) = match self.choices.below(20) {
+        let (operator, inputs, sizes) = match self.choices.below(21) {
             0..4 => {
                 let operator = self.choices.of(&[
                     Operator::Norm { kind: Norm::Rms, epsilon: 1e-2 },
@@ -125,6 +125,16 @@ impl Builder<'_, '_> {
                 self.sizes,
             ),
             18 => (Operator::SumRows, vec![self.floats(sizes)], [1, sizes[1], sizes[2], 1]),
+            19 => {
+                let windows = Windows {
+                    sizes: [width / 2, 2, 1],
+                    strides: [1; 3],
+                    dilations: [2, 1, 1],
+                    before: [0, 1, 0],
+                    counts: [1, heads, tokens],
+                };
+                (Operator::Windows(windows), vec![self.floats(self.sizes)], self.sizes)
+            }
             _ => {
                 let half = [sizes[0] / 2, sizes[1], sizes[2], 1];
                 let (x, b) =

@@ -27,7 +27,7 @@ fn spoil_a_node(graph: &mut Graph, choices: &mut Choices) {
     let other = graph.nodes[other].clone();
     let (node, axis) = (&mut graph.nodes[index], choices.below(4));
     let view = node.inputs.get_mut(choices.below(4)).unwrap_or(&mut node.output);
-    match choices.below(13) {
+    match choices.below(14) {
         0 => view.memory = Memory::Region(RegionId(number as u64)),
         1 => view.memory = Memory::Temporary(number),
         2 => view.offset = number,
@@ -49,6 +49,12 @@ fn spoil_a_node(graph: &mut Graph, choices: &mut Choices) {
                 Operator::SsmScan,
                 Operator::GatedDelta,
             ]);
+        }
+        12 => {
+            if let Operator::Windows(it) = &mut node.operator {
+                let all = [&mut it.sizes, &mut it.strides, &mut it.dilations, &mut it.before];
+                all[choices.below(4)][axis % 3] = number;
+            }
         }
         11 => graph.temporaries.iter_mut().skip(axis).take(1).for_each(|bytes| *bytes = number),
         _ => graph.nodes.swap(index, 0),

@@ -2,7 +2,7 @@
 
 use std::f32::consts::TAU;
 
-use ork_client::graph::{Operator, Pairing, Rope, Sections, Yarn};
+use ork_client::graph::{Operator, Pairing, Rope, SectionOrder, Sections, Yarn};
 
 use super::operators::{Reader, Reading, Unknown};
 
@@ -25,33 +25,41 @@ const FIRST_CHANNEL: usize = 15;
 const NORMAL: i32 = 0;
 const NEOX: i32 = 2;
 const MULTIMODAL: i32 = 8;
+const VISION: i32 = 24;
 const INTERLEAVED: i32 = 40;
 
 pub(super) fn read(node: Reader) -> Result<Reading, Unknown> {
     if node.integer(UNUSED) != 0 {
         return Err(node.unknown(UNUSED));
     }
+    let sections = |order| {
+        let [a, b, c, d] = [0, 1, 2, 3].map(|section| node.count(SECTIONS + section));
+        Ok::<_, Unknown>((Pairing::Halves, Some(Sections { sizes: [a?, b?, c?, d?], order })))
+    };
+    let (x, mut channels, mut base) = (node.operand(0)?, node.count(CHANNELS)?, node.float(BASE));
+    let yarn = yarn(node, channels)?;
     let (pairing, sections) = match node.integer(MODE) {
         NORMAL => (Pairing::Adjacent, None),
         NEOX => (Pairing::Halves, None),
-        mode @ (MULTIMODAL | INTERLEAVED) => {
-            let [a, b, c, d] = [0, 1, 2, 3].map(|section| node.count(SECTIONS + section));
-            let sections = Sections { sizes: [a?, b?, c?, d?], interleaved: mode == INTERLEAVED };
-            (Pairing::Halves, Some(sections))
+        MULTIMODAL => sections(SectionOrder::Consecutive)?,
+        INTERLEAVED => sections(SectionOrder::Interleaved)?,
+        VISION => {
+            // This mode turns twice as many channels as it says, at the frequencies of those it says.
+            (channels, base) = (2 * channels, base * base);
+            sections(SectionOrder::Restarting)?
         }
         _ => return Err(node.unknown(MODE)),
     };
-    let (x, channels) = (node.operand(0)?, node.count(CHANNELS)?);
     let runs = if sections.is_some() { 4 } else { 1 };
     let positions = node.operand(1)?.reshaped(&[x.layout.sizes[2], runs])?;
     let factors = node.optional(2)?.map(|factors| factors.first(0, channels / 2));
-    let (yarn, scale) = (yarn(node, channels)?, node.float(SCALE));
+    let scale = node.float(SCALE);
     let correction = if yarn.is_some() { 1.0 + 0.1 * scale.recip().ln() } else { 1.0 };
     let rope = Rope {
         first: node.count(FIRST_CHANNEL)?,
         channels,
         pairing,
-        base: node.float(BASE),
+        base,
         scale,
         magnitude: node.float(MAGNITUDE) * correction,
         has_factors: factors.is_some(),

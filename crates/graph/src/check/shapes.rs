@@ -2,9 +2,9 @@
 
 use ork_tensor::{MAX_I8_K, MAX_ROWS, WeightSpec, WeightType};
 
-use super::{MAX_HEAD_SIZE, MAX_WHOLE_ROW};
+use super::{MAX_HEAD_SIZE, MAX_SIZE, MAX_WHOLE_ROW};
 use crate::DataType::{self, BF16, F16, F32, I8, I32, I64, Q4_0, Q8_0};
-use crate::{Attention, Layout, Operator, Rope, Softmax};
+use crate::{Attention, Layout, Operator, Rope, Softmax, Windows};
 
 const FLOATS: &[DataType] = &[F32, F16, BF16];
 const CACHE_TYPES: &[DataType] = &[F32, F16, BF16, Q8_0, Q4_0];
@@ -207,6 +207,7 @@ pub fn check(
             );
             y.of(FLOATS)?;
         }
+        Operator::Windows(parameters) => windows(parameters, named(inputs, ["x"])?[0], y)?,
         Operator::SsmConv => {
             let [x, taps] = named(inputs, ["x", "taps"])?;
             let ([length, channels, sequences, _], width) = (x.sizes(), taps.sizes()[0]);
@@ -361,4 +362,22 @@ fn gated_delta(inputs: &[Layout], y: Operand) -> Checked {
     beta.dense_f32_rows()?.sized([1, heads, tokens, sequences])?;
     states.dense_f32_rows()?.sized([d, d, heads, sequences])?;
     y.flat(v.sizes(), states.sizes()).map(drop)
+}
+
+fn windows(parameters: Windows, x: Operand, y: Operand) -> Checked {
+    let Windows { sizes, strides, dilations, before, counts } = parameters;
+    let mut positive = [sizes, strides, dilations, counts].into_iter().flatten();
+    require!(
+        positive.all(|number| (1..=MAX_SIZE).contains(&number))
+            && before.iter().all(|&zeros| zeros <= MAX_SIZE),
+        "its parameters must be at most {MAX_SIZE}, and only `before` may be 0"
+    );
+    let product = |numbers: [usize; 3]| numbers.into_iter().fold(1, usize::saturating_mul);
+    let (len, rows) = (product(sizes), product(counts).saturating_mul(x.of(FLOATS)?.sizes()[3]));
+    require!(
+        (y.of(FLOATS)?.sizes()[0], y.1.rows()) == (len, rows),
+        "y is {}, but must be {rows} rows of {len}",
+        y.1
+    );
+    Ok(())
 }

@@ -61,6 +61,20 @@ impl<'a> Grid<'a> {
         Self { first: self.row(range.start), rows: range.len(), ..self }
     }
 
+    /// So many rows, each `step` on from the last.
+    #[inline(always)]
+    pub fn spaced_rows(self, first: usize, step: usize, rows: usize) -> Self {
+        assert!(first + (rows - 1) * step < self.rows);
+        // The stride of a single row is never used, and may be anything.
+        Self { first: self.row(first), rows, stride: self.stride.wrapping_mul(step) }
+    }
+
+    /// The same for columns.
+    #[inline(always)]
+    pub fn spaced_columns(self, first: usize, step: usize, columns: usize) -> Self {
+        self.transposed().spaced_rows(first, step, columns).transposed()
+    }
+
     #[inline(always)]
     pub fn row_count(self) -> usize {
         self.rows

@@ -80,9 +80,15 @@ impl<'a> Operand<'a> {
     /// So many rows along axis 1, from a position on.
     #[inline(always)]
     pub fn grid(self, at: Position, rows: usize) -> Grid<'a> {
-        assert!(at[0] + rows <= self.sizes()[1]);
+        self.grid_along(1, at, rows)
+    }
+
+    /// The same along axis 1, 2 or 3.
+    #[inline(always)]
+    pub fn grid_along(self, axis: usize, at: Position, rows: usize) -> Grid<'a> {
+        assert!(at[axis - 1] + rows <= self.sizes()[axis]);
         // SAFETY: as for each of the rows.
-        unsafe { Grid::new(self.row(at), rows, self.layout().strides[1]) }
+        unsafe { Grid::new(self.row(at), rows, self.layout().strides[axis]) }
     }
 
     /// All of an operand that is dense f32.

@@ -11,6 +11,7 @@ mod rope;
 mod softmax;
 mod sort;
 mod whole_rows;
+mod windows;
 
 use std::ops::Range;
 
@@ -51,6 +52,7 @@ pub fn run<S: Simd>(
         Operator::Concat { axis } => movement::concat(s, axis, x, input(1), y, rows),
         Operator::Repeat => movement::repeat(s, x, y, rows),
         Operator::Pad { before } => movement::pad(s, before, x, y, rows),
+        Operator::Windows(ref parameters) => windows::gather(s, parameters, x, y, rows),
         Operator::SsmConv => convolution::convolve(s, x, input(1), y, rows),
         Operator::Matmul(_)
         | Operator::MatmulId(_)

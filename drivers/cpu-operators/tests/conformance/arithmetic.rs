@@ -2,6 +2,7 @@
 
 use ork_driver_api::BadIndex;
 use ork_graph::DataType::{F16, F32, I32};
+use ork_graph::SectionOrder::{Consecutive, Interleaved, Restarting};
 use ork_graph::{
     Arithmetic, Function, Gate, Norm, Operator, Pairing, Rope, Sections, Softmax, Yarn,
 };
@@ -188,7 +189,7 @@ const ROPE: Rope = Rope {
 fn rope() {
     let suite = &mut Suite::new();
     let yarn = Some(Yarn { mix: 0.75, low: 8.0, high: 18.0 });
-    let sections = |sizes, interleaved| Some(Sections { sizes, interleaved });
+    let sections = |sizes, order| Some(Sections { sizes, order });
     for (len, rope) in [
         (128, ROPE),
         (2, Rope { channels: 2, ..ROPE }),
@@ -196,9 +197,11 @@ fn rope() {
         (1200, Rope { first: 7, channels: 1102, ..ROPE }),
         (128, Rope { has_factors: true, scale: 0.25, ..ROPE }),
         (64, Rope { channels: 64, yarn, scale: 0.031_25, magnitude: 1.35, ..ROPE }),
-        (128, Rope { sections: sections([16, 24, 24, 0], false), ..ROPE }),
-        (128, Rope { sections: sections([3, 0, 5, 2], false), ..ROPE }),
-        (256, Rope { channels: 64, sections: sections([11, 11, 8, 2], true), ..ROPE }),
+        (128, Rope { sections: sections([16, 24, 24, 0], Consecutive), ..ROPE }),
+        (128, Rope { sections: sections([3, 0, 5, 2], Consecutive), ..ROPE }),
+        (80, Rope { channels: 80, sections: sections([20; 4], Restarting), ..ROPE }),
+        (128, Rope { sections: sections([3, 0, 5, 2], Restarting), ..ROPE }),
+        (256, Rope { channels: 64, sections: sections([11, 11, 8, 2], Interleaved), ..ROPE }),
     ] {
         for pairing in [Pairing::Halves, Pairing::Adjacent] {
             for [x, y] in suite.forms() {
@@ -213,7 +216,7 @@ fn rope() {
             }
         }
     }
-    assert_eq!(suite.count, 72);
+    assert_eq!(suite.count, 88);
 }
 
 #[test]

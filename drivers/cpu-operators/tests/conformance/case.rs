@@ -281,10 +281,17 @@ impl Case {
     /// error of 3e-4.
     #[track_caller]
     fn compare(&self, found: &[u8], expected: &[u8], context: &str) {
-        use Operator::{Argsort, Concat, Copy, Gather, Pad, Repeat, Scatter};
+        use Operator::{Argsort, Concat, Copy, Gather, Pad, Repeat, Scatter, Windows};
         if matches!(
             self.operator,
-            Argsort { .. } | Copy | Gather | Scatter | Concat { .. } | Repeat | Pad { .. }
+            Argsort { .. }
+                | Copy
+                | Gather
+                | Scatter
+                | Concat { .. }
+                | Repeat
+                | Pad { .. }
+                | Windows(_)
         ) {
             let difference = found.iter().zip(expected).position(|(a, b)| a != b);
             return assert_eq!(difference, None, "a byte differs {context}");

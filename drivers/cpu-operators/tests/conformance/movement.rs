@@ -2,7 +2,7 @@
 
 use ork_driver_api::BadIndex;
 use ork_graph::DataType::{self, BF16, F16, F32, I8, I32, I64, Q4_0, Q8_0};
-use ork_graph::Operator;
+use ork_graph::{Operator, Windows};
 
 use crate::case::{Form, PLAIN, Spacing, Suite};
 
@@ -171,4 +171,29 @@ fn repeats_and_padding() {
         }
     }
     assert_eq!(suite.count, 88);
+}
+
+#[test]
+fn windows() {
+    let suite = &mut Suite::new();
+    // The sizes of `x`, and a window's sizes, strides, dilations, zeros before and positions.
+    for (x_sizes, [sizes, strides, dilations, before, counts]) in [
+        // Speech: a row for each channel.
+        ([21, 40, 1, 2], [[3, 40, 1], [2, 1, 1], [1; 3], [1, 0, 0], [11, 1, 1]]),
+        // Patches of an image, and an image of many planes.
+        ([32, 16, 3, 1], [[16, 8, 3], [16, 8, 1], [1; 3], [0; 3], [2, 2, 1]]),
+        ([6, 5, 20, 2], [[3, 3, 20], [1; 3], [2, 1, 1], [2, 1, 0], [6, 5, 1]]),
+        // Channels first in each row.
+        ([20, 7, 6, 2], [[20, 3, 3], [1, 2, 2], [1; 3], [0, 1, 1], [1, 4, 3]]),
+        ([20, 7, 6, 1], [[20, 2, 3], [1; 3], [1, 3, 2], [0, 4, 2], [1, 9, 6]]),
+        // Windows that miss `x`, or step over it.
+        ([2, 2, 2, 1], [[2; 3], [3; 3], [5; 3], [4; 3], [4; 3]]),
+    ] {
+        let operator = Operator::Windows(Windows { sizes, strides, dilations, before, counts });
+        let y_sizes = [sizes.iter().product(), counts[0], counts[1] * counts[2], x_sizes[3]];
+        for [x, y] in suite.forms() {
+            suite.input(x, &x_sizes).check(operator, y, &y_sizes);
+        }
+    }
+    assert_eq!(suite.count, 24);
 }

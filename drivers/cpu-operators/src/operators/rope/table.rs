@@ -6,7 +6,7 @@
 use std::cell::RefCell;
 use std::f64::consts::TAU;
 
-use ork_graph::{Rope, Sections, Yarn};
+use ork_graph::{Rope, SectionOrder, Sections, Yarn};
 use ork_simd::Simd;
 
 use crate::functions::Functions;
@@ -97,7 +97,8 @@ impl Table {
 /// ggml does, and at large positions the difference would show.
 fn unscaled_angles(rope: &Rope, positions: [i64; 4], angles: &mut [f32]) {
     let ratio = rope.base.powf(-2.0 / rope.channels as f32);
-    let mut powers = positions.map(|position| position as f32);
+    let starts = positions.map(|position| position as f32);
+    let mut powers = starts;
     let Some(sections) = rope.sections else {
         for angle in angles {
             (*angle, powers[0]) = (powers[0], powers[0] * ratio);
@@ -105,15 +106,22 @@ fn unscaled_angles(rope: &Rope, positions: [i64; 4], angles: &mut [f32]) {
         return;
     };
     for (pair, angle) in angles.iter_mut().enumerate() {
+        if sections.order == SectionOrder::Restarting && starts_section(sections, pair) {
+            powers = starts;
+        }
         *angle = powers[section(sections, pair)];
         powers = powers.map(|power| power * ratio);
     }
 }
 
+fn starts_section(Sections { sizes: [a, b, c, d], .. }: Sections, pair: usize) -> bool {
+    [0, a, a + b, a + b + c].contains(&(pair % (a + b + c + d)))
+}
+
 #[inline(always)]
-fn section(Sections { sizes: [a, b, c, d], interleaved }: Sections, pair: usize) -> usize {
+fn section(Sections { sizes: [a, b, c, d], order }: Sections, pair: usize) -> usize {
     let place = pair % (a + b + c + d);
-    if interleaved {
+    if order == SectionOrder::Interleaved {
         if place / 3 < [a, b, c][place % 3] { place % 3 } else { 3 }
     } else {
         usize::from(place >= a) + usize::from(place >= a + b) + usize::from(place >= a + b + c)

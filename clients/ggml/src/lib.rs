@@ -14,7 +14,6 @@ mod fork;
 mod notices;
 mod session;
 mod settings;
-mod tally;
 mod translate;
 
 use std::ffi::c_int;
@@ -55,7 +54,7 @@ impl Plugin {
             !operators.is_empty(),
             "the daemon is too old to run graphs: restart or upgrade it"
         );
-        let session = Mutex::new(Session::new(client, &settings)?);
+        let session = Mutex::new(Session::new(client)?);
         fork::watch()?;
         Ok(Self {
             objects: Objects::new(host.layout),

@@ -2,7 +2,6 @@
 
 mod allowance;
 mod compute;
-mod link;
 mod origin;
 mod planning;
 mod plans;
@@ -11,20 +10,19 @@ mod weights;
 
 use std::ops::Range;
 
-use anyhow::{Context, Error, Result};
+use anyhow::{Error, Result};
 use ork_client::{Client, WeightSpec};
+use ork_plugin::{Link, Tally};
 
 use self::allowance::Allowance;
 pub use self::compute::Caller;
-use self::link::Link;
 pub use self::planning::target;
 use self::plans::Plans;
 use self::regions::Regions;
 use self::weights::Weights;
 use crate::abi::Tensor;
 use crate::buffers::Kind;
-use crate::settings::Settings;
-use crate::tally::Tally;
+use crate::notices::GGML;
 
 pub struct Session {
     link: Link,
@@ -40,15 +38,14 @@ pub struct Session {
 }
 
 impl Session {
-    pub fn new(client: Client, settings: &Settings) -> Result<Self> {
-        let tally = settings.tally.as_deref().map(Tally::open).transpose();
+    pub fn new(client: Client) -> Result<Self> {
         Ok(Self {
             regions: Regions::new(&client)?,
-            link: Link::new(client)?,
+            link: Link::new(GGML, client)?,
             weights: Weights::default(),
             allowance: Allowance::default(),
             plans: Plans::default(),
-            tally: tally.context("cannot open ORK_GGML_TALLY")?,
+            tally: Tally::from_environment()?,
             failure: None,
             is_inherited: false,
         })

@@ -19,7 +19,7 @@ use crate::translate::{Decline, Handles, Job, Role, Segment, Target};
 /// A daemon with these operators, and the user's settings.
 pub fn target(operators: &[String]) -> Target<'_> {
     let settings = &plugin().settings;
-    Target { operators, backend: settings.backend, precision: settings.precision }
+    Target { operators, backend: settings.route.backend, precision: settings.route.precision }
 }
 
 /// Whether a node looks rows up in a table that llama.cpp always keeps on the host, as it does the
@@ -33,7 +33,7 @@ pub fn is_embedding(node: &Node) -> bool {
 
 /// Accepts the daemon's refusal, so that ggml does the work, or else returns it as an error.
 pub fn accept_refusal(subject: impl Display, refusal: ork_client::Error) -> Result<()> {
-    let topic = match (refusal.kind(), plugin().settings.backend) {
+    let topic = match (refusal.kind(), plugin().settings.route.backend) {
         (ErrorKind::Disconnected, _) => return Err(refusal.into()),
         (ErrorKind::Limit, None | Some(Backend::Cpu)) => Topic::Memory,
         (_, None) => Topic::Refusal,

@@ -73,7 +73,7 @@ pub fn run(global: &Global, args: &Run) -> Result<ExitCode> {
         .envs(socket.map(|socket| ("ORK_SOCKET", socket)))
         .env("ORK_GGML_BACKEND", args.route.backend.map_or("auto".into(), |name| name.to_string()))
         .env("ORK_GGML_PRECISION", args.route.precision.to_string())
-        .env("ORK_GGML_TALLY", tally.path());
+        .env("ORK_TALLY", tally.path());
     command.envs(Some(LOAD_PLUGINS).filter(|(name, _)| env::var_os(name).is_none()));
     let status = supervise(command).with_context(|| format!("cannot run {:?}", args.program[0]))?;
 

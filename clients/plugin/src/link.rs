@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use ork_client::graph::Control;
 use ork_client::{Client, ConnectOptions, Result};
 
-use crate::notices::say;
+use crate::{Host, say};
 
 /// How long a daemon that has gone is given to come back.
 const RESTART_WAIT: Duration = Duration::from_secs(20);
@@ -17,7 +17,9 @@ const LOOKING_SHARE: u32 = 100;
 /// How long a daemon is left alone after this program's work has ended it again and again.
 const KEEP_AWAY: Duration = Duration::from_secs(600);
 
+/// A connection that is made again when it ends.
 pub struct Link {
+    host: Host,
     client: Client,
     control: Arc<Control>,
     state: State,
@@ -37,8 +39,9 @@ enum State {
 }
 
 impl Link {
-    pub fn new(client: Client) -> Result<Self> {
-        Ok(Self { control: Control::new(&client)?.into(), client, state: State::Connected })
+    /// Starts with this connection. `host` is named when the daemon stays away.
+    pub fn new(host: Host, client: Client) -> Result<Self> {
+        Ok(Self { host, control: Control::new(&client)?.into(), client, state: State::Connected })
     }
 
     /// The latest connection, which may have ended.
@@ -46,14 +49,17 @@ impl Link {
         &self.client
     }
 
+    /// The control for the latest connection's runs.
     pub fn control(&self) -> &Arc<Control> {
         &self.control
     }
 
+    /// Notes that this is a forked child, which must connect for itself.
     pub fn mark_inherited(&mut self) {
         self.state = State::Inherited;
     }
 
+    /// Notes that the connection has ended.
     pub fn mark_lost(&mut self) {
         self.state = State::Lost;
     }
@@ -85,7 +91,8 @@ impl Link {
                     break;
                 }
                 if Instant::now() > deadline {
-                    say(format_args!("graphs stay with ggml until the daemon is back: {error}"));
+                    let Host(host) = self.host;
+                    say(format_args!("graphs stay with {host} until the daemon is back: {error}"));
                     break;
                 }
                 thread::sleep(RESTART_POLL);
@@ -105,7 +112,7 @@ impl Link {
     }
 
     fn connect(&mut self, options: &ConnectOptions) -> Result<()> {
-        *self = Self::new(options.connect()?)?;
+        *self = Self::new(self.host, options.connect()?)?;
         Ok(())
     }
 }

@@ -4,17 +4,20 @@
 //! lines and then counts in a mapping of them, which costs no system call and holds even if the
 //! process is killed.
 
+use std::env;
 use std::fs::File;
 use std::io::{self, Seek, Write};
 use std::os::fd::AsRawFd;
 use std::path::Path;
 
+use anyhow::{Context, Result};
 use memmap2::{MmapMut, MmapOptions};
 use ork_client::{GraphReport, Modelled};
 
 /// Enough for any `i64`.
 const DIGITS: usize = 20;
 
+/// This process's counts.
 pub struct Tally {
     file: File,
     lines: Vec<Line>,
@@ -28,7 +31,13 @@ struct Line {
 }
 
 impl Tally {
-    pub fn open(path: &Path) -> io::Result<Self> {
+    /// The tally that `ork-client run` has asked for, if any.
+    pub fn from_environment() -> Result<Option<Self>> {
+        let tally = env::var_os("ORK_TALLY").map(|path| Self::open(Path::new(&path)));
+        tally.transpose().context("cannot open ORK_TALLY")
+    }
+
+    fn open(path: &Path) -> io::Result<Self> {
         Ok(Self { file: File::options().read(true).append(true).open(path)?, lines: Vec::new() })
     }
 
@@ -65,7 +74,7 @@ impl Tally {
         }
     }
 
-    /// Counts nodes that ggml computed, or takes some off again.
+    /// Counts nodes that the host computed, or takes some off again.
     pub fn count_declined(&mut self, operator: &str, nodes: i64) {
         self.add("declined", operator, nodes);
     }

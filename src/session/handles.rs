@@ -100,11 +100,7 @@ impl<'a> Handles<'a> {
         offset: usize,
         len: usize,
     ) -> Result<(), Refusal> {
-        if len > MAX_CHUNK_BYTES {
-            return Err(ErrorKind::Limit.because(format!(
-                "a write of {len} bytes is over the limit of {MAX_CHUNK_BYTES}"
-            )));
-        }
+        check_chunk("write", len)?;
         let region = self.regions.get(&region).ok_or_else(|| unknown("region", region))?;
         let rows = readable(region, offset, len, self.service, self.peer)?;
         // Taken out meanwhile, so that a panic cannot leave rows that were packed but not hashed.
@@ -123,6 +119,31 @@ impl<'a> Handles<'a> {
         };
         self.weights.insert(id, (state, charges));
         result
+    }
+
+    /// Copies a weight's rows back to a client that has given up its own copy.
+    pub fn read_weight(
+        &self,
+        weight: WeightId,
+        first_row: usize,
+        region: RegionId,
+        offset: usize,
+        len: usize,
+    ) -> Result<(), Refusal> {
+        check_chunk("read", len)?;
+        let (master, region) = (&self.weight(weight)?.master, self.region(region)?);
+        let (spec, row_bytes) = (master.spec(), master.spec().row_bytes());
+        if !len.is_multiple_of(row_bytes) || first_row.saturating_add(len / row_bytes) > spec.rows()
+        {
+            return Err(ErrorKind::Invalid.because(format!(
+                "{len} bytes from row {first_row} on are not whole rows of the {spec} weight"
+            )));
+        }
+        let (bytes, mut rows) = (region.range(offset, len)?, vec![0; len]);
+        region.touch(bytes.clone(), self.service, self.peer)?;
+        master.read_rows(first_row, &mut rows);
+        region.fill(bytes, &rows);
+        Ok(())
     }
 
     pub fn release(&mut self, WeightId(id): WeightId) -> Result<(), Refusal> {
@@ -181,6 +202,14 @@ impl check::Handles for Handles<'_> {
 
     fn weight_spec(&self, weight: WeightId) -> Result<WeightSpec, String> {
         self.weight(weight).map(|held| held.master.spec()).map_err(|refusal| refusal.message)
+    }
+}
+
+fn check_chunk(request: &str, len: usize) -> Result<(), Refusal> {
+    match len <= MAX_CHUNK_BYTES {
+        true => Ok(()),
+        false => Err(ErrorKind::Limit
+            .because(format!("a {request} of {len} bytes is over the limit of {MAX_CHUNK_BYTES}"))),
     }
 }
 

@@ -180,6 +180,9 @@ impl Session<'_> {
             Request::Write { weight, region, offset, bytes } => {
                 done(self.handles.write(weight, region, offset, bytes)?)
             }
+            Request::Read { weight, first_row, region, offset, bytes } => {
+                done(self.handles.read_weight(weight, first_row, region, offset, bytes)?)
+            }
             Request::Release { weight } => done(self.handles.release(weight)?),
             Request::OpenMailbox {} => done(self.open_mailbox(attached()?)?),
             Request::Explain(question) => {

@@ -210,6 +210,15 @@ impl<'a> Region<'a> {
         unsafe { SharedSlice::from_raw(self.start_of(&range), range.len()) }
     }
 
+    /// Overwrites a range that [`Region::range`] gave.
+    pub fn fill(&self, range: Range<usize>, bytes: &[u8]) {
+        assert_eq!(range.len(), bytes.len());
+        self.acquire();
+        // SAFETY: `start_of` checks the range, and nothing in this process has a reference to it.
+        unsafe { self.start_of(&range).as_ptr().copy_from(bytes.as_ptr(), bytes.len()) };
+        self.publish();
+    }
+
     pub fn dma_buf_at(&self, offset: usize) -> Option<DmaBufRange<'_>> {
         let DmaBuf { id, fd, .. } = self.dma_buf.as_ref()?;
         Some(DmaBufRange { id: *id, fd: fd.as_fd(), len: self.mapping.memory.size(), offset })

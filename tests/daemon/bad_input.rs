@@ -155,6 +155,7 @@ fn another_sessions_handles_are_out_of_reach() {
     for request in [
         run(&[scene.op()]),
         raw::write(*weight, *region, 0, 4),
+        raw::read(*weight, 0, *region, 4),
         json!({"release": {"weight": weight}}),
         json!({"unregister": {"region": region}}),
     ] {
@@ -244,12 +245,25 @@ fn a_weight_is_unreadable_until_every_row_is_its_clients_own() {
     let (weight, region) = (scene.raw.reserve("i8", [1, 4, 4]), scene.region);
     assert_eq!(scene.raw.call(raw::write(weight, region, 0, 12)), Reply::Done {});
     scene.refuses_op(json!({"weight": weight}), Invalid, "has not received all its rows");
+    scene.refuses(raw::read(weight, 0, region, 4), Invalid, "has not received all its rows");
     for bytes in [0, 3, 8] {
         scene.refuses(raw::write(weight, region, 0, bytes), Invalid, "lacks 4, in rows of 4");
     }
     scene.refuses(raw::write(weight, region, REGION_BYTES, 4), Invalid, "outside a region");
     assert_eq!(scene.raw.call(raw::write(weight, region, 0, 4)), Reply::Done {});
     scene.refuses(raw::write(weight, region, 0, 4), Invalid, "already has all its rows");
+}
+
+#[test]
+fn a_read_takes_whole_rows_into_its_region() {
+    let mut scene = Scene::new();
+    let (weight, region) = (scene.weight, scene.region);
+    for (first_row, bytes) in [(0, 3), (4, 4), (1, 16), (usize::MAX, 4)] {
+        scene.refuses(raw::read(weight, first_row, region, bytes), Invalid, "not whole rows");
+    }
+    scene.refuses(raw::read(weight, 0, region, MAX_CHUNK_BYTES + 4), Limit, "over the limit");
+    let small = scene.raw.register(memfd(8));
+    scene.refuses(raw::read(weight, 0, small, 12), Invalid, "outside a region");
 }
 
 #[test]

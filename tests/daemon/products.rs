@@ -100,3 +100,17 @@ fn no_rows_in_is_no_rows_out() {
     let product = known.weight.matmul_with::<f32>(&[], Options::default()).unwrap();
     assert_eq!((product.values.len(), &*product.report.tactic), (0, "empty"));
 }
+
+#[test]
+fn a_weight_of_any_type_reads_back_as_it_was_loaded() {
+    let daemon = cpu_daemon("");
+    let client = connect(&daemon);
+    // The last takes several requests.
+    let shapes = WeightType::ALL.iter().map(|&ty| (ty, 33)).chain([(WeightType::F16, 5000)]);
+    for (ty, rows) in shapes {
+        let known = Known::load(&client, ty, rows, 256, 1);
+        let mut bytes = vec![0; known.bytes.len()];
+        known.weight.read(&mut bytes).unwrap();
+        assert!(bytes == known.bytes, "{ty}");
+    }
+}

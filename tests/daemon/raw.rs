@@ -95,6 +95,12 @@ pub fn write(weight: u64, region: u64, offset: usize, bytes: usize) -> Value {
     json!({"write": {"weight": weight, "region": region, "offset": offset, "bytes": bytes}})
 }
 
+pub fn read(weight: u64, first_row: usize, region: u64, bytes: usize) -> Value {
+    json!({"read": {
+        "weight": weight, "first_row": first_row, "region": region, "offset": 0, "bytes": bytes,
+    }})
+}
+
 pub fn operand(region: u64, offset: usize, ty: &str, rows: usize, columns: usize) -> Value {
     json!({"region": region, "offset": offset, "type": ty, "rows": rows, "columns": columns})
 }

@@ -116,8 +116,7 @@ unsafe extern "C" fn free(buffer: Handle) {
 unsafe extern "C" fn clear(buffer: Handle, byte: u8) {
     // SAFETY: as in `free`.
     let (addresses, mut session) = (unsafe { addresses(buffer) }, plugin().session());
-    if byte != 0 || !session.clear(addresses.clone()) {
-        session.before_write(addresses.clone());
+    if !session.clear(addresses.clone(), byte) {
         // SAFETY: all of a buffer is writable.
         unsafe {
             ptr::with_exposed_provenance_mut::<u8>(addresses.start)
@@ -141,15 +140,19 @@ unsafe extern "C" fn set(_: Handle, tensor: &Tensor, from: *const u8, offset: us
     let (host, mut session) = (&plugin().host, plugin().session());
     let written = part(tensor, offset, len);
     session.before_write(written.clone());
-    // LoRA adapters come here too, in buffers that are not marked as weights. Those are just kept.
-    let is_loading = kind_of(tensor) == Some(Kind::Weights)
-        && host.buffer_of(tensor).is_some_and(|buffer| buffer.usage == Usage::Weights)
-        && written == host.addresses(tensor.owner());
-    // SAFETY: as in `fill`, and `from` has `len` bytes.
-    unsafe {
-        if !(is_loading && session.load(tensor, slice::from_raw_parts(from, len))) {
-            tensor.data.add(offset).copy_from(from, len);
-        }
+    // SAFETY: `from` has `len` bytes.
+    let bytes = unsafe { slice::from_raw_parts(from, len) };
+    let is_whole = written == host.addresses(tensor.owner());
+    let usage = host.buffer_of(tensor).map(|buffer| buffer.usage).filter(|_| is_whole);
+    let is_sent = match kind_of(tensor).zip(usage) {
+        // LoRA adapters come here too, in buffers that are not marked as weights. Those are just kept.
+        Some((Kind::Weights, Usage::Weights)) => session.load(tensor, bytes),
+        Some((Kind::Device, Usage::Weights | Usage::Any)) => session.load_unstated(tensor, bytes),
+        _ => false,
+    };
+    if !is_sent {
+        // SAFETY: as in `fill`.
+        unsafe { tensor.data.add(offset).copy_from(from, len) };
     }
 }
 

@@ -79,6 +79,26 @@ impl Weight {
         self.call(Inputs::GetRows { ids: Matrix::of("ids", ids, 1)? }, options)
     }
 
+    /// Fills `bytes` with all that was loaded, byte for byte.
+    pub fn read(&self, bytes: &mut [u8]) -> Result<()> {
+        let Self { ref client, id: weight, spec } = *self;
+        if bytes.len() != spec.bytes() {
+            return Err(wrong_size(spec, bytes.len()));
+        }
+        let rows = chunk_rows(spec);
+        for (chunk, first_row) in bytes.chunks_mut(rows * spec.row_bytes()).zip((0..).step_by(rows))
+        {
+            let bytes = chunk.len();
+            staging::lend(&client.0, bytes, |connection, Buffer { id: region, memory }| {
+                let read = Request::Read { weight, first_row, region: *region, offset: 0, bytes };
+                connection.call(&read, None)?;
+                chunk.copy_from_slice(&memory.bytes()[..bytes]);
+                Ok(())
+            })?;
+        }
+        Ok(())
+    }
+
     fn call<Y: Element>(&self, inputs: Inputs, options: Options) -> Result<Product<Y>> {
         let (values, report) =
             self.run_copied(inputs, options, |y| bytemuck::cast_slice(y).to_vec())?;
@@ -120,10 +140,10 @@ impl Upload {
         let Weight { client, id, spec } = &self.weight;
         let (rows, row_bytes) = (bytemuck::cast_slice::<T, u8>(rows), spec.row_bytes());
         if !rows.len().is_multiple_of(row_bytes) || self.written + rows.len() > spec.bytes() {
-            return Err(self.wrong_size(self.written + rows.len()));
+            return Err(wrong_size(*spec, self.written + rows.len()));
         }
         let mut last_check = Instant::now();
-        for chunk in rows.chunks((CHUNK_BYTES / row_bytes).max(1) * row_bytes) {
+        for chunk in rows.chunks(chunk_rows(*spec) * row_bytes) {
             // Each chunk is answered too quickly for its own wait to run the check.
             if last_check.elapsed() > interrupt::CHECK_EVERY / 2 {
                 (self.was_interrupted, last_check) = (interrupt::is_requested(), Instant::now());
@@ -149,7 +169,7 @@ impl Upload {
     /// The weight, once all its rows have been sent.
     pub fn finish(self) -> Result<Weight> {
         if self.written < self.spec().bytes() {
-            return Err(self.wrong_size(self.written));
+            return Err(wrong_size(self.spec(), self.written));
         }
         Ok(self.weight)
     }
@@ -159,13 +179,16 @@ impl Upload {
         self.write(rows)?;
         self.finish()
     }
+}
 
-    fn wrong_size(&self, given: usize) -> Error {
-        let spec = self.spec();
-        let (bytes, row) = (spec.bytes(), spec.row_bytes());
-        Error::new(
-            ErrorKind::Invalid,
-            format!("a {spec} weight is {bytes} bytes in rows of {row}, but got {given}"),
-        )
-    }
+fn chunk_rows(spec: WeightSpec) -> usize {
+    (CHUNK_BYTES / spec.row_bytes()).max(1)
+}
+
+fn wrong_size(spec: WeightSpec, given: usize) -> Error {
+    let (bytes, row) = (spec.bytes(), spec.row_bytes());
+    Error::new(
+        ErrorKind::Invalid,
+        format!("a {spec} weight is {bytes} bytes in rows of {row}, but got {given}"),
+    )
 }

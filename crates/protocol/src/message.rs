@@ -33,6 +33,8 @@ pub enum Request {
     Reserve(WeightSpec),
     /// Gives a reserved weight its next whole rows. The last of them completes it.
     Write { weight: WeightId, region: RegionId, offset: usize, bytes: usize },
+    /// Copies whole rows of a complete weight to a region, as they were written.
+    Read { weight: WeightId, first_row: usize, region: RegionId, offset: usize, bytes: usize },
     /// Forgets a weight, complete or not.
     Release { weight: WeightId },
     /// Runs operations.

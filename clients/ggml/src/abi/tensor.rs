@@ -4,6 +4,8 @@ use std::ffi::{CStr, c_void};
 use std::hash::{Hash, Hasher};
 use std::ptr::{self, NonNull, null, null_mut};
 
+use ork_client::graph::Layout;
+
 use super::Handle;
 
 const INPUT: i32 = 1;
@@ -114,6 +116,11 @@ impl Tensor {
         let ([a, b, c, d], [e, f, g, h]) = (self.ne, self.nb);
         let (id, owner, ty) = (self.id(), self.owner().id(), self.ty as usize);
         [id, owner, ty, self.address(), a, b, c, d, e, f, g, h].hash(hasher);
+    }
+
+    /// The same memory with other sizes and strides, to ask about.
+    pub fn with_layout(&self, Layout { sizes, strides, .. }: Layout) -> Self {
+        Self { ne: sizes, nb: strides, ..*self }
     }
 
     /// The same node, as a value of the plug-in's own.

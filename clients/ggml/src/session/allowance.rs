@@ -30,9 +30,8 @@ impl Allowance {
         if self.promised.contains(&matrix) {
             return Ok(());
         }
-        self.budget = self.budget.or_else(budget);
         if let Some(budget) =
-            self.budget.filter(|&budget| self.promised_bytes + spec.bytes() > budget)
+            self.budget(budget).filter(|&budget| self.promised_bytes + spec.bytes() > budget)
         {
             let mebibytes = budget >> 20;
             return Err(format!(
@@ -42,6 +41,12 @@ impl Allowance {
         self.promised_bytes += spec.bytes();
         self.promised.insert(matrix);
         Ok(())
+    }
+
+    /// The daemon's budget, which `ask` gets once for each load.
+    pub fn budget(&mut self, ask: impl FnOnce() -> Option<usize>) -> Option<usize> {
+        self.budget = self.budget.or_else(ask);
+        self.budget
     }
 
     /// Forgets the promises to models that were only tried, or have been freed.

@@ -2,6 +2,7 @@
 
 mod allowance;
 mod compute;
+mod matrix;
 mod origin;
 mod planning;
 mod plans;
@@ -59,10 +60,7 @@ impl Session {
     /// Promises a model loader that a matrix will be taken, unless the daemon's budget is too small.
     pub fn promise(&mut self, name: &str, spec: WeightSpec) -> Result<(), String> {
         self.leave_parent();
-        self.allowance.promise(name, spec, || {
-            let status = self.link.try_client()?.status().ok()?;
-            Some(status.memory.budget_bytes)
-        })
+        self.allowance.promise(name, spec, || budget_of(self.link.try_client()?))
     }
 
     /// The memory of a new buffer, filled with zeros.
@@ -82,14 +80,16 @@ impl Session {
         self.allowance.keep_only(self.weights.loaded());
     }
 
-    /// Fills a buffer with zeros without touching its pages, if it can.
-    pub fn clear(&mut self, buffer: Range<usize>) -> bool {
+    /// Prepares for all of a buffer to be filled with a byte. Returns whether that is already done,
+    /// as zeros can be without touching its pages.
+    pub fn clear(&mut self, buffer: Range<usize>, byte: u8) -> bool {
         self.leave_parent();
+        self.regions.note_change(buffer.start);
         if self.weights.forget(buffer.clone()) {
             self.plans.clear();
         }
         self.leave_children(buffer.start);
-        self.regions.clear(buffer.start)
+        byte == 0 && self.regions.clear(buffer.start)
     }
 
     /// Sends a matrix of a model that is being loaded. Returns whether it can be read from its file
@@ -98,12 +98,19 @@ impl Session {
         self.weights.load(self.link.try_client(), tensor, bytes)
     }
 
+    /// The same for a tensor in the device's default type, which may be anything.
+    pub fn load_unstated(&mut self, tensor: &Tensor, bytes: &[u8]) -> bool {
+        self.regions.weights_bytes(tensor.address()).is_some()
+            && self.weights.load_unstated(self.link.try_client(), tensor, bytes)
+    }
+
     /// Call this before the program writes to these addresses, whoever's they are.
     pub fn before_write(&mut self, addresses: Range<usize>) {
         self.leave_parent();
         self.leave_children(addresses.start);
         self.before_read(addresses.clone());
-        if self.weights.forget(addresses) {
+        if self.weights.forget(addresses.clone()) {
+            self.regions.note_change(addresses.start);
             self.plans.clear();
         }
     }
@@ -135,4 +142,9 @@ impl Session {
         self.weights.drop_handles();
         self.regions.drop_handles();
     }
+}
+
+/// The daemon's `limits.memory`, unless it has gone.
+fn budget_of(client: &Client) -> Option<usize> {
+    Some(client.status().ok()?.memory.budget_bytes)
 }

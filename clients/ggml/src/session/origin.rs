@@ -125,11 +125,9 @@ fn drop_mapped_pages(bytes: &[u8]) {
 fn search_backwards(file: &File, latest: u64, bytes: &[u8]) -> Option<u64> {
     /// C's library buffers one of the file system's blocks, of which ZFS has the largest.
     const MOST_BUFFERED: usize = 128 << 10;
-    /// GGUF starts each tensor at a multiple of this, or of more.
-    const ALIGNMENT: usize = 8;
     const CHUNK: usize = 256 << 10;
 
-    let first = latest.saturating_sub(MOST_BUFFERED as u64) / ALIGNMENT as u64 * ALIGNMENT as u64;
+    let first = latest.saturating_sub(MOST_BUFFERED as u64);
     let head = &bytes[..bytes.len().min(4096)];
     let mut window = vec![0; usize::try_from(latest - first).ok()? + head.len()];
     file.read_exact_at(&mut window, first).ok()?;
@@ -140,9 +138,10 @@ fn search_backwards(file: &File, latest: u64, bytes: &[u8]) -> Option<u64> {
             file.read_exact_at(read, offset).is_ok() && read == chunk
         })
     };
-    let starts = (0..window.len() - head.len() + 1).step_by(ALIGNMENT).rev();
-    starts
-        .filter(|&start| window[start..].starts_with(head))
+    // GGUF aligns its tensors, but whisper.cpp's format does not.
+    (0..=window.len() - head.len())
+        .rev()
+        .filter(|&start| window[start] == head[0] && window[start..].starts_with(head))
         .map(|start| first + start as u64)
         .find(has_all)
 }
@@ -205,7 +204,7 @@ mod tests {
         // Its position runs ahead of what has been asked for, as that of C's `FILE` does.
         let mut reader = BufReader::with_capacity(4096, File::open(&file).unwrap());
         let (mut files, mut offset) = (ModelFiles::default(), 0);
-        for len in [96, 640, 100_000, 99_264] {
+        for len in [97, 640, 100_002, 99_261] {
             let mut bytes = vec![0; len];
             reader.read_exact(&mut bytes).unwrap();
             let origin = files.take(&bytes).unwrap();

@@ -8,13 +8,17 @@ use anyhow::{Error, Result};
 use ork_client::graph::{self, RegionId, WeightId};
 use ork_client::{Backend, Client, ErrorKind, PreparedGraph, WeightSpec};
 
-use super::Session;
 use super::plans::{Key, Part, Plan, PreparedJob};
+use super::{Session, budget_of};
 use crate::abi::{Graph, Node, Tensor};
 use crate::buffers::{self, Kind};
 use crate::notices::{Topic, left_to_ggml};
 use crate::plugin;
 use crate::translate::{Decline, Handles, Job, Role, Segment, Target};
+
+/// Weights that have no file are kept beside the daemon's copy if they take no more than one part
+/// in this many of its budget.
+const BUDGET_OVER_KEPT_WEIGHTS: usize = 3;
 
 /// A daemon with these operators, and the user's settings.
 pub fn target(operators: &[String]) -> Target<'_> {
@@ -79,6 +83,7 @@ impl Session {
     /// A packed copy of a leaf would go stale if a node wrote to that leaf, as training does.
     pub(super) fn note_variables(&mut self, nodes: &[Node]) {
         for owner in nodes.iter().filter(|node| node.has_work()).map(|node| node.tensor.owner()) {
+            self.regions.note_change(owner.address());
             let may_be_packed = owner.is_leaf() && buffers::role(owner) != Role::Scratch;
             if may_be_packed && self.weights.note_variable(owner.address()) {
                 self.before_write(plugin().host.addresses(owner));
@@ -142,13 +147,39 @@ struct Sender<'a> {
     failure: Option<Error>,
 }
 
+impl Sender<'_> {
+    fn fail(&mut self, failure: Error) -> Decline {
+        self.failure.get_or_insert(failure);
+        Decline::Unsupported("its weight cannot be read".to_owned())
+    }
+}
+
 impl Handles for Sender<'_> {
     fn role(&self, tensor: &Tensor) -> Role {
-        buffers::role(tensor)
+        let (session, owner) = (&*self.session, tensor.owner());
+        let is_among_weights = || {
+            owner.is_leaf()
+                && !owner.is_graph_input()
+                && session.regions.weights_bytes(owner.address()).is_some()
+        };
+        match buffers::role(tensor) {
+            Role::Weight | Role::Unstated if session.weights.has_left(owner.address()) => {
+                Role::Sent
+            }
+            Role::Unstated if is_among_weights() => Role::Weight,
+            role => role,
+        }
     }
 
     fn locate(&mut self, tensor: &Tensor) -> Result<(RegionId, usize), Decline> {
-        let is_shared = !tensor.owner().is_leaf() || buffers::role(tensor) != Role::Packed;
+        let owner = tensor.owner();
+        let role = if owner.is_leaf() { self.role(tensor) } else { Role::Scratch };
+        let is_shared = role != Role::Packed;
+        let may_be_packed =
+            role.is_weight() || role == Role::Unstated && self.session.weights.has(owner.address());
+        if is_shared && may_be_packed {
+            self.session.weights.pin(owner).map_err(|failure| self.fail(failure))?;
+        }
         let place =
             is_shared.then(|| self.session.regions.locate(self.client, tensor.address())).flatten();
         let unshared =
@@ -167,10 +198,16 @@ impl Handles for Sender<'_> {
             // Its pages are about to go.
             session.leave_children(tensor.address());
         }
-        session.weights.packed(self.client, tensor, spec).unwrap_or_else(|failure| {
-            self.failure.get_or_insert(failure);
-            Err(Decline::Unsupported("its weight cannot be read".to_owned()))
-        })
+        // Two copies survive the daemon's end, but those of a large model would not fit the board.
+        let must_save_memory = || {
+            let bytes = session.regions.weights_bytes(tensor.address());
+            bytes.is_some_and(|bytes| {
+                let budget = session.allowance.budget(|| budget_of(self.client));
+                budget.is_some_and(|budget| bytes > budget / BUDGET_OVER_KEPT_WEIGHTS)
+            })
+        };
+        let packed = session.weights.packed(self.client, tensor, spec, must_save_memory);
+        packed.map_err(|failure| self.fail(failure))?
     }
 
     fn spare_region(&mut self) -> Option<RegionId> {

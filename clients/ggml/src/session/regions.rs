@@ -24,6 +24,8 @@ pub struct Shared {
     registration: Option<ork_client::Result<RegionId>>,
     /// A child has been forked since it got its memory.
     may_be_inherited: bool,
+    /// It has been cleared, or a node has written to it, or a weight in it has been overwritten.
+    has_changed: bool,
 }
 
 impl Shared {
@@ -49,7 +51,8 @@ impl Regions {
     pub fn allocate(&mut self, client: &Client, kind: Kind, bytes: usize) -> Result<*mut u8> {
         let region = Region::deferred(client, bytes)?;
         let start = region.as_ptr();
-        self.all.push(Shared { kind, region, registration: None, may_be_inherited: false });
+        let (registration, may_be_inherited, has_changed) = Default::default();
+        self.all.push(Shared { kind, region, registration, may_be_inherited, has_changed });
         Ok(start)
     }
 
@@ -60,6 +63,19 @@ impl Regions {
     /// Fills the region at this address with zeros, if there is one.
     pub fn clear(&mut self, address: usize) -> bool {
         self.at(address).is_some_and(|shared| shared.region.clear().is_ok())
+    }
+
+    pub fn note_change(&mut self, address: usize) {
+        self.at(address).into_iter().for_each(|shared| shared.has_changed = true);
+    }
+
+    /// The size of the region at this address, if it seems to hold only weights.
+    ///
+    /// whisper.cpp says what a buffer is for only once it is full, and ggml's RPC server never does.
+    /// But programs clear their caches, and nodes write to the buffers of results.
+    pub fn weights_bytes(&self, address: usize) -> Option<usize> {
+        let shared = self.all.iter().find(|shared| shared.contains(address))?;
+        (shared.kind == Kind::Device && !shared.has_changed).then(|| shared.region.size())
     }
 
     /// The region that an address lies in, if any, and its offset there.

@@ -5,15 +5,15 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::{ptr, slice};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use foldhash::HashSet;
 use memmap2::{MmapOptions, MmapRaw};
 use ork_client::graph::WeightId;
-use ork_client::{Client, Weight, WeightSpec};
+use ork_client::{Client, Weight, WeightSpec, WeightType};
 
-use super::origin::{ModelFiles, Origin, whole_pages};
+use super::matrix::Matrix;
+use super::origin::{ModelFiles, Origin};
 use crate::abi::{Repacked, Tensor};
 use crate::plugin;
 use crate::translate::{Decline, weight_spec};
@@ -21,6 +21,8 @@ use crate::translate::{Decline, weight_spec};
 /// The nodes that the daemon runs between looks for copies that ggml no longer needs: more than any
 /// one graph has, and some dozens of tokens' worth.
 const NODES_BETWEEN_SWEEPS: usize = 1 << 15;
+/// A second copy of a smaller tensor is not worth a search for its file.
+const LEAST_FOLLOWED_BYTES: usize = 32 << 10;
 
 #[derive(Default)]
 pub struct Weights {
@@ -32,23 +34,6 @@ pub struct Weights {
     variables: HashSet<usize>,
     files: ModelFiles,
     nodes_since_sweep: usize,
-}
-
-struct Matrix {
-    name: String,
-    /// Part of a buffer, which outlives this entry.
-    addresses: Range<usize>,
-    origin: Option<Origin>,
-    /// Whether its bytes are at its addresses. They always are if it has no origin.
-    is_resident: bool,
-    /// The shape in which a model loader set it.
-    loaded_as: Option<WeightSpec>,
-    /// The daemon's copies, each with its address. A graph may multiply by views of the matrix.
-    packed: Vec<(usize, Weight)>,
-    /// The copy for ggml's CPU code, once one has been asked for. Some types have none.
-    repacked: Option<Option<Repacked>>,
-    /// Whether this process has needed its bytes since the last sweep.
-    was_needed: bool,
 }
 
 impl Weights {
@@ -82,14 +67,64 @@ impl Weights {
     /// Sends a matrix, if the daemon is there and has room. Otherwise a graph tries again. Returns
     /// whether its file is known; if not, the caller must copy the bytes to their address.
     pub fn load(&mut self, client: Option<&Client>, tensor: &Tensor, bytes: &[u8]) -> bool {
+        let origin = self.files.take(bytes);
+        self.send(client, tensor, bytes, origin)
+    }
+
+    /// The same for a loader, such as whisper.cpp's, that does not say which tensors are matrices.
+    /// A wrong guess costs a second copy of that tensor.
+    pub fn load_unstated(
+        &mut self,
+        client: Option<&Client>,
+        tensor: &Tensor,
+        bytes: &[u8],
+    ) -> bool {
+        let is_followed = bytes.len() >= LEAST_FOLLOWED_BYTES && tensor.ne[1..] != [1; 3];
+        let Some(origin) = is_followed.then(|| self.files.take(bytes)).flatten() else {
+            return false;
+        };
+        match weight_spec(tensor) {
+            Ok(WeightSpec { ty, experts: 1, .. }) if ty != WeightType::F32 => {
+                self.send(client, tensor, bytes, Some(origin))
+            }
+            // Tables of positions are f32, and kernels have more axes. The first graph will tell.
+            _ => {
+                self.entry(tensor).origin = Some(origin);
+                false
+            }
+        }
+    }
+
+    fn send(
+        &mut self,
+        client: Option<&Client>,
+        tensor: &Tensor,
+        bytes: &[u8],
+        origin: Option<Origin>,
+    ) -> bool {
         let loaded_as = weight_spec(tensor).ok();
         let packed = client.zip(loaded_as).and_then(|(client, spec)| client.load(spec, bytes).ok());
         let packed = Vec::from_iter(packed.map(|weight| (tensor.address(), weight)));
-        let origin = self.files.take(bytes);
         let is_resident = origin.is_none();
         let matrix = Matrix { origin, is_resident, loaded_as, packed, ..Matrix::resident(tensor) };
         self.matrices.insert(tensor.address(), matrix);
         !is_resident
+    }
+
+    pub fn has(&self, address: usize) -> bool {
+        self.matrices.contains_key(&address)
+    }
+
+    /// Whether the bytes of the matrix that starts at this address have left this process.
+    pub fn has_left(&self, address: usize) -> bool {
+        self.matrices.get(&address).is_some_and(|matrix| !matrix.is_resident)
+    }
+
+    /// Brings a weight back for good, for graphs that read it where it lies.
+    pub fn pin(&mut self, owner: &Tensor) -> Result<()> {
+        let matrix = self.entry(owner);
+        matrix.is_pinned = true;
+        matrix.restore()
     }
 
     /// The names and shapes of the matrices that model loaders have set.
@@ -111,19 +146,20 @@ impl Weights {
     }
 
     /// The daemon's handle for a tensor, which is sent if need be. The outer error is fatal: the
-    /// bytes cannot be had at all.
+    /// bytes cannot be had at all. `must_save_memory` is whether the daemon's is to be the only copy,
+    /// even of a matrix that has no file.
     pub fn packed(
         &mut self,
         client: &Client,
         tensor: &Tensor,
         spec: WeightSpec,
+        must_save_memory: impl FnOnce() -> bool,
     ) -> Result<Result<WeightId, Decline>> {
         let (owner, address) = (tensor.owner(), tensor.address());
         if self.variables.contains(&owner.address()) {
             return Ok(Err(Decline::Unsupported("graphs write to its weight".to_owned())));
         }
-        let matrix =
-            self.matrices.entry(owner.address()).or_insert_with(|| Matrix::resident(owner));
+        let matrix = self.entry(owner);
         let is_wanted =
             |(start, weight): &&(usize, Weight)| (*start, weight.spec()) == (address, spec);
         if let Some((_, weight)) = matrix.packed.iter().find(is_wanted) {
@@ -135,13 +171,15 @@ impl Weights {
         };
         matrix.restore()?;
         let sent = upload.load(&matrix.bytes()[address - owner.address()..][..spec.bytes()]);
-        matrix.discard();
-        Ok(sent.map_err(Decline::Refused).map(|weight| {
+        let id = sent.map_err(Decline::Refused).map(|weight| {
             let id = weight.id();
             matrix.packed.push((address, weight));
             matrix.repacked = None;
             id
-        }))
+        });
+        matrix.relies_on_daemon = matrix.origin.is_none() && must_save_memory();
+        matrix.discard();
+        Ok(id)
     }
 
     /// Puts the bytes of every matrix that overlaps these addresses in their place.
@@ -186,15 +224,12 @@ impl Weights {
             return;
         }
         self.nodes_since_sweep = 0;
-        // Other buffers may be shared with forked children, who would lose the pages too.
-        for buffer in &self.buffers {
-            let addresses = buffer.as_ptr().addr()..buffer.as_ptr().addr() + buffer.len();
-            for (_, matrix) in self.matrices.range_mut(addresses) {
-                if !std::mem::take(&mut matrix.was_needed) && !matrix.packed.is_empty() {
-                    matrix.repacked = None;
-                    if matrix.is_resident {
-                        matrix.discard();
-                    }
+        // A forked child would lose the pages of a host buffer too.
+        for matrix in self.matrices.values_mut().filter(|matrix| !matrix.is_on_host) {
+            if !std::mem::take(&mut matrix.was_needed) && !matrix.packed.is_empty() {
+                matrix.repacked = None;
+                if matrix.is_resident {
+                    matrix.discard();
                 }
             }
         }
@@ -204,58 +239,12 @@ impl Weights {
         self.matrices.values_mut().for_each(|matrix| matrix.packed.clear());
     }
 
+    fn entry(&mut self, owner: &Tensor) -> &mut Matrix {
+        self.matrices.entry(owner.address()).or_insert_with(|| Matrix::resident(owner))
+    }
+
     fn overlapping(&mut self, addresses: Range<usize>) -> impl Iterator<Item = &mut Matrix> {
         let earlier = self.matrices.range_mut(..addresses.end).rev().map(|(_, matrix)| matrix);
         earlier.take_while(move |matrix| matrix.addresses.end > addresses.start)
-    }
-}
-
-impl Matrix {
-    fn resident(tensor: &Tensor) -> Self {
-        let (name, addresses) = (tensor.name(), plugin().host.addresses(tensor));
-        Self {
-            name,
-            addresses,
-            origin: None,
-            is_resident: true,
-            loaded_as: None,
-            packed: Vec::new(),
-            repacked: None,
-            was_needed: false,
-        }
-    }
-
-    fn bytes(&mut self) -> &mut [u8] {
-        let start = ptr::with_exposed_provenance_mut(self.addresses.start);
-        // SAFETY: the buffer is live, and all other use of a weight holds the session too.
-        unsafe { slice::from_raw_parts_mut(start, self.addresses.len()) }
-    }
-
-    fn restore(&mut self) -> Result<()> {
-        self.was_needed = true;
-        if let Some(origin) = self.origin.clone().filter(|_| !self.is_resident) {
-            origin
-                .read(self.bytes())
-                .with_context(|| format!("cannot read {:?} again", self.name))?;
-            self.is_resident = true;
-        }
-        Ok(())
-    }
-
-    /// Gives its pages back, if it can be restored.
-    fn discard(&mut self) {
-        if self.origin.is_some() {
-            self.is_resident = false;
-            let pages = whole_pages(self.bytes());
-            let (start, len) = (pages.cast_mut().cast(), pages.len());
-            // SAFETY: the pages hold only this matrix, which is restored before it is read. The
-            // first advice frees shared memory, and the second private memory.
-            unsafe {
-                libc::munlock(start, len);
-                if libc::madvise(start, len, libc::MADV_REMOVE) != 0 {
-                    libc::madvise(start, len, libc::MADV_DONTNEED);
-                }
-            }
-        }
     }
 }

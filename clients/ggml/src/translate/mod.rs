@@ -4,12 +4,14 @@ mod liveness;
 mod operators;
 mod reuse;
 mod rope;
+mod stages;
 #[cfg(test)]
 mod tests;
+mod windows;
 
 use std::ops::Range;
 
-use ork_client::graph::{self, Graph, Memory, Operator, Product, RegionId, View, WeightId, check};
+use ork_client::graph::{self, Graph, Memory, Operator, Product, RegionId, View, WeightId};
 use ork_client::{Backend, Precision, WeightSpec};
 
 pub use self::operators::weight_spec;
@@ -18,7 +20,7 @@ pub use self::reuse::{InputCopy, SPARE_BYTES};
 use crate::abi::{Node, Tensor};
 
 /// Few enough that their description stays within the daemon's limit.
-const MOST_NODES: usize = graph::MAX_NODES / 2;
+const MOST_NODES: usize = graph::MAX_NODES / 3;
 
 /// What the program keeps in a tensor's buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,10 +29,19 @@ pub enum Role {
     Packed,
     /// Weights that the daemon can read where they lie, too.
     Weight,
+    /// The same for a matrix that only the daemon has at present, so that reading it where it lies
+    /// would make a second copy.
+    Sent,
     /// The inputs and results of graphs.
     Scratch,
     /// It has not said.
     Unstated,
+}
+
+impl Role {
+    pub fn is_weight(self) -> bool {
+        matches!(self, Self::Packed | Self::Weight | Self::Sent)
+    }
 }
 
 /// Why a node is left to ggml.
@@ -86,9 +97,10 @@ struct Placed<'graph> {
 impl Target<'_> {
     /// Whether the daemon can run a node, wherever its operands come to lie.
     pub fn supports(&self, node: &Node, role: impl Fn(&Tensor) -> Role) -> bool {
-        self.read(node, role).is_ok_and(|Reading { operator, inputs, output, weight }| {
-            let inputs: Vec<_> = inputs.iter().map(|input| input.layout).collect();
-            check::layouts(&operator, &inputs, &output.layout, weight.map(|(_, spec)| spec)).is_ok()
+        self.read(node, role).is_ok_and(|Reading { stages, operator, inputs, output, weight }| {
+            let inputs = inputs.iter().map(|input| input.layout).collect();
+            let weight = weight.map(|(_, spec)| spec);
+            stages::check_layouts(&stages, &operator, inputs, &output.layout, weight).is_ok()
         })
     }
 
@@ -133,10 +145,12 @@ impl Target<'_> {
     ) -> Result<Reading<'graph>, Decline> {
         let reading =
             operators::read(node.operator, node.tensor, role).map_err(Decline::Unsupported)?;
-        let name = reading.operator.name();
-        match self.operators.iter().any(|known| known == name) {
-            true => Ok(reading),
-            false => Err(Decline::Unsupported(format!("this daemon has no operator {name}"))),
+        let operators = reading.stages.iter().map(|stage| &stage.operator);
+        let is_unknown = |name: &&str| self.operators.iter().all(|known| known != name);
+        let unknown = operators.chain([&reading.operator]).map(Operator::name).find(is_unknown);
+        match unknown {
+            None => Ok(reading),
+            Some(name) => Err(Decline::Unsupported(format!("this daemon has no operator {name}"))),
         }
     }
 
@@ -145,7 +159,7 @@ impl Target<'_> {
         node: &Node<'graph>,
         handles: &mut impl Handles,
     ) -> Result<Placed<'graph>, Decline> {
-        let reading = self.read(node, |tensor| handles.role(tensor))?;
+        let mut reading = self.read(node, |tensor| handles.role(tensor))?;
         let mut view = |&Operand { tensor, offset, layout }: &Operand| {
             let (region, start) = handles.locate(tensor)?;
             Ok(View { memory: Memory::Region(region), offset: start + offset, layout })
@@ -153,9 +167,12 @@ impl Target<'_> {
         let inputs = reading.inputs.iter().map(&mut view).collect::<Result<_, _>>()?;
         let mut node =
             graph::Node { operator: reading.operator, inputs, output: view(&reading.output)? };
-        check::node(&node, reading.weight.map(|(_, spec)| spec)).map_err(Decline::Unsupported)?;
+        stages::check(&reading.stages, &node, reading.weight.map(|(_, spec)| spec))
+            .map_err(Decline::Unsupported)?;
         if let Some((tensor, spec)) = reading.weight {
-            self.bind(&mut node.operator, handles.weight(tensor, spec)?);
+            let weight = handles.weight(tensor, spec)?;
+            let earlier = reading.stages.iter_mut().map(|stage| &mut stage.operator);
+            earlier.chain([&mut node.operator]).for_each(|operator| self.bind(operator, weight));
         }
         if let Operator::Attention(attention) = &mut node.operator {
             attention.backend = self.backend;
@@ -187,8 +204,10 @@ fn job(
     let temporaries =
         reuse::use_temporaries(&mut placed, &liveness::dead_results(nodes, may_be_watched));
     let copies = reuse::use_copies(&mut placed, || handles.spare_region());
-    let nodes = placed.into_iter().map(|placed| placed.node).collect();
-    let mut graph = Graph { temporaries, nodes };
+    let mut graph = Graph { temporaries, nodes: Vec::with_capacity(placed.len()) };
+    for Placed { node, reading } in placed {
+        stages::add(&mut graph, &reading.stages, node);
+    }
     reuse::copy_states_early(&mut graph);
     Job { graph, copies }
 }

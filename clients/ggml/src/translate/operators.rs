@@ -10,7 +10,8 @@ use ork_client::graph::{
 };
 use ork_tensor::{Precision, WeightSpec, WeightType};
 
-use super::{Role, rope};
+use super::stages::Stage;
+use super::{Role, rope, windows};
 use crate::abi::Tensor;
 
 /// Why a node has no translation.
@@ -18,7 +19,10 @@ pub type Unknown = String;
 
 /// A node in Ork's terms, before its memory is known.
 pub struct Reading<'graph> {
+    /// What comes before `operator`, if Ork needs several for the node.
+    pub stages: Vec<Stage>,
     pub operator: Operator,
+    /// Those of the first stage, or else of `operator`.
     pub inputs: Vec<Operand<'graph>>,
     pub output: Operand<'graph>,
     /// What the daemon must hold packed. The operator's own id for it is a placeholder.
@@ -53,6 +57,12 @@ impl<'graph> Operand<'graph> {
             true => Ok(Self { layout, ..self }),
             false => Err(format!("an operand is {}, not {layout} end to end", self.layout)),
         }
+    }
+
+    pub(super) fn transposed(mut self, axis: usize, other: usize) -> Self {
+        self.layout.sizes.swap(axis, other);
+        self.layout.strides.swap(axis, other);
+        self
     }
 
     /// The two halves of each row.
@@ -94,7 +104,7 @@ impl<'graph> Reader<'graph> {
         f32::from_bits(self.integer(word).cast_unsigned())
     }
 
-    fn tensor(self, source: usize) -> Result<&'graph Tensor, Unknown> {
+    pub fn tensor(self, source: usize) -> Result<&'graph Tensor, Unknown> {
         self.0.source(source).ok_or_else(|| format!("it has no source {source}"))
     }
 
@@ -115,7 +125,8 @@ impl<'graph> Reader<'graph> {
         operator: Operator,
         inputs: Vec<Operand<'graph>>,
     ) -> Result<Reading<'graph>, Unknown> {
-        Ok(Reading { operator, inputs, output: Operand::of(self.0)?, weight: None })
+        let output = Operand::of(self.0)?;
+        Ok(Reading { stages: Vec::new(), operator, inputs, output, weight: None })
     }
 
     /// For an operator whose inputs are the node's sources as they stand.
@@ -149,6 +160,11 @@ pub fn read<'graph>(
         "FLASH_ATTN_EXT" => attention(node.known(5, 5)?),
         "SOFT_MAX" => softmax(node.known(3, 2)?),
         "ROPE" => rope::read(node.known(3, 16)?),
+        "IM2COL" => windows::im2col(node.known(2, 7)?),
+        "CONV_2D" if role(node.tensor(0)?).is_weight() => windows::convolution(node.known(2, 6)?),
+        "CONV_2D" => Err("its kernel is not a weight".to_owned()),
+        "POOL_1D" => windows::pool(node.known(1, 4)?, 1),
+        "POOL_2D" => windows::pool(node.known(1, 7)?, 2),
         "ADD" => arithmetic(Arithmetic::Add),
         "SUB" => arithmetic(Arithmetic::Subtract),
         "MUL" => arithmetic(Arithmetic::Multiply),
@@ -238,12 +254,17 @@ pub fn weight_spec(tensor: &Tensor) -> Result<WeightSpec, Unknown> {
 
 /// Whether the daemon may keep a packed copy of a tensor: whether it is unlikely to change.
 fn is_constant(tensor: &Tensor, role: Role) -> bool {
-    match role {
-        Role::Packed | Role::Weight => true,
-        // A KV cache has no stated role either, but is only ever read through views.
-        Role::Unstated => tensor.is_leaf() && !tensor.is_view() && !tensor.is_graph_input(),
-        Role::Scratch => false,
-    }
+    // A KV cache has no stated role either, but is only ever read through views.
+    role.is_weight()
+        || role == Role::Unstated
+            && tensor.is_leaf()
+            && !tensor.is_view()
+            && !tensor.is_graph_input()
+}
+
+/// Its weight is a placeholder.
+pub(super) fn product(precision: Precision) -> Product {
+    Product { weight: WeightId(0), precision, backend: None }
 }
 
 fn packed<'graph>(
@@ -252,11 +273,10 @@ fn packed<'graph>(
     precision: Precision,
     inputs: Vec<Operand<'graph>>,
 ) -> Result<Reading<'graph>, Unknown> {
-    let product = Product { weight: WeightId(0), precision, backend: None };
     let weight = node.tensor(0)?;
     Ok(Reading {
         weight: Some((weight, weight_spec(weight)?)),
-        ..node.with(operator(product), inputs)?
+        ..node.with(operator(product(precision)), inputs)?
     })
 }
 
@@ -280,13 +300,26 @@ fn matmul<'graph>(
 ) -> Result<Reading<'graph>, Unknown> {
     const HINT: usize = 1;
     const IS_HADAMARD: i32 = 1;
-    let (matrix, x, precision) = (node.tensor(0)?, node.operand(1)?, precision(node)?);
+    let (matrix, second, precision) = (node.tensor(0)?, node.tensor(1)?, precision(node)?);
     match node.integer(HINT) {
         0 => {}
-        IS_HADAMARD => return node.with(Operator::Hadamard, vec![x]),
+        IS_HADAMARD => return node.with(Operator::Hadamard, vec![node.operand(1)?]),
         _ => return Err(node.unknown(HINT)),
     }
-    let role = role(matrix);
+    let (role, is_second_a_weight) = (role(matrix), role(second).is_weight());
+    // In ggml's convolutions the weight comes second, so the result is Ork's transposed.
+    if is_second_a_weight
+        && !is_constant(matrix, role)
+        && let Ok(spec @ WeightSpec { experts: 1, .. }) = weight_spec(second)
+    {
+        let results = Layout::dense(DataType::F32, &[spec.n, matrix.ne[1]]);
+        return Ok(Reading {
+            stages: vec![Stage::transposing(Operator::Matmul(product(precision)), results)],
+            weight: Some((second, spec)),
+            ..node.with(Operator::Copy, node.operands(1)?)?
+        });
+    }
+    let x = node.operand(1)?;
     // Floats of no stated role may be set anew for each run, and can be multiplied where they lie.
     let is_worth_packing =
         role != Role::Unstated || !data_type(matrix).is_some_and(DataType::is_float);
@@ -319,7 +352,8 @@ fn get_rows<'graph>(
     role: impl Fn(&Tensor) -> Role,
 ) -> Result<Reading<'graph>, Unknown> {
     let (table, role) = (node.tensor(0)?, role(node.tensor(0)?));
-    if role == Role::Packed || data_type(table).is_none() && is_constant(table, role) {
+    let is_sent = role == Role::Sent && !table.is_view();
+    if role == Role::Packed || is_sent || data_type(table).is_none() && is_constant(table, role) {
         packed(node, Operator::GetRows, Precision::Auto, vec![node.operand(1)?])
     } else {
         node.with(Operator::Gather, node.operands(2)?)

@@ -14,6 +14,8 @@ use anyhow::{Context, Result};
 use memmap2::{MmapMut, MmapOptions};
 use ork_client::{GraphReport, Modelled};
 
+use crate::Host;
+
 /// Enough for any `i64`.
 const DIGITS: usize = 20;
 
@@ -44,6 +46,11 @@ impl Tally {
     /// New lines in the same file, for a forked child. Sharing the parent's would lose counts.
     pub fn reopen(&self) -> io::Result<Self> {
         Self::open(Path::new(&format!("/proc/self/fd/{}", self.file.as_raw_fd())))
+    }
+
+    /// Says whose nodes [`Tally::count_declined`] counts, if they are not ggml's.
+    pub fn name_host(&mut self, Host(name): Host) {
+        self.add("host", name, 1);
     }
 
     /// Counts a graph that the daemon ran.

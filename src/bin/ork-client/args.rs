@@ -75,7 +75,7 @@ impl Cli {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Run llama.cpp, or any ggml program, with its products on Ork
+    /// Run a ggml program such as llama.cpp, or a Python script's ONNX Runtime, on Ork
     Run(Run),
     /// Multiply activations by a weight: Y = X * W^T
     Matmul(Matmul),

@@ -1,11 +1,13 @@
-//! `ork-client run`: starts a ggml program with the plug-in loaded, and reports what Ork did for it.
+//! `ork-client run`: starts a program with the plug-ins loaded, and reports what Ork did for it.
 
 mod offloading;
+mod plugins;
+mod python;
 mod report;
 
 use std::fs::{self, File};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Command, ExitCode, ExitStatus};
 use std::{env, io};
 
@@ -21,14 +23,12 @@ use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 use tempfile::NamedTempFile;
 
 use self::offloading::Offloading;
+use self::plugins::Plugins;
+use self::python::Hook;
 use self::report::Report;
 use crate::args::{Global, Run};
 use crate::output::complain;
 use crate::service::{private_daemon, status_once_the_npu_is_found};
-
-const PLUGIN: &str = "libggml-ork.so";
-/// Cargo allows no hyphen in a library's name.
-const PLUGIN_AS_BUILT: &str = "libggml_ork.so";
 
 /// Most builds of llama.cpp look for plug-ins only when they parse an option that could name one.
 /// This override matches no tensor.
@@ -36,7 +36,7 @@ const LOAD_PLUGINS: (&str, &str) = ("LLAMA_ARG_OVERRIDE_TENSOR", "^$=CPU");
 
 /// Runs the program, and ends as it did.
 pub fn run(global: &Global, args: &Run) -> Result<ExitCode> {
-    let plugin = find_plugin()?;
+    let plugins = Plugins::find()?;
     let private = private_daemon(global, None)?;
     let socket = private.as_ref().map(Daemon::socket).or(global.socket.as_deref());
     let socket = socket.map(std::path::absolute).transpose()?;
@@ -59,6 +59,7 @@ pub fn run(global: &Global, args: &Run) -> Result<ExitCode> {
         File::options().append(true).create(true).open(path).with_context(|| cannot_write(path))?;
     }
     let tally = NamedTempFile::with_prefix("ork-tally-").context("cannot make a temporary file")?;
+    let hook = Hook::write().context("cannot make a temporary folder")?;
 
     let mut command = Command::new(&args.program[0]);
     if daemon_is_up {
@@ -69,11 +70,16 @@ pub fn run(global: &Global, args: &Run) -> Result<ExitCode> {
         command.args(&args.program[1..]);
     }
     command
-        .env("GGML_BACKEND_PATH", plugin)
+        .envs(plugins.ggml.map(|plugin| ("GGML_BACKEND_PATH", plugin)))
+        .envs(plugins.onnx_runtime.map(|plugin| ("ORK_ONNX_PLUGIN", plugin)))
         .envs(socket.map(|socket| ("ORK_SOCKET", socket)))
-        .env("ORK_GGML_BACKEND", args.route.backend.map_or("auto".into(), |name| name.to_string()))
-        .env("ORK_GGML_PRECISION", args.route.precision.to_string())
+        .env("PYTHONPATH", hook.search_path())
         .env("ORK_TALLY", tally.path());
+    let backend = args.route.backend.map_or("auto".into(), |name| name.to_string());
+    for prefix in ["ORK_GGML", "ORK_ONNX"] {
+        command.env(format!("{prefix}_BACKEND"), &backend);
+        command.env(format!("{prefix}_PRECISION"), args.route.precision.to_string());
+    }
     command.envs(Some(LOAD_PLUGINS).filter(|(name, _)| env::var_os(name).is_none()));
     let status = supervise(command).with_context(|| format!("cannot run {:?}", args.program[0]))?;
 
@@ -94,25 +100,6 @@ pub fn run(global: &Global, args: &Run) -> Result<ExitCode> {
 
 fn cannot_write(path: &Path) -> String {
     format!("cannot write {}", path.display())
-}
-
-fn find_plugin() -> Result<PathBuf> {
-    let binary = env::current_exe().context("cannot find ork-client's own folder")?;
-    let beside = binary.parent().unwrap_or(&binary);
-    let installed = beside.parent().unwrap_or(beside).join("lib/ork");
-    let folders = [beside, &installed, Path::new("/usr/lib/ork")];
-    let places = folders.iter().map(|folder| folder.join(PLUGIN));
-    [beside.join(PLUGIN_AS_BUILT)]
-        .into_iter()
-        .chain(places)
-        .find(|path| path.is_file())
-        .with_context(|| {
-            let [first, second, third] = folders.map(Path::display);
-            format!(
-                "{PLUGIN} is not in {first}, {second} or {third}; build it with \
-             `cargo build --release -p ggml-ork`"
-            )
-        })
 }
 
 /// A named backend never falls back, so say now what the first token would find.

@@ -17,8 +17,11 @@ pub struct Report {
     tactics: Counts,
     /// Runs of graphs.
     calls: i64,
-    /// The nodes that ggml computed, by its name for their operator.
+    /// The nodes that the program computed itself, by its name for their operator.
     declined: Counts,
+    /// The libraries that have loaded a plug-in, unless that is ggml alone.
+    #[serde(skip)]
+    hosts: Counts,
     /// Multiply-adds by backend.
     arithmetic: Counts,
     /// Rows of products that missed the precision, and were computed again.
@@ -80,6 +83,7 @@ impl Report {
             "ops" => &mut self.ops,
             "tactics" => &mut self.tactics,
             "declined" => &mut self.declined,
+            "host" => &mut self.hosts,
             "arithmetic" => &mut self.arithmetic,
             "modelled_calls" => return Some(&mut self.modelled(key)?.calls),
             "modelled_ns" => return Some(&mut self.modelled(key)?.elapsed),
@@ -97,8 +101,8 @@ impl Report {
     pub fn summary(&self) -> String {
         if self.calls == 0 {
             return "warning: no operation ran on Ork. Unless a line above says why, the program \
-                    ran no model, did not load the plug-in, or was told to use no GPU, as \
-                    llama-cpp-python is without `n_gpu_layers=-1`"
+                    ran no model or one too small to gain, did not load a plug-in, or was told to use \
+                    no GPU, as llama-cpp-python is without `n_gpu_layers=-1`"
                 .to_owned();
         }
         let total: i64 = self.ops.values().sum();
@@ -106,9 +110,10 @@ impl Report {
         let (calls, counts) = (self.calls, Vec::from_iter(counts).join(", "));
         let ran = format!("{total} operations ran on Ork in {calls} calls: {counts}");
         let declined = self.declined.iter().map(|(operator, count)| format!("{count} {operator}"));
+        let host = self.hosts.keys().next().map_or("ggml", String::as_str);
         match Vec::from_iter(declined).join(", ") {
             none if none.is_empty() => ran,
-            declined => format!("{ran}; ggml computed {declined}"),
+            declined => format!("{ran}; {host} computed {declined}"),
         }
     }
 }
@@ -138,6 +143,8 @@ mod tests {
             report.summary(),
             "18 operations ran on Ork in 3 calls: 18 on npu, 0 on vulkan, 0 on cpu; ggml computed 3 SIN"
         );
+        let onnx = Report::from_tally("1 calls \n1 host ONNX Runtime\n2 declined Erf\n");
+        assert!(onnx.summary().ends_with("; ONNX Runtime computed 2 Erf"));
         assert!(Report::from_tally("").summary().starts_with("warning: no operation"));
     }
 

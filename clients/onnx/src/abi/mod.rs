@@ -1,0 +1,74 @@
+//! ONNX Runtime's C interface, behind safe types. The library links nothing of it: every function
+//! comes from a table that the host hands over.
+
+/// Calls a function of the host's, and turns its status into a `Result`.
+macro_rules! call {
+    ($function:ident($($argument:expr),*)) => {
+        $crate::abi::check(($crate::abi::api().$function)($($argument),*))
+    };
+}
+
+/// As `call!`, for a function that returns a pointer, a number or a flag in one more parameter.
+macro_rules! get {
+    ($function:ident($($argument:expr),*)) => {{
+        let mut result = Default::default();
+        call!($function($($argument,)* &raw mut result)).map(|()| result)
+    }};
+}
+
+mod context;
+mod cpu_session;
+mod entry_points;
+mod graph;
+mod tables;
+mod value;
+
+use std::ffi::{CStr, c_char};
+use std::sync::OnceLock;
+
+use anyhow::{Result, bail};
+use ort_sys::{OrtApi, OrtStatusPtr};
+
+pub use self::context::Context;
+pub use self::cpu_session::CpuSession;
+
+/// That of ONNX Runtime 1.23. Later versions only add to it.
+const VERSION: u32 = 23;
+
+static API: OnceLock<&OrtApi> = OnceLock::new();
+
+fn api() -> &'static OrtApi {
+    API.get().expect("ONNX Runtime's first call hands over its functions")
+}
+
+/// # Safety
+/// The status is null, or the host has just returned it.
+unsafe fn check(OrtStatusPtr(status): OrtStatusPtr) -> Result<()> {
+    if status.is_null() {
+        return Ok(());
+    }
+    // SAFETY: the status is the caller's to release, and its message is copied before that.
+    unsafe {
+        let message = text((api().GetErrorMessage)(status));
+        (api().ReleaseStatus)(status);
+        bail!(message)
+    }
+}
+
+/// # Safety
+/// The pointer is null, or to a C string.
+unsafe fn text(pointer: *const c_char) -> String {
+    // SAFETY: the caller's promise.
+    let string = (!pointer.is_null()).then(|| unsafe { CStr::from_ptr(pointer) });
+    string.unwrap_or_default().to_string_lossy().into_owned()
+}
+
+/// An object that the host made for the plug-in, with the function that releases it.
+struct Owned<T>(*mut T, unsafe extern "system" fn(*mut T));
+
+impl<T> Drop for Owned<T> {
+    fn drop(&mut self) {
+        // SAFETY: it is released once, and the host's functions accept null.
+        unsafe { (self.1)(self.0) }
+    }
+}

@@ -1,0 +1,27 @@
+//! `libonnxruntime_ork.so`: an execution provider that hands a model's subgraphs to the Ork daemon.
+//! `docs/onnx-runtime.md` describes its use.
+//!
+//! ONNX Runtime calls in through [`abi`], at three times:
+//!
+//! 1. It offers a graph to the [`provider`], which copies it as a [`model`], reads its nodes as
+//!    [`steps`], and [`claims`] the groups of them that are worth their [`cost`].
+//! 2. It fuses each group into one node, for which the provider makes a [`partition`].
+//! 3. It runs that node. Only now are the shapes known, so the [`session`] of the process has the
+//!    steps [`translate`]d into a graph for the daemon. Whatever goes wrong, the [`fallback`] can
+//!    still compute the node with ONNX Runtime's own code.
+
+mod abi;
+mod claims;
+mod cost;
+mod fallback;
+mod model;
+mod partition;
+mod provider;
+mod session;
+mod settings;
+mod steps;
+mod tensor;
+mod translate;
+mod weights;
+
+const HOST: ork_plugin::Host = ork_plugin::Host("ONNX Runtime");

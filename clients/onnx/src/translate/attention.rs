@@ -1,0 +1,110 @@
+//! Attention: as the daemon's one operator where the shapes and the mask suit that, and otherwise
+//! as two products around a softmax.
+
+use anyhow::Result;
+use ork_client::graph::check::MAX_HEAD_SIZE;
+use ork_client::graph::{Arithmetic, Attention, DataType, Memory, Operator, Softmax, View};
+
+use super::Translator;
+use super::array::{Array, Axis, Storage};
+use super::builder::{untiled, view_at};
+use super::rows::PLAIN_SOFTMAX;
+use crate::session::Input;
+use crate::steps::{Along, Step};
+use crate::tensor::Type;
+
+impl Translator<'_> {
+    pub(super) fn attention(
+        &mut self,
+        step: &Step,
+        q: Array,
+        scale: f32,
+        along: Along,
+    ) -> Result<Array> {
+        let (k, v, mask) =
+            (self.required(step, 1)?, self.required(step, 2)?, self.optional(step, 3)?);
+        if let Some(logits) = shape_of_logits(&q, &k, &v, along).filter(|_| scale.is_finite()) {
+            let mask = mask.as_ref().map(|mask| self.narrow_mask(mask, &logits)).transpose()?;
+            // The outer option is empty if there is no mask, and the inner if it does not suit.
+            if mask.is_none_or(|narrowed| narrowed.is_some()) {
+                return self.fused([q, k.matrices_transposed()?, v], scale, mask.flatten());
+            }
+        }
+        let scores = self.times_array(q, k)?;
+        let mut logits = self.scale(&scores, scale, 0.0)?;
+        if let Some(mask) = mask {
+            logits = self.arithmetic(Arithmetic::Add, &logits, &mask, Type::F32)?;
+        }
+        let shares = self.softmax(&logits, along)?;
+        self.times_array(shares, v)
+    }
+
+    /// Each operand is `[streams, heads, tokens, channels]`, but may lack the first of these.
+    fn fused(&mut self, operands: [Array; 3], scale: f32, mask: Option<View>) -> Result<Array> {
+        let mut shape = operands[0].shape();
+        shape.pop();
+        shape.extend(operands[2].shape().pop());
+        let mut inputs = Vec::new();
+        for operand in operands {
+            let operand = self.with_dense_rows(operand)?;
+            inputs.push(self.view_of(&operand)?);
+        }
+        inputs.extend(mask);
+        // The daemon writes each token's heads together, which is how the next product wants them.
+        let [width, tokens, heads, streams] = {
+            let [_, tokens, heads, streams] = inputs[0].layout.sizes;
+            [inputs[2].layout.sizes[0], tokens, heads, streams]
+        };
+        let result = self.dense_temporary(&[streams, tokens, heads, width]);
+        let softmax = Softmax { scale, has_mask: mask.is_some(), ..PLAIN_SOFTMAX };
+        let backend = self.run.partition.settings.route.backend;
+        let output = self.view_of(&result)?;
+        self.add(
+            Operator::Attention(Attention { softmax, cap: 0.0, backend }),
+            &inputs,
+            output,
+            None,
+        )?;
+        self.reshape(&result.transposed(&[0, 2, 1, 3]), &shape)
+    }
+
+    /// The mask in f16, as the daemon's attention wants it, if that changes no result. Only a mask
+    /// that is an input can be looked at, and its rows must be whole rows of that input.
+    fn narrow_mask(&mut self, mask: &Array, logits: &[usize]) -> Result<Option<View>> {
+        let (Storage::Input(value), Ok(mask)) = (&mask.storage, mask.broadcast(logits)) else {
+            return Ok(None);
+        };
+        let cells = logits[logits.len() - 1];
+        let (row, others) = (mask.axes[logits.len() - 1], &mask.axes[..logits.len() - 1]);
+        let has_whole_rows = self.run.input(*value)?.shape.last() == Some(&cells)
+            && (cells == 1 || row.stride == 1)
+            && mask.offset.is_multiple_of(cells)
+            && others
+                .iter()
+                .all(|&Axis { size, stride }| size == 1 || stride.is_multiple_of(cells));
+        if !has_whole_rows || !self.transfers.depend_on_mask(*value, self.run)? {
+            return Ok(None);
+        }
+        let start = self.transfers.place(Input::Mask(*value), self.run)?;
+        let whole = view_at(Memory::Region(self.handles.exchange), start, DataType::F16, &mask)?;
+        // It is tiled over heads and streams, but has a row for each token.
+        let mut view = untiled(whole);
+        view.layout.sizes[1] = whole.layout.sizes[1];
+        Ok(Some(view))
+    }
+}
+
+/// The shape of `q k'`, if the three are alike enough for the daemon's attention.
+fn shape_of_logits(q: &Array, k: &Array, v: &Array, along: Along) -> Option<Vec<usize>> {
+    let (Along::Axis(axis) | Along::AxesFrom(axis)) = along;
+    let [q_shape, k_shape, v_shape] = [q, k, v].map(Array::shape);
+    let (stack, &[tokens, depth]) = q_shape.split_last_chunk()?;
+    let (k_stack, &[k_depth, cells]) = k_shape.split_last_chunk()?;
+    let (v_stack, &[v_cells, width]) = v_shape.split_last_chunk()?;
+    let suits = stack.len() <= 2
+        && (k_stack, v_stack, k_depth, v_cells) == (stack, stack, depth, cells)
+        && depth.max(width) <= MAX_HEAD_SIZE
+        && cells > 0
+        && q.axis(axis).ok()? == q.rank() - 1;
+    suits.then(|| [stack, &[tokens, cells]].concat())
+}

@@ -1,5 +1,6 @@
-//! What `ork-client run` makes of a program's options about GPUs.
+//! What `ork-client run` makes of a program's options about GPUs, and of its environment.
 
+use std::path::Path;
 use std::process::Command;
 
 use crate::{Shell, assert_has};
@@ -78,4 +79,16 @@ fn without_a_daemon_the_command_is_unchanged() {
     let (printed, said) = run(&Shell::new(), "sh ./llama-server --device none -nkvo", &[]);
     assert_eq!(printed, "--device none -nkvo||");
     assert!(!said.contains("leaving out"), "{said}");
+}
+
+#[test]
+fn pythons_own_search_path_comes_after_the_hook() {
+    let shell = Shell::new();
+    let (printed, _) = run(&shell, "printenv PYTHONPATH", &[("PYTHONPATH", "/own")]);
+    let (hook, own) = printed.split_once(':').unwrap();
+    assert_eq!(own, "/own");
+    assert!(!Path::new(hook).exists(), "{hook} outlived the program");
+
+    let (printed, _) = run(&shell, "printenv PYTHONPATH", &[("PYTHONPATH", "")]);
+    assert!(!printed.contains(':'), "{printed} names the current folder");
 }

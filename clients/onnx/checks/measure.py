@@ -36,6 +36,12 @@ def picture(model: bytes, size: int) -> Case:
     return model, {"image": np.random.default_rng(1).standard_normal((1, 3, size, size), "f")}
 
 
+def next_token(past: int) -> Case:
+    random = np.random.default_rng(1)
+    caches = {f"past{it}": random.standard_normal((1, 12, past, 64), "f") for it in range(24)}
+    return networks.decoder(), {"x": random.standard_normal((1, 1, 768), "f"), **caches}
+
+
 def speech() -> Case:
     """Without noise, so that both sides say the same."""
     phonemes = np.zeros((1, 100), np.int64)
@@ -51,6 +57,7 @@ CASES: dict[str, Callable[[], Case]] = {
     "minilm-16x64": lambda: text("model", *[64] * 16),
     "minilm-int8-128": lambda: text("model_quantized", 128),
     "clip": lambda: picture(networks.clip(), 224),
+    "decoder-500": lambda: next_token(500),
     "resnet50": lambda: picture(networks.resnet50(), 224),
     "yolov8n": lambda: picture(networks.yolov8n(), 640),
     "piper": speech,

@@ -39,6 +39,25 @@ def clip() -> bytes:
     return b.model(b("MatMul", pooled, b.normal(width, 512, deviation=width**-0.5)))
 
 
+def decoder(layers: int = 12, width: int = 768, heads: int = 12) -> bytes:
+    """GPT-2's layers for one token. Each takes its cache as inputs, and returns it longer."""
+    b, caches = Builder(), list[str]()
+    x, by_head = b.input("x", ["batch", "length", width]), [0, 0, heads, width // heads]
+    for _ in range(layers):
+        parts = b.several(3, "Split", b.linear(b.norm(x, width), width, 3 * width), axis=2)
+        q, *new = (b("Transpose", b("Reshape", it, by_head), perm=[0, 2, 1, 3]) for it in parts)
+        for rows in new:
+            past = b.input(f"past{len(caches)}", ["batch", heads, "past", width // heads])
+            caches.append(b("Concat", past, rows, axis=2))
+        scores = b("MatMul", q, b("Transpose", caches[-2], perm=[0, 1, 3, 2]))
+        shares = b("Softmax", b("Mul", scores, (width // heads) ** -0.5), axis=-1)
+        mixed = b("Transpose", b("MatMul", shares, caches[-1]), perm=[0, 2, 1, 3])
+        x = b("Add", x, b.linear(b("Reshape", mixed, [0, 0, width]), width, width))
+        wide = b("Relu", b.linear(b.norm(x, width), width, 4 * width))
+        x = b("Add", x, b.linear(wide, 4 * width, width))
+    return b.model(x, *caches)
+
+
 def resnet50() -> bytes:
     b = Builder()
     x = b("Relu", b.conv(b.input("image", ["batch", 3, 224, 224]), 3, 64, 7, 2))

@@ -1,8 +1,8 @@
 //! Chooses the groups of nodes that the plug-in takes.
 //!
-//! A group runs as one node, so no path may leave it and come back. Each value therefore gets a
-//! *level*: the most times that a path to it passes from a claimed node to one of the host's. Steps of
-//! one level that share values form a group.
+//! A group runs as one node, so no path may leave it and come back. Each step therefore gets a
+//! *level*, which never falls along a path, and rises wherever the path goes through a node of the
+//! host's. Steps of one level that share values form a group.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,7 +11,7 @@ use crate::model::{Model, NodeId, ValueId};
 use crate::steps::{self, Operation, Step};
 
 pub fn choose(model: &Model, costs: &mut Costs) -> Vec<Vec<NodeId>> {
-    let steps = steps::find(model);
+    let steps = steps::claimable(model);
     let mut candidates = Vec::from_iter(steps.iter().filter(|step| costs.is_offered(step)));
     // Convolutions that lose must not take the rest of their group with them.
     let losers = groups(model, &candidates, costs.claims_all()).into_iter();
@@ -35,45 +35,100 @@ fn can_begin(step: &Step) -> bool {
     step.weight().is_some() || matches!(step.operation, Operation::Norm { .. })
 }
 
+/// Whether a step continues from claimed ones, and needs no large operand of the host's. A decoder
+/// is given its whole cache for every token, and copying that would cost more than its products.
+fn can_follow(model: &Model, step: &Step, is_computed: &[bool]) -> bool {
+    let mut variables = step.reads().filter(|&value| !model.values[value].is_constant);
+    let has_operands = match step.operation {
+        Operation::Concat { .. } => variables.all(|value| model.values[value].producer.is_some()),
+        Operation::Product { .. } => variables.all(|value| is_computed[value]),
+        Operation::Attention { .. } | Operation::AttentionNode { .. } => {
+            step.reads().take(3).all(|value| is_computed[value])
+        }
+        _ => true,
+    };
+    has_operands && step.reads().any(|value| is_computed[value])
+}
+
+/// A claimed step, or else a node of the host's.
+struct Vertex<'a> {
+    step: Option<&'a Step>,
+    reads: Vec<ValueId>,
+    writes: Vec<ValueId>,
+    level: usize,
+}
+
 fn groups<'a>(model: &Model, steps: &[&'a Step], any_can_begin: bool) -> Vec<Vec<&'a Step>> {
-    let mut step_of = vec![None; model.nodes.len()];
-    for (index, step) in steps.iter().enumerate() {
-        step.nodes.iter().for_each(|&node| step_of[node] = Some(index));
-    }
-    // For each value, the earliest level of a step that reads it, and whether a step computes it.
-    let mut places = vec![(0, false); model.values.len()];
-    let mut sets = DisjointSets((0..steps.len()).collect());
-    let mut first_user: BTreeMap<(ValueId, usize), usize> = BTreeMap::new();
-    let mut claimed = Vec::new();
-    for (id, node) in model.nodes.iter().enumerate() {
-        let ending_here = step_of[id].filter(|&index| steps[index].nodes.last() == Some(&id));
-        let latest = |values: &mut dyn Iterator<Item = ValueId>| values.map(|it| places[it]).max();
-        if let Some(index) = ending_here {
-            let step = steps[index];
-            let (level, follows) = latest(&mut step.reads()).unwrap_or_default();
-            if follows || any_can_begin || can_begin(step) {
-                step.outputs.iter().for_each(|&output| places[output] = (level, true));
-                for value in step.reads().chain(step.outputs.clone()) {
-                    if !model.values[value].is_constant {
-                        sets.join(index, *first_user.entry((value, level)).or_insert(index));
-                    }
-                }
-                claimed.push(index);
-                continue;
-            }
+    let mut vertices = vertices(model, steps, any_can_begin);
+    assign_levels(&mut vertices, model.values.len());
+    vertices.retain(|vertex| vertex.step.is_some());
+
+    let mut sets = DisjointSets((0..vertices.len()).collect());
+    let mut first_users = BTreeMap::new();
+    for (index, Vertex { reads, writes, level, .. }) in vertices.iter().enumerate() {
+        for value in reads.iter().chain(writes).filter(|&&it| !model.values[it].is_constant) {
+            sets.join(index, *first_users.entry((value, level)).or_insert(index));
         }
-        let (level, follows) = match (step_of[id], ending_here) {
-            // A step's inner values have no readers outside it.
-            (Some(_), None) => continue,
-            (_, Some(index)) => latest(&mut steps[index].reads()),
-            (None, None) => latest(&mut node.reads()),
-        }
-        .unwrap_or_default();
-        node.writes().for_each(|output| places[output] = (level + usize::from(follows), false));
     }
     let mut groups: BTreeMap<usize, Vec<&Step>> = BTreeMap::new();
-    claimed.into_iter().for_each(|it| groups.entry(sets.root(it)).or_default().push(steps[it]));
+    for (index, vertex) in vertices.iter().enumerate() {
+        groups.entry(sets.root(index)).or_default().extend(vertex.step);
+    }
     groups.into_values().collect()
+}
+
+/// The graph in order, with each claimed step in the place of its last node.
+fn vertices<'a>(model: &Model, steps: &[&'a Step], any_can_begin: bool) -> Vec<Vertex<'a>> {
+    let mut is_computed = vec![false; model.values.len()];
+    let mut claimed = Vec::new();
+    for &step in steps {
+        if any_can_begin || can_begin(step) || can_follow(model, step, &is_computed) {
+            step.outputs.iter().for_each(|&output| is_computed[output] = true);
+            claimed.push(step);
+        }
+    }
+    let covered = nodes_of(&claimed);
+    let hosts = model.nodes.iter().enumerate().filter(|(id, _)| !covered.contains(id));
+    let hosts = hosts.map(|(id, node)| {
+        (
+            Some(id),
+            Vertex {
+                step: None,
+                reads: node.reads().collect(),
+                writes: node.writes().collect(),
+                level: 0,
+            },
+        )
+    });
+    let steps = claimed.into_iter().map(|step| {
+        let (reads, writes) = (step.reads().collect(), step.outputs.clone());
+        (step.nodes.last().copied(), Vertex { step: Some(step), reads, writes, level: 0 })
+    });
+    BTreeMap::from_iter(hosts.chain(steps)).into_values().collect()
+}
+
+/// Gives each vertex the lowest level that it can have, and then raises it as far as its readers
+/// allow. Without the second pass, the products for Q, K and V would be cut off from their attention
+/// wherever the host makes the mask from the shape of their input.
+fn assign_levels(vertices: &mut [Vertex], values: usize) {
+    // For each value, its writer's level and whether that is claimed.
+    let mut writers = vec![(0, false); values];
+    let gap =
+        |reader: &Vertex, is_from_step: bool| usize::from(is_from_step && reader.step.is_none());
+    for vertex in vertices.iter_mut() {
+        let earliest = |&value: &ValueId| writers[value].0 + gap(vertex, writers[value].1);
+        vertex.level = vertex.reads.iter().map(earliest).max().unwrap_or(0);
+        vertex.writes.iter().for_each(|&it| writers[it] = (vertex.level, vertex.step.is_some()));
+    }
+    let mut latest: Vec<Option<usize>> = vec![None; values];
+    for vertex in vertices.iter_mut().rev() {
+        vertex.level =
+            vertex.writes.iter().filter_map(|&it| latest[it]).min().unwrap_or(vertex.level);
+        for &value in &vertex.reads {
+            let level = vertex.level - gap(vertex, writers[value].1);
+            latest[value] = Some(latest[value].map_or(level, |known| known.min(level)));
+        }
+    }
 }
 
 /// Union-find: each member has its parent, and a root is its own.

@@ -6,7 +6,7 @@
 
 use std::collections::HashMap;
 
-use ork_client::{Backend, Client, ElementType, Precision, WeightSpec, WeightType};
+use ork_client::{Backend, Candidate, Client, ElementType, Precision, WeightSpec, WeightType};
 
 use crate::claims::nodes_of;
 use crate::model::{Model, ValueId};
@@ -17,19 +17,30 @@ use crate::steps::{Operation, Step};
 const CALL_SECONDS: f64 = 150e-6;
 /// One thread copies an input or an output, and the other side then finds it in another's cache.
 const COPY_SECONDS: f64 = 0.4e-9;
-/// For each element that a convolution reads or writes: gathering windows, and the bias and the
-/// activation, all of which the host's convolution does in passing.
-const CONV_ELEMENT_SECONDS: f64 = 0.15e-9;
-/// The host's convolutions have kernels and a layout of their own, so their time is less certain.
+/// The host runs attention as about eight nodes, and stores its scores and transposed heads.
+const ATTENTION_SECONDS: f64 = 50e-6;
+/// What each element of a convolution's windows and results costs, in the host's multiply-adds. It
+/// is for gathering, biases and activations, all of which the host's convolution does in passing.
+const CONV_ELEMENT_WORK: f64 = 60.0;
+/// An image that enters or leaves is rearranged twice more: for the host's kernels, and for Ork's.
+const IMAGE_COPIES: f64 = 3.0;
+/// A convolution must win clearly, since the host's has a kernel of its own, whose time is unknown.
 const CONV_SHARE: f64 = 0.8;
-/// What a size other than the batch is taken to be, if it is unknown.
+/// What an unknown size is taken to be, but for a batch of sequences or images, which is taken as 1.
 const LIKELY_SIZE: usize = 32;
+/// Unknown sizes may be 1. Reading this many weights in f16, and not f32, then still pays for a call.
+const LEAST_WEIGHTS: usize = 1 << 20;
+/// Beside a simulated NPU the host is taken to be an RK3588 too, so that the choice is a board's.
+/// These are its multiply-adds a second. The first is published for ONNX Runtime on four Cortex-A76,
+/// and the second is a guess from that.
+const SIMULATED_F32_RATE: f64 = 38e9;
+const SIMULATED_I8_RATE: f64 = 3.0 * SIMULATED_F32_RATE;
 
 pub struct Costs<'a> {
     model: &'a Model,
     client: Client,
     settings: Settings,
-    estimates: HashMap<Question, Option<f64>>,
+    plans: HashMap<Question, Option<Candidate>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -43,7 +54,7 @@ struct Question {
 
 impl<'a> Costs<'a> {
     pub fn new(model: &'a Model, client: Client, settings: Settings) -> Self {
-        Self { model, client, settings, estimates: HashMap::new() }
+        Self { model, client, settings, plans: HashMap::new() }
     }
 
     pub fn claims_all(&self) -> bool {
@@ -58,63 +69,74 @@ impl<'a> Costs<'a> {
 
     pub fn is_worthwhile(&mut self, group: &[&Step]) -> bool {
         let products = Vec::from_iter(group.iter().filter(|step| step.weight().is_some()));
+        let has_conv = products.iter().any(|step| is_conv(step));
         // Whoever names a backend wants the matrix products there.
-        let is_asked_for = self.settings.route.backend.is_some()
-            && !products.is_empty()
-            && !products.iter().any(|step| is_conv(step));
+        let is_asked_for =
+            self.settings.route.backend.is_some() && !products.is_empty() && !has_conv;
         if self.claims_all() || is_asked_for {
             return true;
         }
+        let weights: usize =
+            products.iter().filter_map(|it| it.weight()).map(|it| it.n * it.k).sum();
+        let has_unknown_rows = |step: &&&Step| {
+            let sizes = &self.model.values[step.outputs[0]].sizes;
+            sizes.is_empty() || sizes.contains(&None)
+        };
+        if weights < LEAST_WEIGHTS && products.iter().any(has_unknown_rows) {
+            return false;
+        }
         let saved: Option<f64> = products.iter().map(|step| self.saved_seconds(step)).sum();
-        saved.is_some_and(|it| it > CALL_SECONDS + COPY_SECONDS * self.copied_elements(group))
+        let attentions =
+            group.iter().filter(|it| matches!(it.operation, Operation::Attention { .. }));
+        let fused = ATTENTION_SECONDS * attentions.count() as f64;
+        let copied = self.copied_elements(group) * if has_conv { IMAGE_COPIES } else { 1.0 };
+        saved.is_some_and(|saved| saved + fused > CALL_SECONDS + COPY_SECONDS * copied)
     }
 
     fn saved_seconds(&mut self, step: &Step) -> Option<f64> {
-        let (weight, route) = (step.weight()?, self.settings.route);
-        let mut sizes = self.likely_sizes(step.outputs[0]);
-        if sizes.len() > 1 {
-            sizes.remove(if is_conv(step) { 1 } else { sizes.len() - 1 });
-        } else {
-            sizes = vec![if sizes.is_empty() { LIKELY_SIZE } else { 1 }];
-        }
-        let rows = sizes.iter().product();
+        let (weight, route, rows) = (step.weight()?, self.settings.route, self.likely_rows(step));
         let spec = |ty| WeightSpec::new(ty, weight.n, weight.k).ok();
-        let (host_type, host_input) = match weight.usual_type(Precision::High) {
-            WeightType::I8 => (WeightType::I8, ElementType::I8),
-            _ => (WeightType::F32, ElementType::F32),
-        };
         let is_exact = matches!(step.operation, Operation::IntegerProduct(_));
-        let on_daemon = self.estimate(Question {
+        let on_daemon = self.plan(Question {
             weight: spec(weight.usual_type(route.precision))?,
             rows,
             input: if is_exact { ElementType::I8 } else { ElementType::F32 },
             precision: route.precision,
             backend: route.backend,
         })?;
-        let on_host = self.estimate(Question {
-            weight: spec(host_type)?,
-            rows,
-            input: host_input,
-            precision: Precision::High,
-            backend: Some(Backend::Cpu),
-        })?;
-        Some(if is_conv(step) {
-            let elements = rows as f64 * (weight.n + weight.k) as f64;
-            CONV_SHARE * on_host - on_daemon - CONV_ELEMENT_SECONDS * elements
+        let (ty, input, simulated_rate) = match weight.usual_type(Precision::High) {
+            WeightType::I8 => (WeightType::I8, ElementType::I8, SIMULATED_I8_RATE),
+            _ => (WeightType::F32, ElementType::F32, SIMULATED_F32_RATE),
+        };
+        let (n, k) = (weight.n as f64, weight.k as f64);
+        let on_host = if on_daemon.simulated {
+            rows as f64 * n * k / simulated_rate
         } else {
-            on_host - on_daemon
-        })
+            let (precision, backend) = (Precision::High, Some(Backend::Cpu));
+            self.plan(Question { weight: spec(ty)?, rows, input, precision, backend })?.seconds
+        };
+        let share =
+            if is_conv(step) { CONV_SHARE - CONV_ELEMENT_WORK * (n + k) / (n * k) } else { 1.0 };
+        Some(share * on_host - on_daemon.seconds)
     }
 
-    fn estimate(&mut self, question: Question) -> Option<f64> {
-        *self.estimates.entry(question).or_insert_with(|| {
+    fn plan(&mut self, question: Question) -> Option<Candidate> {
+        let ask = || {
             let Question { weight, rows, input, precision, backend } = question;
             let plans = self.client.explain(weight, rows, input, precision).ok()?.candidates;
-            let mut plans = plans.into_iter();
-            let plan =
-                plans.find(|it| backend.map_or(!it.only_by_name, |named| it.backend == named));
-            Some(plan?.seconds)
-        })
+            plans
+                .into_iter()
+                .find(|it| backend.map_or(!it.only_by_name, |named| it.backend == named))
+        };
+        self.plans.entry(question).or_insert_with(ask).clone()
+    }
+
+    /// The rows of a product: tokens, or the positions of a window.
+    fn likely_rows(&self, step: &Step) -> usize {
+        let mut sizes = self.likely_sizes(step.outputs[0]);
+        let Some(last) = sizes.len().checked_sub(1) else { return LIKELY_SIZE };
+        sizes.remove(if is_conv(step) { 1 } else { last });
+        sizes.iter().product()
     }
 
     /// The elements that enter or leave a group in each run.
@@ -138,11 +160,10 @@ impl<'a> Costs<'a> {
         crossing.into_iter().map(elements).sum()
     }
 
-    /// An unknown first axis is taken to be a batch of one, unless it may hold tokens too.
     fn likely_sizes(&self, value: ValueId) -> Vec<usize> {
         let value = &self.model.values[value];
         let likely = |(axis, size): (usize, &Option<usize>)| {
-            size.unwrap_or(if axis == 0 { 1 } else { LIKELY_SIZE })
+            size.unwrap_or(if axis == 0 && value.sizes.len() > 2 { 1 } else { LIKELY_SIZE })
         };
         value.sizes.iter().enumerate().map(likely).collect()
     }

@@ -1,5 +1,6 @@
 //! The plug-in's own copy of a graph of ONNX Runtime's. It holds no weights.
 
+use std::collections::BTreeMap;
 use std::ffi::CString;
 
 use crate::tensor::{Type, integer};
@@ -19,8 +20,6 @@ pub struct Model {
     pub nodes: Vec<Node>,
     /// The version of each domain of operators.
     pub operator_sets: Vec<(String, i64)>,
-    /// It is a branch of an `If`, or the body of a loop.
-    pub is_nested: bool,
 }
 
 /// A tensor that nodes read or write.
@@ -131,4 +130,11 @@ impl Node {
     fn attribute(&self, name: &str) -> Option<&Attribute> {
         self.attributes.iter().find(|(known, _)| known == name).map(|(_, attribute)| attribute)
     }
+}
+
+/// How many of these nodes have each operator.
+pub fn count_operators<'a>(nodes: impl Iterator<Item = &'a Node>) -> BTreeMap<String, i64> {
+    let mut counts = BTreeMap::new();
+    nodes.for_each(|node| *counts.entry(node.operator.clone()).or_default() += 1);
+    counts
 }

@@ -9,8 +9,7 @@ use anyhow::{Context as _, Result};
 
 use crate::abi::Context;
 use crate::fallback::Fallback;
-use crate::model::{Model, ValueId};
-use crate::provider::count_operators;
+use crate::model::{Model, ValueId, count_operators};
 use crate::session;
 use crate::settings::Settings;
 use crate::steps::{self, Step};

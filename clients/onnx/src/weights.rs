@@ -6,7 +6,7 @@ use ork_client::{Client, Precision, Weight, WeightSpec, WeightType, bf16, f16};
 
 use crate::model::{Model, ValueId};
 use crate::partition::Run;
-use crate::tensor::{Type, float, integer};
+use crate::tensor::{Type, integer};
 
 /// The longest row for which the daemon's product of integers is exact.
 const LONGEST_EXACT_ROW: usize = 1 << 16;
@@ -115,17 +115,20 @@ impl WeightSource {
             Kind::Quantised { zero_points } => {
                 let zeros = zero_points.map_or(Ok(vec![0.0]), |it| run.input(it)?.numbers())?;
                 ensure!([1, n].contains(&zeros.len()), "a weight has the wrong zero points");
-                let mut rows = to_rows(&constant.numbers()?, order, n, channels);
-                for (row, zero) in rows.chunks_mut(k).zip(zeros.iter().cycle()) {
-                    row.iter_mut().for_each(|element| *element -= zero);
-                }
-                // Differences of bytes may need nine bits, which f16 holds exactly.
-                match Result::<Vec<i8>, _>::from_iter(rows.iter().map(|&it| integer(it).try_into()))
-                {
+                let (bytes, middle) =
+                    (to_rows(constant.bytes, order, n, channels), midpoint(constant.ty));
+                let differences =
+                    bytes.chunks(k).zip(zeros.iter().cycle()).flat_map(|(row, &zero)| {
+                        let offset = i64::from(middle) - integer(zero);
+                        row.iter()
+                            .map(move |byte| i64::from((byte ^ middle).cast_signed()) + offset)
+                    });
+                match Result::<Vec<i8>, _>::from_iter(differences.clone().map(i8::try_from)) {
                     Ok(bytes) => client.load(spec(WeightType::I8)?, &bytes),
+                    // They need nine bits, which f16 holds exactly.
                     Err(_) => {
-                        let rows = Vec::from_iter(rows.into_iter().map(float));
-                        client.load(spec(WeightType::F16)?, &narrow::<f16>(&rows))
+                        let halves = Vec::from_iter(differences.map(|it| f16::from_f32(it as f32)));
+                        client.load(spec(WeightType::F16)?, &halves)
                     }
                 }
             }

@@ -4,10 +4,12 @@ use std::ffi::CStr;
 use std::ptr::{null, null_mut};
 
 use anyhow::Result;
-use ort_sys::{OrtLoggingLevel, OrtSession};
+use ort_sys::ONNXTensorElementDataType::*;
+use ort_sys::{OrtAllocatorType, OrtLoggingLevel, OrtMemType, OrtSession, OrtValue};
 
-use super::value::tensor;
+use super::value::{signed, tensor};
 use super::{Context, Owned, api};
+use crate::tensor::{Tensor, Type};
 
 /// A value's name in the model, and its place among a fused node's inputs.
 pub type Binding<'a> = (&'a CStr, usize);
@@ -29,8 +31,9 @@ impl CpuSession {
         threads: u16,
     ) -> Result<Self> {
         let names = Vec::from_iter(external.iter().map(|(name, _)| name.as_ptr()));
-        let values = external.iter().map(|&(_, index)| context.raw_input(index));
-        let values = values.collect::<Result<Vec<_>>>()?;
+        let borrowed = external.iter().map(|&(_, index)| borrow(&context.input(index)?));
+        let borrowed = borrowed.collect::<Result<Vec<_>>>()?;
+        let values = Vec::from_iter(borrowed.iter().map(|value| value.0.cast_const()));
         let level = OrtLoggingLevel::ORT_LOGGING_LEVEL_ERROR;
         // SAFETY: every pointer is live during its call. A process has one environment, which the
         // program holds for longer than its own session, and so than this one.
@@ -83,5 +86,27 @@ impl CpuSession {
                 Ok(())
             })
         })
+    }
+}
+
+/// A value over a tensor's memory. The host takes no external initializer that owns its own.
+fn borrow(tensor: &Tensor) -> Result<Owned<OrtValue>> {
+    let ty = match tensor.ty {
+        Type::F32 => ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT,
+        Type::U8 => ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8,
+        Type::I8 => ONNX_TENSOR_ELEMENT_DATA_TYPE_INT8,
+        Type::I32 => ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32,
+        Type::I64 => ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64,
+        Type::Other => ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED,
+    };
+    let (allocator, memory) = (OrtAllocatorType::OrtDeviceAllocator, OrtMemType::OrtMemTypeDefault);
+    let (shape, start) = (signed(&tensor.shape)?, tensor.bytes.as_ptr().cast_mut().cast());
+    // SAFETY: the bytes are a tensor of this type and shape, and the host never writes to a constant.
+    unsafe {
+        let place = Owned(get!(CreateCpuMemoryInfo(allocator, memory))?, api().ReleaseMemoryInfo);
+        let (len, sizes) = (tensor.bytes.len(), shape.as_ptr());
+        let value =
+            get!(CreateTensorWithDataAsOrtValue(place.0, start, len, sizes, shape.len(), ty))?;
+        Ok(Owned(value, api().ReleaseValue))
     }
 }

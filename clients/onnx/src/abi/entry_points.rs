@@ -14,8 +14,7 @@ use ort_sys::{
 
 use super::graph::Reader;
 use super::tables::{Factory, FusionOptions, NodeTable, Opaque, ProviderApi, ProviderTable};
-use super::{API, Context, Owned, VERSION, api, check, text};
-use crate::partition::Partition;
+use super::{API, Context, Owned, RELEASE, VERSION, api, check, text};
 use crate::provider::Provider;
 use crate::settings::Settings;
 
@@ -60,6 +59,10 @@ unsafe extern "C" fn CreateEpFactories(
         match (base.GetApi)(VERSION).as_ref() {
             Some(table) if room > 0 => {
                 API.get_or_init(|| table);
+                let version = text((base.GetVersionString)());
+                RELEASE.get_or_init(|| {
+                    version.split('.').nth(1).and_then(|it| it.parse().ok()).unwrap_or(VERSION)
+                });
                 factories.write(&FACTORY);
                 count.write(1);
             }
@@ -147,7 +150,7 @@ unsafe extern "C" fn create_provider(
             create_allocator: None,
             create_stream: None,
             compiled_model_compatibility: None,
-            provider: Provider::new(settings),
+            provider: Provider::new(settings, RELEASE.get().copied().unwrap_or(VERSION)),
         };
         // SAFETY: the host has given room for the result.
         unsafe { result.write(Box::into_raw(Box::new(table))) };
@@ -177,7 +180,7 @@ unsafe extern "C" fn capability(
 }
 
 unsafe extern "C" fn compile(
-    table: &ProviderTable,
+    table: &mut ProviderTable,
     graphs: *const &OrtGraph,
     fused_nodes: *const &OrtNode,
     count: usize,
@@ -190,7 +193,7 @@ unsafe extern "C" fn compile(
             let (graph, fused_node) = unsafe { (*graphs.add(index), *fused_nodes.add(index)) };
             let mut reader = Reader::read(graph)?;
             let [inputs, outputs] = reader.operands(fused_node)?;
-            let partition = Partition::new(reader.model, inputs, outputs, table.provider.settings)?;
+            let partition = table.provider.compile(reader.model, inputs, outputs)?;
             let release_state = release_nothing;
             let node =
                 NodeTable { version: VERSION, create_state, compute, release_state, partition };

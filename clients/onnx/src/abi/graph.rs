@@ -39,11 +39,7 @@ impl<'a> Reader<'a> {
     pub fn read(graph: &'a OrtGraph) -> Result<Self> {
         // SAFETY: the graph is live, and so is all that it lists.
         unsafe {
-            let model = Model {
-                operator_sets: operator_sets(graph)?,
-                is_nested: !get!(Graph_GetParentNode(graph))?.is_null(),
-                ..Model::default()
-            };
+            let model = Model { operator_sets: operator_sets(graph)?, ..Model::default() };
             let nodes = list!(Graph_GetNumNodes, Graph_GetNodes, graph)?;
             let mut reader = Self { model, nodes, ids: HashMap::new(), host: PhantomData };
             for node in reader.nodes.clone() {

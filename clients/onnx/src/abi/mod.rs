@@ -35,6 +35,8 @@ pub use self::cpu_session::CpuSession;
 /// That of ONNX Runtime 1.23. Later versions only add to it.
 const VERSION: u32 = 23;
 
+/// The host's minor version.
+static RELEASE: OnceLock<u32> = OnceLock::new();
 static API: OnceLock<&OrtApi> = OnceLock::new();
 
 fn api() -> &'static OrtApi {

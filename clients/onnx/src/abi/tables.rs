@@ -57,7 +57,7 @@ pub struct ProviderTable {
     pub name: extern "C" fn(Opaque) -> *const c_char,
     pub capability: unsafe extern "C" fn(&mut Self, &OrtGraph, Opaque) -> Status,
     pub compile: unsafe extern "C" fn(
-        &Self,
+        &mut Self,
         *const &OrtGraph,
         *const &OrtNode,
         usize,

@@ -45,7 +45,13 @@ pub enum Operation {
         scale: f32,
         along: Along,
     },
-    /// `x`, `gains`, `biases`.
+    /// ONNX's Attention, with no cache. Operands of three axes have these numbers of heads in their
+    /// last, for `q` and for `k` and `v`.
+    AttentionNode {
+        scale: Option<f32>,
+        heads: [Option<i64>; 2],
+    },
+    /// `x`, `gains`, `biases`. Further outputs are the mean, and the reciprocal of the deviation.
     Norm {
         kind: Norm,
         epsilon: f32,
@@ -83,7 +89,7 @@ pub enum Operation {
         start: i64,
         end: i64,
     },
-    /// Only of numbers that come from shapes.
+    /// Only of integers that come from shapes.
     Cast,
 }
 
@@ -102,11 +108,9 @@ pub enum View {
     /// With no order, it reverses the axes.
     Transpose(Option<Vec<i64>>),
     Slice,
-    /// Gather with one index. The axis stays if that index is in a list.
-    Select {
+    /// Only with a few constant indices. More than one needs a copy.
+    Gather {
         axis: i64,
-        index: i64,
-        keeps_axis: bool,
     },
     Expand,
 }
@@ -161,7 +165,7 @@ impl Step {
     }
 }
 
-/// The steps, each after those whose outputs it reads. Nodes that are in none cannot be claimed.
+/// The steps, each after those whose outputs it reads.
 pub fn find(model: &Model) -> Vec<Step> {
     let patterns = [attention::recognise, norms::recognise, activations::recognise];
     let mut steps =
@@ -181,6 +185,12 @@ pub fn find(model: &Model) -> Vec<Step> {
         }
     }
     steps.sort_by_key(|step| step.nodes.iter().max().copied());
+    steps
+}
+
+/// Those of the steps whose types are handled.
+pub fn claimable(model: &Model) -> Vec<Step> {
+    let mut steps = find(model);
     let mut is_from_shapes = vec![false; model.values.len()];
     steps.retain(|step| {
         let is_known = works_on_shapes(model, step, &is_from_shapes);
@@ -205,6 +215,8 @@ fn works_on_shapes(model: &Model, step: &Step, is_from_shapes: &[bool]) -> bool 
     match step.operation {
         Operation::Shape { .. } => step.reads().all(|x| model.values[x].ty == Type::F32),
         Operation::View(View::Expand) => false,
+        // If the float were an input of the partition, translation would not know it.
+        Operation::Cast if step.reads().any(|x| model.values[x].ty == Type::F32) => false,
         Operation::View(_)
         | Operation::Concat { .. }
         | Operation::Arithmetic(_)

@@ -7,17 +7,27 @@ use crate::model::{Model, Node, NodeId, Value};
 use crate::tensor::{Type, float};
 use crate::weights::{Order, WeightSource};
 
+/// A later definition of an operator may have a meaning that is unknown here.
+const NEWEST_VERSION: i32 = 25;
+
 /// A node's step, unless its operator or its attributes are not handled.
 pub fn step(model: &Model, id: NodeId) -> Option<Step> {
     let node = &model.nodes[id];
     let reader = Reader { model, node };
     let operation = match node.domain.as_str() {
+        "" if node.version > NEWEST_VERSION => return None,
         "" => reader.computation().or_else(|| reader.view().map(Operation::View))?,
         "com.microsoft" => reader.extension()?,
         _ => return None,
     };
     let outputs = Vec::from_iter(node.writes());
-    let is_split = matches!(operation, Operation::Split { .. });
+    let most_outputs = match operation {
+        Operation::Split { .. } => usize::MAX,
+        Operation::Norm { kind: Norm::Layer, .. } => 3,
+        _ => 1,
+    };
+    let has_no_gaps = node.outputs[..outputs.len()].iter().all(Option::is_some);
+    let is_handled = (1..=most_outputs).contains(&outputs.len()) && has_no_gaps;
     let mut step = Step { operation, inputs: node.inputs.clone(), outputs, nodes: vec![id] };
     match step.operation {
         Operation::Apply(_) | Operation::Clip { .. } | Operation::Sum { .. } => {
@@ -26,7 +36,7 @@ pub fn step(model: &Model, id: NodeId) -> Option<Step> {
         _ if step.weight().is_some() => step.inputs[1] = None,
         _ => {}
     }
-    (step.outputs.len() == if is_split { node.outputs.len() } else { 1 }).then_some(step)
+    is_handled.then_some(step)
 }
 
 /// The row of a Softmax node. Until version 13 it ran from the axis to the end.
@@ -60,6 +70,7 @@ impl Reader<'_> {
             "MatMul" | "Gemm" => self.product(),
             "MatMulInteger" => Operation::IntegerProduct(self.weight(Order::Columns)?.exact()?),
             "Conv" => self.conv()?,
+            "Attention" => self.attention()?,
             "LayerNormalization" => self.norm(Norm::Layer),
             "RMSNormalization" | "SimplifiedLayerNormalization" => self.norm(Norm::Rms),
             "Softmax" => Operation::Softmax(softmax_row(node)),
@@ -103,6 +114,9 @@ impl Reader<'_> {
                 start: node.integer("start").unwrap_or(0),
                 end: node.integer("end").unwrap_or(i64::MAX),
             },
+            "Cast" if node.integer("to")? == self.input(0)?.ty as i64 => {
+                Operation::View(View::Identity)
+            }
             "Cast" => Operation::Cast,
             _ => return None,
         })
@@ -118,11 +132,8 @@ impl Reader<'_> {
             "Unsqueeze" => View::Unsqueeze(axes(self.model, node)??),
             "Transpose" => View::Transpose(node.integers("perm")),
             "Slice" if node.version >= 10 && self.goes_forwards() => View::Slice,
-            "Gather" => {
-                let indices = self.input(1).filter(|indices| indices.sizes.len() <= 1)?;
-                let [index] = indices.integers()?[..] else { return None };
-                let axis = node.integer("axis").unwrap_or(0);
-                View::Select { axis, index, keeps_axis: indices.sizes.len() == 1 }
+            "Gather" if self.input(1)?.numbers.is_some() => {
+                View::Gather { axis: node.integer("axis").unwrap_or(0) }
             }
             "Expand" => View::Expand,
             _ => return None,
@@ -189,6 +200,25 @@ impl Reader<'_> {
             && !geometry.strides.contains(&0)
             && !geometry.dilations.contains(&0);
         is_handled.then_some(Operation::Conv(self.weight(Order::Filters)?, geometry))
+    }
+
+    fn attention(&self) -> Option<Operation> {
+        let node = self.node;
+        let has_only =
+            |names: &[&str]| node.attributes.iter().all(|(it, _)| names.contains(&it.as_str()));
+        let is_plain = node.inputs.iter().skip(4).all(Option::is_none)
+            && !node.flag("is_causal")
+            && node.float("softcap").unwrap_or(0.0) == 0.0
+            && has_only(&[
+                "is_causal",
+                "kv_num_heads",
+                "q_num_heads",
+                "qk_matmul_output_mode",
+                "scale",
+                "softcap",
+            ]);
+        let heads = ["q_num_heads", "kv_num_heads"].map(|name| node.integer(name));
+        is_plain.then_some(Operation::AttentionNode { scale: node.float("scale"), heads })
     }
 
     fn norm(&self, kind: Norm) -> Operation {

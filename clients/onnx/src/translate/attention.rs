@@ -1,7 +1,7 @@
 //! Attention: as the daemon's one operator where the shapes and the mask suit that, and otherwise
 //! as two products around a softmax.
 
-use anyhow::Result;
+use anyhow::{Result, bail, ensure};
 use ork_client::graph::check::MAX_HEAD_SIZE;
 use ork_client::graph::{Arithmetic, Attention, DataType, Memory, Operator, Softmax, View};
 
@@ -14,15 +14,55 @@ use crate::steps::{Along, Step};
 use crate::tensor::Type;
 
 impl Translator<'_> {
-    pub(super) fn attention(
+    pub(super) fn attention_node(
         &mut self,
         step: &Step,
-        q: Array,
+        scale: Option<f32>,
+        heads: [Option<i64>; 2],
+    ) -> Result<Array> {
+        let is_flat = self.required(step, 0)?.rank() == 3;
+        let q = self.by_head(step, 0, heads[0])?;
+        let [streams, q_heads, tokens, depth] = [0, 1, 2, 3].map(|axis| q.axes[axis].size);
+        let mut for_each_head = |input| {
+            let mut shared = self.by_head(step, input, heads[1])?;
+            let [_, groups, cells, width] = [0, 1, 2, 3].map(|axis| shared.axes[axis].size);
+            shared.axes.insert(2, Axis { size: q_heads / groups.max(1), stride: 0 });
+            self.reshape(&shared, &[streams, q_heads, cells, width])
+        };
+        let (k, v) = (for_each_head(1)?.matrices_transposed()?, for_each_head(2)?);
+        // A mask that is too short hides the remaining cells, and is not repeated over them.
+        let mask = self.optional(step, 3)?;
+        ensure!(mask.iter().all(|it| it.shape().last() == k.shape().last()), "its mask is short");
+        let scale = scale.unwrap_or((depth as f32).sqrt().recip());
+        let result = self.attention([q, k, v], mask, scale, Along::Axis(-1))?;
+        if !is_flat {
+            return Ok(result);
+        }
+        let width = q_heads * result.axes[3].size;
+        self.reshape(&result.transposed(&[0, 2, 1, 3]), &[streams, tokens, width])
+    }
+
+    /// An operand of ONNX's Attention as `[streams, heads, tokens, channels]`.
+    fn by_head(&mut self, step: &Step, input: usize, heads: Option<i64>) -> Result<Array> {
+        let x = self.required(step, input)?;
+        match (&x.shape()[..], heads.and_then(|heads| usize::try_from(heads).ok())) {
+            ([_, _, _, _], _) => Ok(x),
+            (&[streams, tokens, width], Some(heads @ 1..)) => {
+                let split = self.reshape(&x, &[streams, tokens, heads, width / heads])?;
+                Ok(split.transposed(&[0, 2, 1, 3]))
+            }
+            (shape, _) => bail!("{shape:?} has no heads"),
+        }
+    }
+
+    /// `k` is transposed.
+    pub(super) fn attention(
+        &mut self,
+        [q, k, v]: [Array; 3],
+        mask: Option<Array>,
         scale: f32,
         along: Along,
     ) -> Result<Array> {
-        let (k, v, mask) =
-            (self.required(step, 1)?, self.required(step, 2)?, self.optional(step, 3)?);
         if let Some(logits) = shape_of_logits(&q, &k, &v, along).filter(|_| scale.is_finite()) {
             let mask = mask.as_ref().map(|mask| self.narrow_mask(mask, &logits)).transpose()?;
             // The outer option is empty if there is no mask, and the inner if it does not suit.
@@ -51,10 +91,8 @@ impl Translator<'_> {
         }
         inputs.extend(mask);
         // The daemon writes each token's heads together, which is how the next product wants them.
-        let [width, tokens, heads, streams] = {
-            let [_, tokens, heads, streams] = inputs[0].layout.sizes;
-            [inputs[2].layout.sizes[0], tokens, heads, streams]
-        };
+        let ([_, tokens, heads, streams], width) =
+            (inputs[0].layout.sizes, inputs[2].layout.sizes[0]);
         let result = self.dense_temporary(&[streams, tokens, heads, width]);
         let softmax = Softmax { scale, has_mask: mask.is_some(), ..PLAIN_SOFTMAX };
         let backend = self.run.partition.settings.route.backend;

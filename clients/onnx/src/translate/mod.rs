@@ -83,9 +83,13 @@ impl Translator<'_> {
             Operation::ScaledProduct(_) => self.scaled_product(step, &x),
             Operation::IntegerProduct(_) => unreachable!("it has no array"),
             Operation::Conv(_, geometry) => self.conv(step, x, geometry),
-            &Operation::Attention { scale, along } => self.attention(step, x, scale, along),
+            &Operation::Attention { scale, along } => {
+                let [k, v] = [1, 2].map(|input| self.required(step, input));
+                self.attention([x, k?, v?], self.optional(step, 3)?, scale, along)
+            }
+            &Operation::AttentionNode { scale, heads } => self.attention_node(step, scale, heads),
             &Operation::Norm { kind, epsilon, along } => {
-                self.norm(step, &x, Operator::Norm { kind, epsilon }, along)
+                return self.norm(step, &x, kind, epsilon, along);
             }
             &Operation::Softmax(along) => self.softmax(&x, along),
             Operation::Sum { axes, keeps_axes, is_mean } => {

@@ -1,11 +1,12 @@
 //! Operations on whole rows: norms, softmax and sums.
 
 use anyhow::{Result, ensure};
-use ork_client::graph::{Arithmetic, Operator, Softmax};
+use ork_client::graph::{Arithmetic, Function, Norm, Operator, Softmax};
 
 use super::Translator;
 use super::array::Array;
 use crate::steps::{Along, Step};
+use crate::tensor::Type;
 
 pub const PLAIN_SOFTMAX: Softmax =
     Softmax { scale: 1.0, alibi: 0.0, has_mask: false, has_sinks: false };
@@ -15,16 +16,29 @@ impl Translator<'_> {
         &mut self,
         step: &Step,
         x: &Array,
-        norm: Operator,
+        kind: Norm,
+        epsilon: f32,
         along: Along,
-    ) -> Result<Array> {
-        let mut result = self.map_rows(norm, x, along)?;
+    ) -> Result<Vec<Array>> {
+        let mut result = self.map_rows(Operator::Norm { kind, epsilon }, x, along)?;
         for (input, kind) in [(1, Arithmetic::Multiply), (2, Arithmetic::Add)] {
             if let Some(operand) = self.optional(step, input)? {
                 result = self.combine(kind, &result, &operand)?;
             }
         }
-        Ok(result)
+        let mut outputs = vec![result];
+        if let (Along::AxesFrom(first), 2..) = (along, step.outputs.len()) {
+            let axes = Vec::from_iter((first..).take(x.rank() - x.axis(first)?));
+            let mean = self.sum(x, &axes, true, true)?;
+            let deviations = self.combine(Arithmetic::Subtract, x, &mean)?;
+            let squares = self.apply(Function::Square, &deviations)?;
+            let variance = self.sum(&squares, &axes, true, true)?;
+            let variance = self.scale(&variance, 1.0, epsilon)?;
+            let (one, root) =
+                (Array::known(vec![1.0], &[]), self.apply(Function::Sqrt, &variance)?);
+            outputs.extend([mean, self.arithmetic(Arithmetic::Divide, &one, &root, Type::F32)?]);
+        }
+        Ok(outputs)
     }
 
     pub(super) fn softmax(&mut self, x: &Array, along: Along) -> Result<Array> {

@@ -1,4 +1,4 @@
-//! Operations that rearrange elements. Only Concat, and a Reshape across a transposition, copy any.
+//! Operations that rearrange elements. Most of them copy none.
 
 use anyhow::{Context, Result, bail, ensure};
 use ork_client::graph::Operator;
@@ -41,13 +41,14 @@ impl Translator<'_> {
                 let (axes, steps) = (self.integers(step, 3)?, self.integers(step, 4)?);
                 x = slice(x, &list(1)?, &list(2)?, axes, steps)?;
             }
-            &View::Select { axis, index, keeps_axis } => {
-                let axis = x.axis(axis)?;
-                let index = index_among(index, x.axes[axis].size)?;
-                x = x.sliced(axis, index, 1, 1);
-                if !keeps_axis {
-                    x.axes.remove(axis);
-                }
+            &View::Gather { axis } => {
+                let (axis, mut shape) = (x.axis(axis)?, x.shape());
+                let slices = list(1)?.into_iter().map(|index| {
+                    Ok(x.clone().sliced(axis, index_among(index, shape[axis])?, 1, 1))
+                });
+                let gathered = self.join(&slices.collect::<Result<Vec<_>>>()?, axis)?;
+                shape.splice(axis..=axis, self.required(step, 1)?.shape());
+                x = self.reshape(&gathered, &shape)?;
             }
             View::Expand => x = x.broadcast(&common_shape(&x.shape(), &sizes(&list(1)?)?)?)?,
         }
@@ -83,9 +84,17 @@ impl Translator<'_> {
 
     pub(super) fn concat(&mut self, step: &Step, axis: i64) -> Result<Array> {
         let inputs = step.reads().map(|value| self.array(value)).collect::<Result<Vec<_>>>()?;
-        let (axis, mut shape) = (inputs[0].axis(axis)?, inputs[0].shape());
-        let mut sizes = Vec::new();
-        for input in &inputs {
+        self.join(&inputs, inputs.first().context("it has no inputs")?.axis(axis)?)
+    }
+
+    fn join(&mut self, inputs: &[Array], axis: usize) -> Result<Array> {
+        let merit = |it: &&Array| (it.elements(), matches!(it.storage, Storage::Temporary(_)));
+        let largest = inputs.iter().max_by_key(merit).context("it has nothing to join")?;
+        if inputs.len() == 1 {
+            return Ok(largest.clone());
+        }
+        let (mut shape, mut sizes) = (inputs[0].shape(), Vec::new());
+        for input in inputs {
             shape[axis] = input.axes.get(axis).map_or(0, |axis| axis.size);
             ensure!(input.shape() == shape, "{:?} does not suit {shape:?}", input.shape());
             sizes.push(shape[axis]);
@@ -98,13 +107,11 @@ impl Translator<'_> {
             offsets.zip(known.concat()).for_each(|(offset, number)| numbers[offset] = number);
             return Ok(Array::known(numbers, &shape));
         }
-        let merit = |it: &&Array| (it.elements(), matches!(it.storage, Storage::Temporary(_)));
-        let mut model = inputs.iter().max_by_key(merit).context("it has no inputs")?.clone();
-        // Where the parts are one element thick, their own strides say nothing of this axis.
-        if model.axes[axis].size == 1 {
-            model = Array::dense(model.storage, &shape);
-        }
-        let result = self.temporary(&shape, model.order());
+        // The result lies in memory as the parts do, unless they are too thin to show that.
+        let result = match largest.axes[axis].size {
+            1 => self.dense_temporary(&shape),
+            _ => self.temporary(&shape, largest.order()),
+        };
         for (input, part) in inputs.iter().zip(parts(&result, axis, &sizes)) {
             if input.elements() > 0 {
                 self.add_by_row(Operator::Copy, &[input], &part, None)?;

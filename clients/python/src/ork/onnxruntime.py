@@ -7,6 +7,9 @@
 nothing else of the package.
 """
 
+# ONNX Runtime has no type annotations.
+# ruff: noqa: ANN401
+
 from __future__ import annotations
 
 import functools

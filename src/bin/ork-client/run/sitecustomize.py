@@ -1,7 +1,7 @@
-"""Python imports this as it starts under `ork-client run`. It waits for ONNX Runtime to be imported,
-and then has its sessions use Ork. Until then it loads no other module.
+"""Python imports this as it starts under `ork-client run`.
 
-It may meet any Python 3, so its annotations are text.
+It waits for ONNX Runtime to be imported, and then has its sessions use Ork. Until then it loads no
+other module. It may meet any Python 3, so it uses no recent syntax.
 """
 
 import os
@@ -16,7 +16,7 @@ class Watcher:
     def find_spec(self, name: str, path: object = None, target: object = None) -> "object | None":
         if name != "onnxruntime":
             return None
-        others = (it for it in sys.meta_path if it is not self and hasattr(it, "find_spec"))
+        others = (it for it in sys.meta_path if id(it) != id(self) and hasattr(it, "find_spec"))
         spec = next(filter(None, (finder.find_spec(name, None) for finder in others)), None)
         if spec is not None and spec.loader is not None:
             spec.loader = Loader(spec.loader)  # type: ignore[assignment]

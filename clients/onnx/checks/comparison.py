@@ -29,6 +29,8 @@ def options() -> Any:
     result = onnxruntime.SessionOptions()
     result.intra_op_num_threads = 2
     result.add_session_config_entry("session.force_spinning_stop", "1")
+    # In 1.23 it fails on two Reshapes in a row, with or without Ork.
+    result.add_session_config_entry("optimization.disable_specified_optimizers", "ReshapeFusion")
     return result
 
 
@@ -51,8 +53,9 @@ class Bench:
     def __init__(self, daemon: Daemon, tally: Path) -> None:
         self.daemon, self.tally = daemon, tally
 
-    def session(self, model: bytes | Path, precision: str = "high", claim: str = "all") -> Any:
-        return support.ork_session(model, options(), precision=precision, claim=claim)
+    def session(self, model: bytes | Path, **given: str) -> Any:
+        settings = {"precision": "high", "claim": "all", **given}
+        return support.ork_session(model, options(), **settings)
 
     def run(self, session: Any, feeds: Feeds) -> Work:
         before = self._counts()

@@ -15,6 +15,8 @@ WIDTH = 1024
 ROWS = np.random.default_rng(3).standard_normal((256, WIDTH), np.float32)
 # What `auto` promises on random data.
 AUTO = {"precision": "auto", "claim": "auto", "share": 0.02}
+# With a backend named, matrix products are claimed whatever this machine's estimates are.
+NAMED = AUTO | {"backend": "cpu"}
 
 
 def test_a_node_that_the_daemon_lacks_splits_the_graph(bench):
@@ -22,7 +24,7 @@ def test_a_node_that_the_daemon_lacks_splits_the_graph(bench):
     first = b.linear(b.input("x", [256, WIDTH]), WIDTH, WIDTH)
     model = b.model(b("Add", b.linear(b("Sin", first), WIDTH, WIDTH), first))
 
-    [work] = bench.compare(model, {"x": ROWS}, **AUTO)
+    [work] = bench.compare(model, {"x": ROWS}, **NAMED)
 
     assert (work.calls, work.products, work.declined) == (2, 2, {"Sin": 1})
 
@@ -33,7 +35,7 @@ def test_a_mask_that_the_host_makes_from_a_shape_does_not_cut_the_first_layer(be
     mask = b("ConstantOfShape", b("Slice", b("Shape", x), [1], [2]))
     model = b.model(networks.encoder_layer(b, b.linear(x, 512, 512), 512, 8, mask))
 
-    [work] = bench.compare(model, {"x": ROWS.reshape(8, 64, 512)}, **AUTO)
+    [work] = bench.compare(model, {"x": ROWS.reshape(8, 64, 512)}, **NAMED)
 
     assert (work.calls, work.products) == (1, 7)
     assert "Softmax" not in work.declined
@@ -43,7 +45,7 @@ def test_a_decoders_cache_stays_with_the_host(bench):
     caches = {f"past{it}": ROWS[it * 9 :][:9].reshape(1, 8, 9, 128) for it in range(4)}
     feeds = {"x": ROWS[:1][None], **caches}
 
-    [work] = bench.compare(networks.decoder(2, WIDTH, 8), feeds, **AUTO)
+    [work] = bench.compare(networks.decoder(2, WIDTH, 8), feeds, **NAMED)
 
     assert (work.calls, work.products, work.declined["Concat"]) == (3, 8, 4)
 
@@ -62,7 +64,7 @@ def test_narrow_convolutions_stay_with_the_host_and_leave_the_rest(bench):
     x = b("Relu", b.conv(b.conv(b.input("x", [1, 3, 256, 256]), 3, 16, 3), 16, 4, 3))
     model = b.model(b("MatMul", b("Reshape", x, [256, WIDTH]), b.normal(WIDTH, WIDTH)))
 
-    [work] = bench.compare(model, {"x": ROWS[:192].reshape(1, 3, 256, 256)}, **AUTO)
+    [work] = bench.compare(model, {"x": ROWS[:192].reshape(1, 3, 256, 256)}, **NAMED)
 
     assert (work.products, work.declined) == (1, {"Conv": 2, "Relu": 1, "Reshape": 1})
 
@@ -147,7 +149,9 @@ def mixed_units(weight):
 def test_weights_that_f16_would_spoil_keep_the_promise(bench, operands):
     b = Builder()
     weight, x = operands(b.normal(WIDTH, 64))
-    session = bench.session(b.model(b("MatMul", b.input("x", [256, WIDTH]), weight)), "auto")
+    session = bench.session(
+        b.model(b("MatMul", b.input("x", [256, WIDTH]), weight)), precision="auto"
+    )
 
     work = bench.run(session, {"x": x})
 

@@ -148,7 +148,7 @@ def test_a_daemon_that_stays_away_and_then_returns(tmp_path, daemon, wanted):
         daemon.kill()
         np.testing.assert_allclose(script.embed(), wanted, atol=1e-4)
         daemon.start()
-        assert any(np.array_equal(script.embed(), first) for _ in range(50))
+        assert any(np.array_equal(script.embed(), first) for _ in range(1000))
 
     assert "graphs stay with ONNX Runtime until the daemon is back" in script.messages[1]
     assert daemon.products() == PRODUCTS

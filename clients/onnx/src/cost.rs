@@ -19,9 +19,9 @@ const CALL_SECONDS: f64 = 150e-6;
 const COPY_SECONDS: f64 = 0.4e-9;
 /// The host runs attention as about eight nodes, and stores its scores and transposed heads.
 const ATTENTION_SECONDS: f64 = 50e-6;
-/// What each element of a convolution's windows and results costs, in the host's multiply-adds. It
-/// is for gathering, biases and activations, all of which the host's convolution does in passing.
-const CONV_ELEMENT_WORK: f64 = 60.0;
+/// For each element of a convolution's windows and results: gathering, the bias and the activation,
+/// all of which the host's convolution does in passing. It is twice what two Zen 5 cores take.
+const CONV_ELEMENT_SECONDS: f64 = 0.5e-9;
 /// An image that enters or leaves is rearranged twice more: for the host's kernels, and for Ork's.
 const IMAGE_COPIES: f64 = 3.0;
 /// A convolution must win clearly, since the host's has a kernel of its own, whose time is unknown.
@@ -115,9 +115,11 @@ impl<'a> Costs<'a> {
             let (precision, backend) = (Precision::High, Some(Backend::Cpu));
             self.plan(Question { weight: spec(ty)?, rows, input, precision, backend })?.seconds
         };
-        let share =
-            if is_conv(step) { CONV_SHARE - CONV_ELEMENT_WORK * (n + k) / (n * k) } else { 1.0 };
-        Some(share * on_host - on_daemon.seconds)
+        Some(if is_conv(step) {
+            CONV_SHARE * on_host - on_daemon.seconds - CONV_ELEMENT_SECONDS * rows as f64 * (n + k)
+        } else {
+            on_host - on_daemon.seconds
+        })
     }
 
     fn plan(&mut self, question: Question) -> Option<Candidate> {

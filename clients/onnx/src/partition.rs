@@ -67,7 +67,7 @@ impl Partition {
         if context.with_threads_asleep(on_daemon)? {
             return Ok(());
         }
-        session::count_declined(&count_operators(self.model.nodes.iter()));
+        session::counts().add_declined(&count_operators(self.model.nodes.iter()));
         self.fallback.compute(run)
     }
 }

@@ -56,9 +56,7 @@ impl Provider {
     }
 
     pub fn count_run(&self) {
-        if !self.declined.is_empty() {
-            session::count_declined(&self.declined);
-        }
+        session::counts().add_declined(&self.declined);
     }
 }
 

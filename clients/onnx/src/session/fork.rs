@@ -6,13 +6,16 @@ use std::sync::MutexGuard;
 
 use anyhow::{Result, ensure};
 
+use super::counts::{Counts, counts};
 use super::{Session, lock};
 
+type Locks = (MutexGuard<'static, Session>, MutexGuard<'static, Counts>);
+
 thread_local! {
-    static HELD: Cell<Option<MutexGuard<'static, Session>>> = const { Cell::new(None) };
+    static HELD: Cell<Option<Locks>> = const { Cell::new(None) };
 }
 
-/// Call it once, after the first connection. Later handlers run first, so a fork then takes the
+/// Call it once, after the first attempt to connect. Later handlers run first, so a fork then takes the
 /// session before the client library's lock, as every other thread does.
 pub fn watch() -> Result<()> {
     // SAFETY: glibc drops the handlers of a library that is unloaded.
@@ -22,7 +25,7 @@ pub fn watch() -> Result<()> {
 }
 
 extern "C" fn hold() {
-    let _ = HELD.try_with(|held| held.set(Some(lock())));
+    let _ = HELD.try_with(|held| held.set(Some((lock(), counts()))));
 }
 
 extern "C" fn release() {
@@ -30,7 +33,7 @@ extern "C" fn release() {
 }
 
 extern "C" fn disinherit() {
-    if let Ok(Some(mut session)) = HELD.try_with(Cell::take) {
-        session.is_inherited = true;
+    if let Ok(Some((mut session, mut counts))) = HELD.try_with(Cell::take) {
+        (session.is_inherited, counts.is_inherited) = (true, true);
     }
 }

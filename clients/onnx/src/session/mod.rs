@@ -1,5 +1,6 @@
 //! All that the process shares with the daemon. ONNX Runtime's sessions and threads take turns at it.
 
+mod counts;
 mod fork;
 mod integers;
 mod resident;
@@ -13,8 +14,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Error, Result};
 use ork_client::{Backend, Client, ErrorKind, Region};
-use ork_plugin::{Link, Tally, Topic, say};
+use ork_plugin::{Link, Topic, say};
 
+pub use self::counts::counts;
 pub use self::integers::IntegerProduct;
 use self::resident::Resident;
 pub use self::transfers::{Input, Output, Transfers};
@@ -29,7 +31,6 @@ const REFUSAL_PAUSE: Duration = Duration::from_secs(10);
 static SESSION: Mutex<Session> = Mutex::new(Session {
     link: None,
     has_tried: false,
-    tally: None,
     residents: BTreeMap::new(),
     exchange: None,
     refusals: BTreeMap::new(),
@@ -40,7 +41,6 @@ pub struct Session {
     /// There is none until a daemon has been reached.
     link: Option<Link>,
     has_tried: bool,
-    tally: Option<Tally>,
     /// By the ids of their partitions.
     residents: BTreeMap<u64, Resident>,
     /// The region through which every run's inputs and outputs pass.
@@ -54,18 +54,10 @@ pub struct Session {
 pub fn lock() -> MutexGuard<'static, Session> {
     let mut session = SESSION.lock().unwrap_or_else(PoisonError::into_inner);
     if mem::take(&mut session.is_inherited) {
-        session.tally = session.tally.take().and_then(|tally| tally.reopen().ok());
         session.drop_handles();
         session.link.iter_mut().for_each(Link::mark_inherited);
     }
     session
-}
-
-/// Counts nodes that ONNX Runtime computes, if `ork-client run` has asked for that.
-pub fn count_declined(operators: &BTreeMap<String, i64>) {
-    if let Some(tally) = &mut lock().tally {
-        operators.iter().for_each(|(operator, &nodes)| tally.count_declined(operator, nodes));
-    }
 }
 
 impl Session {
@@ -83,13 +75,12 @@ impl Session {
     }
 
     fn start(&mut self, is_first: bool) -> Result<()> {
+        let client = Client::connect();
         if is_first {
-            self.tally = Tally::from_environment()?;
-            self.tally.iter_mut().for_each(|tally| tally.name_host(HOST));
+            fork::watch()?;
+            counts().start()?;
         }
-        let link = Link::new(HOST, Client::connect()?)?;
-        fork::watch()?;
-        self.link = Some(link);
+        self.link = Some(Link::new(HOST, client?)?);
         Ok(())
     }
 
@@ -152,9 +143,8 @@ impl Session {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => entry.insert(Resident::send(client, run)?),
         };
-        let report = resident.compute(client, &mut self.exchange, run)?;
-        if let Some((tally, report)) = self.tally.as_mut().zip(report) {
-            tally.count_call(&report);
+        if let Some(report) = resident.compute(client, &mut self.exchange, run)? {
+            counts().add_call(&report);
         }
         Ok(())
     }

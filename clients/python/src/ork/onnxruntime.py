@@ -12,13 +12,14 @@ nothing else of the package.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import os
 import sys
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -47,8 +48,7 @@ def session(
     options = options or runtime.SessionOptions()
     if add_to(options, **provider_options):
         return runtime.InferenceSession(model, options)
-    with warnings.catch_warnings():
-        _ignore_overriding()
+    with _overriding():
         return runtime.InferenceSession(model, options, providers=[_CPU])
 
 
@@ -106,11 +106,11 @@ def install() -> None:
         options = sess_options or runtime.SessionOptions()
         if _is_for_the_cpu(options, providers) and add_to(options):
             create(self, path_or_bytes, options, **others)
-            return
-        with warnings.catch_warnings():
-            if _has_ork(options):
-                _ignore_overriding()
-                providers = providers or [_CPU]
+        elif _has_ork(options):
+            with _overriding():
+                named = providers or [_CPU]
+                create(self, path_or_bytes, options, named, provider_options, **others)
+        else:
             create(self, path_or_bytes, sess_options, providers, provider_options, **others)
 
     @functools.wraps(set_providers)
@@ -120,8 +120,7 @@ def install() -> None:
         if PROVIDER not in self.get_providers():
             set_providers(self, providers, provider_options)
         elif _names_an_accelerator(providers):
-            with warnings.catch_warnings():
-                _ignore_overriding()
+            with _overriding():
                 set_providers(self, providers, provider_options)
 
     create_with_ork.uses_ork = True  # type: ignore[attr-defined]
@@ -185,9 +184,12 @@ def _names_an_accelerator(providers: Sequence[Any] | None) -> bool:
     return bool((names - _ON_THE_CPU) & set(_runtime().get_available_providers()))
 
 
-def _ignore_overriding() -> None:
+@contextlib.contextmanager
+def _overriding() -> Iterator[None]:
     """ONNX Runtime warns when `providers` replace those of the options, which is intended here."""
-    warnings.filterwarnings("ignore", "Specified 'providers'")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Specified 'providers'")
+        yield
 
 
 def _say(message: str) -> None:

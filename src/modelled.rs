@@ -59,7 +59,6 @@ pub fn node(node: &Node, work: usize, is_stored: impl Fn(&View) -> bool) -> Load
         | Operator::Concat { .. }
         | Operator::Repeat
         | Operator::Pad { .. }
-        | Operator::Windows(_)
         | Operator::SsmScan
         | Operator::GatedDelta => cycles::ARITHMETIC,
         _ => cycles::GATE,

@@ -78,3 +78,10 @@ def ork(tmp_path_factory):
 @pytest.fixture(scope="session")
 def precise(ork):
     return [*ork, "--precision", "high"]
+
+
+@pytest.fixture(scope="session")
+def on_npu(tmp_path_factory):
+    """The options for a shared daemon's simulated NPU."""
+    with Daemon(tmp_path_factory.mktemp("npu"), flags=["--simulate", "rk3588"]) as running:
+        yield [*running.options, "--backend", "npu"]

@@ -94,7 +94,24 @@ static bool pause_halfway(float progress, void *has_paused) {
     return true;
 }
 
+/* Adds the devices of RPC servers, whose endpoints have commas between them. */
+static void add_servers(const char *endpoints) {
+    ggml_backend_reg_t rpc = ggml_backend_reg_by_name("RPC");
+    require(rpc != NULL, "use servers without ggml's RPC backend");
+    void *address = ggml_backend_reg_get_proc_address(rpc, "ggml_backend_rpc_add_server");
+    ggml_backend_reg_t (*add)(const char *);
+    memcpy(&add, &address, sizeof add);
+    char endpoint[64];
+    for (int length; sscanf(endpoints, "%63[^,]%n", endpoint, &length) == 1;) {
+        ggml_backend_register(add(endpoint));
+        endpoints += length + (endpoints[length] == ',');
+    }
+}
+
 static void load(const char *path) {
+    if (setting("rpc")) {
+        add_servers(setting("rpc"));
+    }
     struct llama_model_params loading = llama_model_default_params();
     bool is_mapped = number_setting("mmap", true), is_locked = number_setting("mlock", false);
 #ifdef HAS_LOAD_MODE

@@ -36,14 +36,14 @@ class Driver:
     """
 
     def __init__(
-        self, program: Path, model: Path, ork: Words | None = None, **settings: int | Path
+        self, program: Path, model: Path, ork: Words | None = None, **settings: int | str | Path
     ) -> None:
         self._folder = TemporaryDirectory()
         self._log, self._report = (Path(self._folder.name, name) for name in ["log", "report"])
         self._through_ork = ork is not None
         launcher = [] if ork is None else [CLIENT, "run", *ork, "--report", self._report, "--"]
         command = [*launcher, program, model]
-        command += [f"{k}={v if isinstance(v, Path) else int(v)}" for k, v in settings.items()]
+        command += [f"{k}={int(v) if isinstance(v, int) else v}" for k, v in settings.items()]
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
                 [str(word) for word in command],

@@ -44,16 +44,19 @@ def execute(
     return done
 
 
-def compile_against(prefix: Path, name: str, folder: Path, strict: bool = True) -> Path:
+def compile_against(
+    prefix: Path, name: str, folder: Path, strict: bool = True, libraries: Sequence[str] = ()
+) -> Path:
     """Builds one of the checks' C programs with the llama.cpp in `prefix`/include and /lib."""
     flags = ["-Wall", "-Wextra", "-Wpedantic", "-Werror", "-fanalyzer"] if strict else []
     # Newer builds deprecate the only way to decode that older ones have.
     flags.append("-Wno-deprecated-declarations")
     if "enum llama_load_mode" in (prefix / "include/llama.h").read_text(encoding="utf-8"):
         flags.append("-DHAS_LOAD_MODE")
-    libraries = [f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lllama", "-lggml", "-pthread"]
+    linking = [f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-pthread"]
+    linking += [f"-l{library}" for library in ["llama", "ggml", "ggml-base", *libraries]]
     source, program = Path(__file__).with_name(f"{name}.c"), folder / name
-    execute(["cc", *flags, "-isystem", prefix / "include", source, *libraries, "-o", program])
+    execute(["cc", *flags, "-isystem", prefix / "include", source, *linking, "-o", program])
     return program
 
 
@@ -145,7 +148,7 @@ class Daemon:
 
 @dataclass(frozen=True)
 class Server:
-    """A running llama-server."""
+    """A running llama-server or whisper-server."""
 
     process: subprocess.Popen[bytes]
     port: int
@@ -153,8 +156,15 @@ class Server:
 
     def ask(self, path: str, body: object = None) -> Any:
         data = None if body is None else json.dumps(body).encode()
-        url = f"http://127.0.0.1:{self.port}{path}"
-        request = Request(url, data, {"Content-Type": "application/json"})
+        return self._request(path, data, "application/json")
+
+    def transcribe(self, recording: Path) -> str:
+        header = b'--part\r\nContent-Disposition: form-data; name="file"; filename="a.wav"\r\n\r\n'
+        form = header + recording.read_bytes() + b"\r\n--part--\r\n"
+        return str(self._request("/inference", form, "multipart/form-data; boundary=part")["text"])
+
+    def _request(self, path: str, data: bytes | None, kind: str) -> Any:
+        request = Request(f"http://127.0.0.1:{self.port}{path}", data, {"Content-Type": kind})
         with build_opener(ProxyHandler({})).open(request, timeout=120) as reply:
             return json.load(reply)
 
@@ -170,11 +180,15 @@ class Server:
             return False
 
 
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
 @contextmanager
 def serving(command: Words) -> Iterator[Server]:
-    """Runs a command that ends in llama-server's options, on a free loopback port."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    """Runs a command that ends in a server's options, on a free loopback port."""
+    port = free_port()
     words = [str(word) for word in [*command, "--host", "127.0.0.1", "--port", port]]
     with TemporaryDirectory() as folder, Path(folder, "log").open("wb") as log:
         process = subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=log, stderr=log)

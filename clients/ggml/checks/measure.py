@@ -14,6 +14,8 @@ import numpy as np
 
 import measure_conformance
 import measure_divergence
+import measure_rpc
+import measure_whisper
 from comparison import TOLERANCE, worst_error
 from harness import CLIENT, Daemon, Words, compile_against, execute, serving, through_ork
 from measure_npu import Simulation
@@ -21,6 +23,7 @@ from measure_speed import Benchmark
 from shaped_model import QUANTISATIONS, SHAPES, shaped_model
 
 Arguments = argparse.Namespace
+Check = Callable[[Arguments, Path], None]
 
 
 def driver_program(arguments: Arguments, scratch: Path) -> Path:
@@ -105,6 +108,25 @@ def npu_memory(arguments: Arguments, scratch: Path) -> None:
     assert copies > 0
 
 
+def whisper_command(arguments: Arguments) -> Words:
+    return [arguments.program, "--model", arguments.model, arguments.recording]
+
+
+def whisper(arguments: Arguments, scratch: Path) -> None:
+    """The times of PROGRAM, a whisper-cli that was built for this CPU."""
+    measure_whisper.speed(whisper_command(arguments), arguments.threads, arguments.rounds, scratch)
+
+
+def whisper_timeline(arguments: Arguments, scratch: Path) -> None:
+    """The times of its encoder and decoder on an RK3588, as modelled."""
+    measure_whisper.timeline(whisper_command(arguments), arguments.simulate, scratch)
+
+
+def rpc(arguments: Arguments, scratch: Path) -> None:
+    """A chat model on two RPC servers. PREFIX must have ggml's RPC backend."""
+    measure_rpc.measure(arguments.prefix.resolve(), arguments.model, arguments.threads, scratch)
+
+
 def backend_ops(arguments: Arguments, _scratch: Path) -> None:
     """The cases of ggml's test-backend-ops that the plug-in claims and passes."""
     measure_conformance.measure(arguments.program, arguments.operators)
@@ -133,17 +155,27 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True)
 
-    def add(check: Callable[[Arguments, Path], None], paths: str) -> argparse.ArgumentParser:
+    def add(check: Check, paths: str) -> argparse.ArgumentParser:
         command = commands.add_parser(check.__name__.replace("_", "-"), help=check.__doc__)
         command.set_defaults(check=check)
         for name in paths.split():
             command.add_argument(name, type=Path, metavar=name.upper())
         return command
 
-    for check in [speed, sequences, loading, memory]:
-        command = add(check, "prefix model")
+    def add_timed(check: Check, paths: str) -> argparse.ArgumentParser:
+        command = add(check, paths)
         command.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-        command.add_argument("--rounds", type=int, default=3)
+        if check is not rpc:
+            command.add_argument("--rounds", type=int, default=3)
+        return command
+
+    def add_modelled(check: Check, paths: str) -> argparse.ArgumentParser:
+        command = add(check, paths)
+        command.add_argument("--simulate", default="rk3588", help="or rk3588-rocket, for mainline")
+        return command
+
+    for check in [speed, sequences, loading, memory]:
+        command = add_timed(check, "prefix model")
         command.add_argument("--keep", type=Path, help="a folder to keep generated files in")
         if check is speed:
             command.add_argument("--depths", type=int, nargs="+", default=[0, 2048, 8192])
@@ -153,10 +185,12 @@ def main() -> None:
     command.add_argument("--precision", choices=["auto", "high"], default="auto")
     command.add_argument("--npu", action="store_true", help="run on the simulated NPU")
     for check in [timeline, host_time]:
-        command = add(check, "prefix model")
-        command.add_argument("--simulate", default="rk3588", help="or rk3588-rocket, for mainline")
+        command = add_modelled(check, "prefix model")
         command.add_argument("--prompts", type=int, nargs="+", default=[512, 4096])
         command.add_argument("--keep", type=Path, help="a folder to keep generated files in")
+    add_timed(whisper, "program model recording")
+    add_modelled(whisper_timeline, "program model recording")
+    add_timed(rpc, "prefix model")
     add(npu_memory, "prefix model")
     add(backend_ops, "program").add_argument("--operators", help="names, with commas between")
     add(python_host, "python model")

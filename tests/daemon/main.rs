@@ -4,6 +4,7 @@ mod bad_input;
 mod clients;
 mod config;
 mod conversation;
+mod convolutions;
 mod copies;
 mod dma_bufs;
 mod extremes;

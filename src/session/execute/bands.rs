@@ -161,7 +161,7 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
         routed: &mut Routed<'_, 'a>,
     ) -> Result<Duration, Setback> {
         let Phase { chain, x, .. } = &pipeline.phases[phase];
-        let source = chain.as_ref().zip(*x).map(|(chain, x)| Source(chain, x));
+        let source = chain.as_ref().zip(*x).map(|(runner, x)| Source { runner, x, first_row: 0 });
         let source = source.as_ref().map(|source| source as &dyn RowSource);
         let redo = |misses: &[Miss]| {
             let rows = Vec::from_iter(misses.iter().map(|miss| miss.row));

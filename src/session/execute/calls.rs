@@ -57,6 +57,12 @@ pub fn fit_in_one(mut ops: impl ExactSizeIterator<Item = OpRows>) -> bool {
 }
 
 impl OpRows {
+    /// Whether the rows are evenly spaced, and each has its own row of X. Alone, such an operation
+    /// has one part in each call.
+    pub fn is_plain(self) -> bool {
+        self.evenly_spaced == self.rows && self.outputs_per_input == 1
+    }
+
     fn cut(self) -> impl Iterator<Item = Range<usize>> {
         let Self { rows, evenly_spaced, outputs_per_input: per_input } = self;
         let mut start = 0;

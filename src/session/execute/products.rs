@@ -147,10 +147,12 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
         group.into_iter().map(reroute).collect()
     }
 
-    /// A source's rows can go straight to products that are one call to the CPU, which converts X once.
+    /// A source's rows can go straight to products on the CPU, which converts X once, if all the
+    /// products of each call start at the same row.
     fn can_take_rows(&self, group: &[Pending]) -> bool {
+        let is_one_matrix = matches!(group, [only] if only.product.rows.is_plain());
         group.iter().all(|pending| pending.device().0 == Backend::Cpu)
-            && calls::fit_in_one(group.iter().map(|pending| pending.product.rows))
+            && (is_one_matrix || calls::fit_in_one(group.iter().map(|it| it.product.rows)))
             && self.service.cpu.can_share_x(group.iter().map(|pending| pending.product.shape))
     }
 
@@ -161,8 +163,9 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
         indices: &Indices,
     ) -> Result<(), Halt> {
         let runner = self.runner(chain, indices);
-        let source = Source(&runner, group[0].product.x.expect("a source computes an X"));
-        let times = self.run_group(&mut group, Some(&source)).map_err(Setback::into_halt)?;
+        let x = group[0].product.x.expect("a source computes an X");
+        let source = Source { runner: &runner, x, first_row: 0 };
+        let times = self.run_group(&mut group, Some(source)).map_err(Setback::into_halt)?;
         self.count_chain(chain, times.source.min(times.busy), true);
         self.model_chain(chain, 1.0, |view| self.bindings.slot(view, true).is_none());
         self.finish(group, times.busy.saturating_sub(times.source));
@@ -174,13 +177,15 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
     fn run_group(
         &mut self,
         group: &mut [Pending<'_, 'a>],
-        source: Option<&dyn RowSource>,
+        source: Option<Source>,
     ) -> Result<Times, Setback> {
         let (candidate, mut times) = (Rc::clone(&group[0].route.candidate), Times::default());
         let Self { service, bindings, .. } = *self;
         let may_wait = group.iter().any(|pending| pending.product.backend.is_some());
         let sizes = Vec::from_iter(group.iter().map(|pending| pending.product.rows));
         for (call, parts) in calls::cut(sizes.into_iter()).enumerate() {
+            let source = source.map(|all| Source { first_row: parts[0].rows.start, ..all });
+            let source = source.as_ref().map(|source| source as &dyn RowSource);
             // SAFETY: the group is part of one step, its parts have no row in common, and the tasks
             // are dropped before any other view is made.
             let task =

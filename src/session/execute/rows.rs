@@ -35,7 +35,13 @@ pub struct ChainRunner<'r> {
 }
 
 /// A chain, and the X of which each of its units computes a row.
-pub struct Source<'r>(pub &'r ChainRunner<'r>, pub &'r View);
+#[derive(Clone, Copy)]
+pub struct Source<'r> {
+    pub runner: &'r ChainRunner<'r>,
+    pub x: &'r View,
+    /// The row of X that a call to the driver counts from.
+    pub first_row: usize,
+}
 
 impl<'r> ChainRunner<'r> {
     pub fn new(
@@ -134,11 +140,12 @@ impl<'r> ChainRunner<'r> {
 
 impl RowSource for Source<'_> {
     fn row_time(&self) -> f32 {
-        self.0.unit_time
+        self.runner.unit_time
     }
 
     unsafe fn produce(&self, rows: Range<usize>, take: &mut dyn FnMut(&Input)) {
+        let units = self.first_row + rows.start..self.first_row + rows.end;
         // SAFETY: no other thread has the same rows, and so the same units.
-        unsafe { self.0.produce(self.1, rows, None, take) };
+        unsafe { self.runner.produce(self.x, units, None, take) };
     }
 }

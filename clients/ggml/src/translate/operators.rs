@@ -161,7 +161,9 @@ pub fn read<'graph>(
         "SOFT_MAX" => softmax(node.known(3, 2)?),
         "ROPE" => rope::read(node.known(3, 16)?),
         "IM2COL" => windows::im2col(node.known(2, 7)?),
-        "CONV_2D" if role(node.tensor(0)?).is_weight() => windows::convolution(node.known(2, 6)?),
+        "CONV_2D" if node.tensor(0).is_ok_and(|kernel| is_constant(kernel, role(kernel))) => {
+            windows::convolution(node.known(2, 6)?)
+        }
         "CONV_2D" => Err("its kernel is not a weight".to_owned()),
         "POOL_1D" => windows::pool(node.known(1, 4)?, 1),
         "POOL_2D" => windows::pool(node.known(1, 7)?, 2),

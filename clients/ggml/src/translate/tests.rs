@@ -291,7 +291,7 @@ fn a_decline_names_what_is_unknown() {
     assert_eq!(reason_for("RMS_NORM", &[x], &[0, 5]), "its parameter 1 is 5");
     assert_eq!(reason_for("RMS_NORM", &[x, x], &[]), "it has more than 1 sources");
     assert_eq!(reason_for("MUL_MAT", &[x, x], &[0, 2]), "its parameter 1 is 2");
-    assert_eq!(reason_for("ROPE", &[x, x], &[0, 8, 24]), "its parameter 2 is 24");
+    assert_eq!(reason_for("ROPE", &[x, x], &[0, 8, 56]), "its parameter 2 is 56");
     assert_eq!(reason_for("SUM_ROWS", &[x], &[]), "this daemon has no operator sum_rows");
     assert_eq!(reason_for("SQR", &[leaf(F32, &[8], 48)], &[]), "the output overlaps input 0");
     assert_eq!(reason_for("SQR", &[leaf(21, &[8], 0)], &[]), "an operand is of GGUF type 21");
@@ -321,6 +321,30 @@ fn a_product_is_packed_only_if_its_matrix_is_constant() {
     let cache = |program: &mut Program| program.view(leaf(Q8_0, &[64, 256], 4096), &[64, 64], 0);
     assert_eq!(operator(cache, &[]), Operator::MatmulViews);
     assert_eq!(operator(|_| leaf(F32, &[64, 64], 4096), &[0, 1]), Operator::Hadamard);
+}
+
+#[test]
+fn a_convolution_is_windows_and_a_product_whose_result_is_transposed() {
+    let mut program = Program::default();
+    let (kernel, signal) = (leaf(F16, &[3, 8, 5], PACKED), leaf(F32, &[20, 8], 0));
+    let rows = program.add("IM2COL", &[kernel, signal], &[24, 10], 1024, &[2, 0, 1, 0, 1]);
+    let matrix = program.view(kernel, &[24, 5], 0);
+    program.add("MUL_MAT", &[rows, matrix], &[10, 5], 4096, &[]);
+
+    let graph = program.graph();
+    let [windows, product, copy] = &graph.nodes[..] else { panic!("{graph:?}") };
+    let expected = graph::Windows {
+        sizes: [3, 8, 1],
+        strides: [2, 1, 1],
+        dilations: [1; 3],
+        before: [1, 0, 0],
+        counts: [10, 1, 1],
+    };
+    assert_eq!(windows.operator, Operator::Windows(expected));
+    assert_eq!(product.operator.product().unwrap().weight, WeightId(PACKED as u64));
+    assert_eq!(product.inputs, [windows.output]);
+    assert_eq!(copy.inputs, [product.output.transposed(0, 1)]);
+    assert_eq!(are_temporary(&graph), [true, true, false]);
 }
 
 #[test]

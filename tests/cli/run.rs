@@ -62,6 +62,8 @@ fn options_that_leave_ork_unused_get_a_warning() {
     assert_eq!(printed, "-m llama-3.gguf --device none||");
     assert_has(&said, "`--device none` leaves Ork unused");
 
+    assert_has(&run(&shell, "sh ./other --no-gpu", &[]).1, "`--no-gpu` leaves Ork unused");
+
     let no_layers = [("LLAMA_ARG_N_GPU_LAYERS", "0")];
     assert_has(&run(&shell, "sh ./other", &no_layers).1, "`LLAMA_ARG_N_GPU_LAYERS=0` leaves");
     assert!(!run(&shell, "sh ./other -ngl 99", &no_layers).1.contains("leaves Ork unused"));

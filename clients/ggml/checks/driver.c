@@ -106,6 +106,8 @@ static void add_servers(const char *endpoints) {
         ggml_backend_register(add(endpoint));
         endpoints += length + (endpoints[length] == ',');
     }
+    /* llama.cpp's programs do this again for some of the options that may follow `--rpc`. */
+    ggml_backend_load_all();
 }
 
 static void load(const char *path) {

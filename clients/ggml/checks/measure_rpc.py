@@ -62,7 +62,7 @@ def measure(prefix: Path, model: Path, threads: int, scratch: Path) -> None:
     server = compile_against(prefix, "rpc_server", scratch, strict=False, libraries=["ggml-rpc"])
     size = model.stat().st_size
 
-    def run(title: str, configuration: str | None) -> Rows:
+    def run(title: str, configuration: str | None, client_ork: Words | None = None) -> Rows:
         with ExitStack() as stack:
             daemons, servers = [], []
             for number in range(SERVERS):
@@ -73,7 +73,9 @@ def measure(prefix: Path, model: Path, threads: int, scratch: Path) -> None:
                     command = [CLIENT, "run", *daemons[-1].options, "--", server]
                 servers.append(stack.enter_context(rpc_server(command, threads)))
             endpoints = ",".join(endpoint for endpoint, _ in servers)
-            driver = stack.enter_context(Driver(client, model, context=1024, rpc=endpoints))
+            driver = stack.enter_context(
+                Driver(client, model, client_ork, context=1024, rpc=endpoints)
+            )
             rows = continue_text(driver)
             products = [daemon.products() for daemon in daemons]
             assert all(products)
@@ -81,6 +83,7 @@ def measure(prefix: Path, model: Path, threads: int, scratch: Path) -> None:
             memory = sum(map(proportional_size, processes)) / MIB
             prompt = PROMPT_TOKENS / driver.advance(1, PROMPT_TOKENS).seconds
             decoding = DECODED_TOKENS / driver.advance(DECODED_TOKENS, 1).seconds
+        assert client_ork is None or driver.outcome.products > 0
         print(
             f"{title}: the right text; products by daemon {products}; {memory:.0f} MiB;"
             f" {prompt:.0f} tokens/s in a prompt, {decoding:.0f} in decoding"
@@ -88,8 +91,9 @@ def measure(prefix: Path, model: Path, threads: int, scratch: Path) -> None:
         return rows
 
     expected, own = run("alone", None), f"cpu.threads = {threads}\n"
-    for title, configuration in [
-        ("with Ork", own),
-        ("with Ork and little memory", own + f"limits.memory = {size * 4 // 5}"),
+    for rows in [
+        run("with Ork", own),
+        run("with Ork and little memory", own + f"limits.memory = {size * 4 // 5}"),
+        run("with Ork on the client too", own, ["--standalone"]),
     ]:
-        assert worst_error(run(title, configuration), expected) < TOLERANCE
+        assert worst_error(rows, expected) < TOLERANCE

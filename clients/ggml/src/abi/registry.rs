@@ -1,6 +1,6 @@
 //! ggml's list of the program's backends.
 
-use std::ffi::c_int;
+use std::ffi::{CStr, c_char, c_int};
 use std::mem::MaybeUninit;
 
 use anyhow::Result;
@@ -12,6 +12,7 @@ use super::library::{Library, functions};
 functions!(Functions {
     fn ggml_backend_dev_count() -> usize;
     fn ggml_backend_dev_get(usize) -> Handle;
+    fn ggml_backend_dev_name(Handle) -> *const c_char;
     fn ggml_backend_dev_type(Handle) -> c_int;
     fn ggml_backend_dev_backend_reg(Handle) -> Handle;
     fn ggml_backend_unload(Handle);
@@ -32,13 +33,16 @@ impl Registry {
     ///
     /// llama.cpp shares a model among all the GPUs that it finds, and whisper.cpp takes the first.
     /// Naming Ork in `--device` would serve only the former, and would end the program whenever
-    /// the plug-in does not start.
+    /// the plug-in does not start. RPC servers count as GPUs too, but the user has asked for those.
     pub fn remove_other_gpus(&self, kept: Handle) {
         // SAFETY: a listed device is live.
         let backend_of = |device| unsafe { (self.0.ggml_backend_dev_backend_reg)(device) };
-        while let Some(other) =
-            self.devices_of(&[GPU, INTEGRATED_GPU]).map(backend_of).find(|&other| other != kept)
-        {
+        // SAFETY: as above, and its name is a C string.
+        let is_local = |&device: &Handle| unsafe {
+            !CStr::from_ptr((self.0.ggml_backend_dev_name)(device)).to_bytes().starts_with(b"RPC")
+        };
+        let local_gpus = || self.devices_of(&[GPU, INTEGRATED_GPU]).filter(is_local);
+        while let Some(other) = local_gpus().map(backend_of).find(|&other| other != kept) {
             keep_loaded(other);
             // SAFETY: the backend is listed, and its code and objects stay in memory.
             unsafe { (self.0.ggml_backend_unload)(other) };

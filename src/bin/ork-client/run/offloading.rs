@@ -1,4 +1,4 @@
-//! llama.cpp's options about GPUs. It takes Ork for one, so they decide whether Ork is used.
+//! llama.cpp's and whisper.cpp's options about GPUs. Both take Ork for one, so these decide whether Ork is used.
 
 use std::ffi::{OsStr, OsString};
 use std::path::Path;
@@ -8,6 +8,7 @@ const DEVICE: [&str; 2] = ["--device", "-dev"];
 const DRAFT_DEVICE: [&str; 3] = ["--device-draft", "--spec-draft-device", "-devd"];
 const LAYERS: [&str; 3] = ["--n-gpu-layers", "--gpu-layers", "-ngl"];
 const CACHE_ON_HOST: [&str; 2] = ["--no-kv-offload", "-nkvo"];
+const NO_GPU: [&str; 2] = ["--no-gpu", "-ng"];
 const DEVICE_VARIABLE: &str = "LLAMA_ARG_DEVICE";
 const LAYERS_VARIABLE: &str = "LLAMA_ARG_N_GPU_LAYERS";
 
@@ -75,6 +76,9 @@ impl Offloading {
         if is_device && value == "none" || LAYERS.contains(&option) && value == "0" {
             self.warn_of(&format!("{option} {value}"));
         }
+        if NO_GPU.contains(&option) {
+            self.warn_of(option);
+        }
         self.names_devices |= (is_device || DRAFT_DEVICE.contains(&option)) && value != "none";
         self.names_devices |= option == "--list-devices";
     }
@@ -86,7 +90,7 @@ impl Offloading {
     }
 
     fn warn_of(&mut self, setting: &str) {
-        let why = "llama.cpp takes Ork for a GPU. Remove it to use Ork; other GPUs stay unused";
+        let why = "the program takes Ork for a GPU. Remove it to use Ork; other GPUs stay unused";
         self.notices.push(format!("warning: `{setting}` leaves Ork unused, as {why}"));
     }
 }

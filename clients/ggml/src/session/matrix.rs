@@ -4,12 +4,13 @@ use std::ops::Range;
 use std::{ptr, slice};
 
 use anyhow::{Context, Result};
-use ork_client::{Weight, WeightSpec};
+use ork_client::{Client, Weight, WeightSpec};
 
 use super::origin::{Origin, whole_pages};
 use crate::abi::{Repacked, Tensor};
 use crate::buffers::{self, Kind};
 use crate::plugin;
+use crate::translate::weight_spec;
 
 pub struct Matrix {
     pub name: String,
@@ -51,7 +52,15 @@ impl Matrix {
         }
     }
 
-    pub fn bytes<'buffer>(&mut self) -> &'buffer mut [u8] {
+    /// One that has gone to the daemon in its own shape, if the daemon is there and has room.
+    pub fn sent(client: Option<&Client>, tensor: &Tensor, bytes: &[u8]) -> Self {
+        let loaded_as = weight_spec(tensor).ok();
+        let packed = client.zip(loaded_as).and_then(|(client, spec)| client.load(spec, bytes).ok());
+        let packed = Vec::from_iter(packed.map(|weight| (tensor.address(), weight)));
+        Self { loaded_as, packed, ..Self::resident(tensor) }
+    }
+
+    pub fn bytes(&mut self) -> &mut [u8] {
         let start = ptr::with_exposed_provenance_mut(self.addresses.start);
         // SAFETY: the buffer is live, and all other use of a weight holds the session too.
         unsafe { slice::from_raw_parts_mut(start, self.addresses.len()) }
@@ -68,17 +77,19 @@ impl Matrix {
     }
 
     fn read_again(&mut self) -> Result<()> {
-        let bytes = self.bytes();
-        if let Some(origin) = &self.origin {
-            return origin.read(bytes);
+        if let Some(origin) = self.origin.clone() {
+            return origin.read(self.bytes());
         }
-        let copy = self.whole_copy().context("the daemon had the only copy, and has ended")?;
-        Ok(copy.read(bytes)?)
+        let index = self.whole_copy().context("the daemon had the only copy, and has ended")?;
+        let copy = self.packed.swap_remove(index);
+        let result = copy.1.read(self.bytes());
+        self.packed.push(copy);
+        Ok(result?)
     }
 
-    fn whole_copy(&self) -> Option<&Weight> {
-        let mut copies = self.packed.iter().map(|(_, weight)| weight);
-        copies.find(|weight| weight.spec().bytes() == self.addresses.len())
+    /// Which of the daemon's copies has all of it.
+    fn whole_copy(&self) -> Option<usize> {
+        self.packed.iter().position(|(_, weight)| weight.spec().bytes() == self.addresses.len())
     }
 
     /// Gives its pages back, if it can be restored.

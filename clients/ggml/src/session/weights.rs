@@ -67,8 +67,10 @@ impl Weights {
     /// Sends a matrix, if the daemon is there and has room. Otherwise a graph tries again. Returns
     /// whether its file is known; if not, the caller must copy the bytes to their address.
     pub fn load(&mut self, client: Option<&Client>, tensor: &Tensor, bytes: &[u8]) -> bool {
+        // Taking the origin drops a mapped file's pages, so it comes after their last use.
+        let matrix = Matrix::sent(client, tensor, bytes);
         let origin = self.files.take(bytes);
-        self.send(client, tensor, bytes, origin)
+        self.add(matrix, origin)
     }
 
     /// The same for a loader, such as whisper.cpp's, that does not say which tensors are matrices.
@@ -85,7 +87,7 @@ impl Weights {
         };
         match weight_spec(tensor) {
             Ok(WeightSpec { ty, experts: 1, .. }) if ty != WeightType::F32 => {
-                self.send(client, tensor, bytes, Some(origin))
+                self.add(Matrix::sent(client, tensor, bytes), Some(origin))
             }
             // Tables of positions are f32, and kernels have more axes. The first graph will tell.
             _ => {
@@ -95,19 +97,10 @@ impl Weights {
         }
     }
 
-    fn send(
-        &mut self,
-        client: Option<&Client>,
-        tensor: &Tensor,
-        bytes: &[u8],
-        origin: Option<Origin>,
-    ) -> bool {
-        let loaded_as = weight_spec(tensor).ok();
-        let packed = client.zip(loaded_as).and_then(|(client, spec)| client.load(spec, bytes).ok());
-        let packed = Vec::from_iter(packed.map(|weight| (tensor.address(), weight)));
+    /// Adds a matrix that is being loaded, and returns whether its bytes can stay away.
+    fn add(&mut self, matrix: Matrix, origin: Option<Origin>) -> bool {
         let is_resident = origin.is_none();
-        let matrix = Matrix { origin, is_resident, loaded_as, packed, ..Matrix::resident(tensor) };
-        self.matrices.insert(tensor.address(), matrix);
+        self.matrices.insert(matrix.addresses.start, Matrix { origin, is_resident, ..matrix });
         !is_resident
     }
 

@@ -78,6 +78,15 @@ const char *ork_version(void);
 // Opens a session. A NULL `socket` means $ORK_SOCKET, or else /run/ork/ork.sock.
 ork_result ork_connect(const char *socket, ork_client **client);
 
+// Opens a session as ork_connect does, with a name and a priority.
+//
+// `name` is what `ork-client status` calls the client, or NULL for the program's name. `priority`
+// sets its share of a busy device: "interactive", "normal" or "batch", or NULL for "normal".
+ork_result ork_connect_as(const char *socket,
+                          const char *name,
+                          const char *priority,
+                          ork_client **client);
+
 // Frees a client, if it is not NULL. The session lasts until its weights are freed too.
 void ork_client_free(ork_client *client);
 

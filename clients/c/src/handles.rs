@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::ffi::{CString, OsStr, c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::os::unix::ffi::OsStrExt;
+use std::ptr::null;
 
 use ::ork_client::{Client, Weight, WeightSpec};
 
@@ -25,16 +26,36 @@ pub unsafe extern "C" fn ork_connect(
     socket: *const c_char,
     client: Option<&mut MaybeUninit<Option<Box<ork_client>>>>,
 ) -> ork_result {
+    // SAFETY: the header's rules for pointers.
+    unsafe { ork_connect_as(socket, null(), null(), client) }
+}
+
+/// Opens a session as ork_connect does, with a name and a priority.
+///
+/// `name` is what `ork-client status` calls the client, or NULL for the program's name. `priority`
+/// sets its share of a busy device: "interactive", "normal" or "batch", or NULL for "normal".
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ork_connect_as(
+    socket: *const c_char,
+    name: *const c_char,
+    priority: *const c_char,
+    client: Option<&mut MaybeUninit<Option<Box<ork_client>>>>,
+) -> ork_result {
     guard(|| {
         let handle = required(client, "client")?.write(None);
         // SAFETY: the header's rules for pointers.
-        let client = match unsafe { string(socket) } {
-            Some(socket) => {
-                Client::options().socket(OsStr::from_bytes(socket.to_bytes())).connect()
-            }
-            None => Client::connect(),
-        }?;
-        *handle = Some(Box::new(ork_client(client)));
+        let (socket, name, priority) = unsafe { (string(socket), string(name), string(priority)) };
+        let mut options = Client::options();
+        if let Some(socket) = socket {
+            options = options.socket(OsStr::from_bytes(socket.to_bytes()));
+        }
+        if let Some(name) = name {
+            options = options.name(name.to_string_lossy());
+        }
+        if priority.is_some() {
+            options = options.priority(parse("priority", priority)?);
+        }
+        *handle = Some(Box::new(ork_client(options.connect()?)));
         Ok(())
     })
 }
@@ -61,7 +82,7 @@ pub extern "C" fn ork_status_json(
     json: Option<&mut MaybeUninit<*const c_char>>,
 ) -> ork_result {
     guard(|| {
-        let json = required(json, "json")?.write(std::ptr::null());
+        let json = required(json, "json")?.write(null());
         let status = required(client, "client")?.0.status()?;
         *json = remember(&STATUS, serde_json::to_string(&status).map_err(invalid)?);
         Ok(())

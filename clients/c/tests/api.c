@@ -10,11 +10,18 @@ int main(void) {
     const int8_t w[2] = {3, 4}, x[2] = {10, 1};
     const int32_t id = 0;
     int32_t y = -1;
+    const char *json;
     ork_client *client;
     ork_weight *weight = (ork_weight *)&y;
 
     assert(strlen(ork_last_error()) == 0 && strlen(ork_version()) > 0);
     REFUSED(ork_connect(NULL, NULL), "client is NULL");
+    REFUSED(ork_connect_as(NULL, NULL, "urgent", &client), "priority is \"urgent\"");
+    assert(ork_connect_as(NULL, "indexer", "batch", &client) == ORK_OK);
+    assert(ork_status_json(client, &json) == ORK_OK);
+    assert(strstr(json, "\"name\":\"indexer\"") && strstr(json, "\"priority\":\"batch\""));
+    ork_client_free(client);
+
     assert(ork_connect(NULL, &client) == ORK_OK);
     REFUSED(ork_status_json(client, NULL), "json is NULL");
 

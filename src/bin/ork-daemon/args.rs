@@ -21,6 +21,11 @@ pub struct Args {
     #[arg(long, value_name = "PROFILE", value_parser = ["rk3588", "rk3588-rocket"])]
     pub simulate: Option<String>,
 
+    /// Serve the program that starts it: print the path of a temporary socket, and stop when
+    /// standard input ends. There is no log, and no configuration but --config
+    #[arg(long, conflicts_with = "socket")]
+    pub private: bool,
+
     /// Check the configuration and exit
     #[arg(long)]
     pub check_config: bool,

@@ -2,6 +2,7 @@
 
 mod args;
 mod log;
+mod private;
 
 use std::os::fd::FromRawFd;
 use std::os::unix::net::UnixListener;
@@ -40,11 +41,14 @@ fn run(args: &Args) -> Result<()> {
         println!("the configuration is valid");
         return Ok(());
     }
-    let log = log::Log::start(config.log);
     // A core dump would put every client's tensors on disk.
     prctl::set_dumpable(false)?;
     // Signals are caught from here on. Their thread starts after the daemon has set up the heap.
     let signals = Signals::new([SIGHUP, SIGINT, SIGTERM])?;
+    if args.private {
+        return private::serve(config, signals);
+    }
+    let log = log::Log::start(config.log);
     let daemon = start(args, &config)?;
     let signals = forward(signals);
     info!("listening on {}", daemon.socket().display());
@@ -72,7 +76,8 @@ fn run(args: &Args) -> Result<()> {
 }
 
 fn load_config(args: &Args) -> Result<Config, ConfigError> {
-    let default = Some(Path::new(Config::DEFAULT_PATH)).filter(|path| path.exists());
+    let default =
+        Some(Path::new(Config::DEFAULT_PATH)).filter(|path| !args.private && path.exists());
     let mut config =
         args.config.as_deref().or(default).map(Config::load).transpose()?.unwrap_or_default();
     config.simulate.clone_from(&args.simulate);

@@ -9,6 +9,9 @@ use anyhow::{Context, Result, ensure};
 use super::library::{Library, functions};
 use super::{Handle, Layout, Node, Slot, Tensor};
 
+/// A function that only Ollama's ggml has.
+const OLLAMA_MARKER: &CStr = c"ggml_backend_sched_get_attempted_buffer_size";
+
 functions!(Identity {
     fn ggml_version() -> *const c_char;
     fn ggml_tensor_overhead() -> usize;
@@ -59,12 +62,17 @@ impl Host {
     /// Finds the program's ggml, and checks that its layout is a known one.
     pub fn find() -> Result<Self> {
         let ggml = Library::base();
+        // Ollama's patches add fields and slots under the same `api_version`, so no version number
+        // would show them. Its executable also keeps the list of backends in a static copy of ggml.
+        ensure!(
+            !ggml.exports(OLLAMA_MARKER),
+            "Ollama before 0.30 has its own ggml, whose backend interface differs from llama.cpp's"
+        );
         let identity = Identity::find(ggml)
             .context("this program's ggml is too old, or is not a shared library")?;
         // SAFETY: neither has a precondition.
         let (version, overhead) =
             unsafe { ((identity.ggml_version)(), (identity.ggml_tensor_overhead)()) };
-        // Ollama's returns null.
         ensure!(!version.is_null(), "this program's ggml does not give its version");
         // SAFETY: it is a static C string.
         let version = unsafe { CStr::from_ptr(version) }.to_string_lossy();

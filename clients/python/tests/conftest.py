@@ -1,43 +1,31 @@
-"""The tests start the daemon that ORK_DAEMON names, by default the release build."""
+"""The tests start the daemon that ORK_DAEMON names, by default the installed package's own."""
 
-import contextlib
-import os
-import subprocess
 import tempfile
-import time
 from pathlib import Path
 
 import pytest
 
 import ork
-
-DAEMON = os.environ.get("ORK_DAEMON", Path(__file__).parents[3] / "target/release/ork-daemon")
-
-
-@contextlib.contextmanager
-def running_daemon():
-    with tempfile.TemporaryDirectory() as folder:
-        socket = Path(folder, "ork.sock")
-        with subprocess.Popen([DAEMON, "--config", os.devnull, "--socket", socket]) as process:
-            try:
-                while not socket.exists():
-                    assert process.poll() is None, "the daemon did not start"
-                    time.sleep(0.01)
-                yield process, socket
-            finally:
-                process.kill()
+from processes import running_daemon
 
 
 @pytest.fixture(scope="session")
 def socket():
-    with running_daemon() as (_, socket):
-        yield socket
+    with tempfile.TemporaryDirectory() as folder, running_daemon(Path(folder, "ork.sock")):
+        yield Path(folder, "ork.sock")
 
 
 @pytest.fixture
-def own_daemon():
-    with running_daemon() as daemon:
-        yield daemon
+def folder():
+    """pytest's own temporary paths can be too long for a socket."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)
+
+
+@pytest.fixture
+def own_daemon(folder):
+    with running_daemon(folder / "ork.sock") as process:
+        yield process, folder / "ork.sock"
 
 
 @pytest.fixture

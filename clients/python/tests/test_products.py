@@ -51,6 +51,16 @@ def test_vectors_empty_batches_and_large_batches(client):
     assert np.array_equal(w.matmul(np.ones((100_000, 3))), [[1, 3]] * 100_000)
 
 
+def test_out_is_filled_and_returned(client):
+    w, x = client.load([[1.0, 1], [1, -1]]), np.array([[3, 2], [5, 1]], np.float32)
+    wide = np.zeros((2, 4), np.float32)
+    for out in [np.empty_like(x), wide[:, ::2], x]:
+        assert w.matmul(x, out=out) is out
+        assert out.tolist() == [[5, 1], [6, 4]]
+    assert not wide[:, 1::2].any()
+    assert client.load([[2]]).matmul([3], out=np.empty(1, np.int32)).tolist() == [6]
+
+
 def test_experts(client):
     array, ids = normal(4, 6, 32), np.array([[3, 0], [1, -1], [1, 1]])
     w, chosen = client.load(array), array[ids] * (ids >= 0)[..., None, None]
@@ -77,6 +87,11 @@ def test_gguf_blocks(client):
         (lambda c, w: w.matmul([1j, 0, 0]), "complex128"),
         (lambda c, w: w.matmul([1e300, 0, 0]), "does not fit in float32"),
         (lambda c, w: w.matmul([1, 2, 3], backend="gpu"), "'gpu' is not known"),
+        (lambda c, w: w.matmul([1, 2, 3], out=[0, 0]), "must be an array"),
+        (lambda c, w: w.matmul([1, 2, 3], out=np.empty(1, "f4")), r"the result's is \(2,\)"),
+        (lambda c, w: w.matmul([1, 2, 3], out=np.empty(2)), "float64, and must be float32"),
+        (lambda c, w: w.matmul([1, 2, 3], out=np.empty(2, ">f4")), "must be float32"),
+        (lambda c, w: w.matmul([1, 2, 3], out=np.frombuffer(bytes(8), "f4")), "read-only"),
         (lambda c, w: w.matmul_id(np.ones((2, 3)), [0, 0]), r"must be \(T, U\)"),
         (lambda c, w: w.matmul_id(np.ones((2, 3)), [[0, 0]]), "these ids need"),
         (lambda c, w: w.get_rows([0.5]), "must be integers"),

@@ -4,7 +4,6 @@ import re
 import signal
 import threading
 import time
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,6 +12,7 @@ import pytest
 
 import ork
 from ork import _native
+from processes import fork
 
 
 def test_no_daemon(tmp_path):
@@ -23,6 +23,14 @@ def test_no_daemon(tmp_path):
 def test_the_socket_comes_from_the_environment(socket, monkeypatch):
     monkeypatch.setenv("ORK_SOCKET", str(socket))
     assert os.getpid() in [client["pid"] for client in ork.connect().status()["clients"]]
+
+
+def test_a_name_and_a_priority_reach_the_daemon_and_the_next_session(own_daemon):
+    client = ork.connect(own_daemon[1], name="indexer", priority="batch")
+    sessions = client.reconnect().status()["clients"]
+    assert [(it["name"], it["priority"]) for it in sessions] == [("indexer", "batch")] * 2
+    with pytest.raises(ork.InvalidError, match="urgent"):
+        ork.connect(own_daemon[1], priority="urgent")
 
 
 def test_limits_and_declines_have_their_own_exceptions(client):
@@ -75,21 +83,6 @@ def test_other_threads_run_and_may_close_the_weight_during_a_call(own_daemon, mo
         assert not y.done()
         process.send_signal(signal.SIGCONT)
     assert y.result().tolist() == [6]
-
-
-def fork(work):
-    """Runs `work` in a child, and returns a function that checks how it ended."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)
-        pid = os.fork()
-    if pid == 0:
-        signal.alarm(30)
-        try:
-            work()
-            os._exit(0)
-        finally:
-            os._exit(1)
-    return lambda: os.waitpid(pid, 0)[1] == 0
 
 
 def stop(process):

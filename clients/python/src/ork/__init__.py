@@ -1,11 +1,16 @@
-"""Multiply numpy arrays through the Ork daemon.
+"""Multiply numpy arrays and PyTorch tensors through the Ork daemon.
 
 client = ork.connect()
 w = client.load(array)  # N rows of K
 y = w.matmul(x)         # x @ array.T
+
+`ork.torch.accelerate(model)` moves a whole model's linear layers there.
 """
 
-from ._client import Backend, Client, Precision, Route, Weight, connect
+import importlib
+from types import ModuleType
+
+from ._client import Backend, Client, Precision, Priority, Route, Weight, connect
 from ._errors import DeclinedError, DisconnectedError, Error, FaultError, InvalidError, LimitError
 
 __all__ = [
@@ -18,7 +23,15 @@ __all__ = [
     "InvalidError",
     "LimitError",
     "Precision",
+    "Priority",
     "Route",
     "Weight",
     "connect",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Imports a framework's module at its first use, since the framework may not be installed."""
+    if name in ("onnxruntime", "torch"):
+        return importlib.import_module(f".{name}", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

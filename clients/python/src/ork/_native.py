@@ -1,10 +1,10 @@
 """libork, through ctypes, which releases the GIL for each call."""
 
 import ctypes
-import importlib.util
 import weakref
 from collections.abc import Callable
 from ctypes import c_char_p, c_size_t, c_uint32, c_void_p
+from pathlib import Path
 
 from ._errors import DeclinedError, DisconnectedError, Error, FaultError, InvalidError, LimitError
 from ._signals import Check, SignalCheck
@@ -15,12 +15,15 @@ _ERRORS = {1: InvalidError, 2: LimitError, 3: DeclinedError, 4: FaultError, 5: D
 
 
 def _open() -> ctypes.CDLL:
-    bundled = importlib.util.find_spec("._libork", __package__)
+    bundled = Path(__file__).with_name("libork.so")
     try:
-        return ctypes.CDLL(bundled.origin if bundled else "libork.so.0")
-    except OSError as error:
-        cure = "install Ork's package, or install this one again where cargo can build libork"
+        library = ctypes.CDLL(str(bundled) if bundled.exists() else "libork.so.0")
+        # The newest function, which the library of an earlier release lacks.
+        library["ork_connect_as"]
+    except (OSError, AttributeError) as error:
+        cure = "install this release of Ork's package, or install ork-npu again where Rust is"
         raise ImportError(f"{error}; {cure}") from error
+    return library
 
 
 _library = _open()
@@ -75,7 +78,7 @@ last_backend = _text("ork_last_backend")
 last_tactic = _text("ork_last_tactic")
 client_free = _free("ork_client_free")
 weight_free = _free("ork_weight_free")
-connect = _fallible("ork_connect", c_char_p, _pointer)
+connect = _fallible("ork_connect_as", c_char_p, c_char_p, c_char_p, _pointer)
 status_json = _fallible("ork_status_json", _pointer, _pointer)
 load = _fallible("ork_load", _pointer, c_char_p, _size, _size, _size, _pointer, _size, _pointer)
 matmul = _fallible("ork_matmul", _pointer, c_char_p, _pointer, _size, _pointer, c_uint32)
@@ -85,12 +88,28 @@ matmul_id = _fallible(
 get_rows = _fallible("ork_get_rows", _pointer, _pointer, _size, _pointer, c_uint32)
 
 
+def flags(backend: str, precision: str) -> int:
+    try:
+        return BACKEND_FLAGS[backend] | PRECISION_FLAGS[precision]
+    except KeyError as unknown:
+        choices = "backend is auto, npu, vulkan or cpu, and precision is auto or high"
+        raise InvalidError(f"{unknown} is not known: {choices}") from None
+
+
 class Handle:
-    """A pointer that is freed with its last reference, so never under another thread's call."""
+    """A pointer that is freed with its last reference, so never under another thread's call.
+
+    `daemon` is kept until then, so that a private one outlives every handle that it serves.
+    """
 
     def __init__(
-        self, free: Callable[[int], None], create: Callable[..., None], *arguments: object
+        self,
+        daemon: object,
+        free: Callable[[int], None],
+        create: Callable[..., None],
+        *arguments: object,
     ) -> None:
+        self.daemon = daemon
         self._as_parameter_ = c_void_p()
         create(*arguments, ctypes.byref(self._as_parameter_))
         # At exit other threads may still be in a call, and the session ends anyway.

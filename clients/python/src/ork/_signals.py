@@ -6,6 +6,8 @@ pending handler would raise on entry, before any `try`, and ctypes would discard
 generator that is suspended inside its `try` has no such gap.
 """
 
+from __future__ import annotations
+
 import ctypes
 import threading
 from collections.abc import Callable, Iterator

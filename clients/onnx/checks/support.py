@@ -20,11 +20,15 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 from builder import Array  # noqa: E402
 from harness import RELEASE  # noqa: E402
 
+
+def first_present(*paths: Path) -> Path:
+    return next(path for path in paths if path.exists())
+
+
+# A build has the library beside the programs, and the wheel has the module there too.
 LIBRARY = "libonnxruntime_ork.so"
-PLUGIN = next(
-    path for path in [RELEASE / LIBRARY, RELEASE.parent / "lib/ork" / LIBRARY] if path.exists()
-)
-MODULE = CLIENTS / "python/src/ork/onnxruntime.py"
+PLUGIN = first_present(RELEASE / LIBRARY, RELEASE.parent / "lib/ork" / LIBRARY)
+MODULE = first_present(RELEASE / "onnxruntime.py", CLIENTS / "python/src/ork/onnxruntime.py")
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
 PROSE = (

@@ -7,9 +7,6 @@
 nothing else of the package.
 """
 
-# ONNX Runtime has no type annotations.
-# ruff: noqa: ANN401
-
 from __future__ import annotations
 
 import contextlib

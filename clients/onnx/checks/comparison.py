@@ -64,7 +64,9 @@ class Bench:
         declined = {key: count for (field, key), count in counts.items() if field == "declined"}
         return Work(results, counts["calls", ""], counts["ops", "cpu"], declined)
 
-    def compare(self, model: bytes, *runs: Feeds, share: float = 1e-5, **given: str) -> list[Work]:
+    def compare(
+        self, model: bytes | Path, *runs: Feeds, share: float = 1e-5, **given: str
+    ) -> list[Work]:
         """Checks each run of one session against ONNX Runtime's CPU provider."""
         session, plain = self.session(model, **given), plain_session(model)
         works = [self.run(session, feeds) for feeds in runs]

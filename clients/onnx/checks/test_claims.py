@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from onnx import TensorProto, helper
@@ -134,6 +135,24 @@ def test_branches_use_the_outer_graphs_values(bench):
     takes_every_graph = int(onnxruntime.__version__.split(".")[1]) >= 26
     wanted = [(3, 1), (3, 1)] if takes_every_graph else [(0, 0), (1, 1)]
     assert sorted((work.calls, work.products) for work in works) == wanted
+
+
+def test_a_named_backend_never_falls_back(bench):
+    b = Builder()
+    model = b.model(b("MatMul", b.input("x", [256, WIDTH]), b.normal(WIDTH, 9)))
+
+    with pytest.raises(Exception, match=r"ork: .*vulkan"):
+        bench.session(model, backend="vulkan").run(None, {"x": ROWS})
+
+
+def test_weights_in_a_file_of_their_own(bench, tmp_path):
+    b, path = Builder(), tmp_path / "model.onnx"
+    model = b.model(b.linear(b.norm(b.input("x", ["rows", WIDTH]), WIDTH), WIDTH, 99))
+    onnx.save(onnx.load_from_string(model), path, save_as_external_data=True)
+
+    works = bench.compare(path, {"x": ROWS}, {"x": ROWS[:0]})
+
+    assert [work.products for work in works] == [1, 0]
 
 
 def cancelling(weight):

@@ -186,6 +186,9 @@ fn windows() {
         // Channels first in each row.
         ([20, 7, 6, 2], [[20, 3, 3], [1, 2, 2], [1; 3], [0, 1, 1], [1, 4, 3]]),
         ([20, 7, 6, 1], [[20, 2, 3], [1; 3], [1, 3, 2], [0, 4, 2], [1, 9, 6]]),
+        // Small windows, which are moved many at a time: a pool, and a depthwise convolution.
+        ([301, 3, 2, 1], [[2, 1, 1], [2, 1, 1], [1; 3], [0; 3], [150, 3, 2]]),
+        ([23, 6, 3, 2], [[3, 3, 2], [2, 1, 1], [3, 2, 1], [5, 2, 1], [16, 6, 4]]),
         // Windows that miss `x`, or step over it.
         ([2, 2, 2, 1], [[2; 3], [3; 3], [5; 3], [4; 3], [4; 3]]),
     ] {
@@ -195,5 +198,5 @@ fn windows() {
             suite.input(x, &x_sizes).check(operator, y, &y_sizes);
         }
     }
-    assert_eq!(suite.count, 24);
+    assert_eq!(suite.count, 32);
 }

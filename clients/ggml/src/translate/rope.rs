@@ -50,6 +50,12 @@ pub(super) fn read(node: Reader) -> Result<Reading, Unknown> {
         }
         _ => return Err(node.unknown(MODE)),
     };
+    // ggml does not start again in a section that follows an empty one.
+    if let Some(Sections { sizes, order: SectionOrder::Restarting }) = sections
+        && !sizes.is_sorted_by_key(|&pairs| pairs == 0)
+    {
+        return Err(format!("its sections {sizes:?} have a gap"));
+    }
     let runs = if sections.is_some() { 4 } else { 1 };
     let positions = node.operand(1)?.reshaped(&[x.layout.sizes[2], runs])?;
     let factors = node.optional(2)?.map(|factors| factors.first(0, channels / 2));

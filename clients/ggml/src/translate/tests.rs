@@ -292,6 +292,8 @@ fn a_decline_names_what_is_unknown() {
     assert_eq!(reason_for("RMS_NORM", &[x, x], &[]), "it has more than 1 sources");
     assert_eq!(reason_for("MUL_MAT", &[x, x], &[0, 2]), "its parameter 1 is 2");
     assert_eq!(reason_for("ROPE", &[x, x], &[0, 8, 56]), "its parameter 2 is 56");
+    let vision = [0, 4, 24, 0, 0, word(1e4), word(1.0), 0, word(1.0), 0, 0, 2, 0, 2, 0];
+    assert_eq!(reason_for("ROPE", &[x, x], &vision), "its sections [2, 0, 2, 0] have a gap");
     assert_eq!(reason_for("SUM_ROWS", &[x], &[]), "this daemon has no operator sum_rows");
     assert_eq!(reason_for("SQR", &[leaf(F32, &[8], 48)], &[]), "the output overlaps input 0");
     assert_eq!(reason_for("SQR", &[leaf(21, &[8], 0)], &[]), "an operand is of GGUF type 21");

@@ -322,6 +322,11 @@ fn matmul<'graph>(
         });
     }
     let x = node.operand(1)?;
+    if role != Role::Packed
+        && let Some(reading) = depthwise(node, x)
+    {
+        return Ok(reading);
+    }
     // Floats of no stated role may be set anew for each run, and can be multiplied where they lie.
     let is_worth_packing =
         role != Role::Unstated || !data_type(matrix).is_some_and(DataType::is_float);
@@ -333,6 +338,19 @@ fn matmul<'graph>(
     } else {
         node.with(Operator::MatmulViews, vec![node.operand(0)?, x])
     }
+}
+
+/// A depthwise convolution has a matrix of one short row for each channel, and many windows. That is
+/// several times faster with the windows for the matrix, and the results lie in the same order.
+fn depthwise<'graph>(node: Reader<'graph>, windows: Operand<'graph>) -> Option<Reading<'graph>> {
+    let (mut kernels, [len, _, channels, images]) = (node.operand(0).ok()?, windows.layout.sizes);
+    let Layout { ty, sizes, strides } = &mut kernels.layout;
+    if channels == 1 || *sizes != [len, 1, channels, 1] || !ty.is_float() {
+        return None;
+    }
+    (sizes[3], strides[3]) = (images, 0);
+    let reading = node.with(Operator::MatmulViews, vec![windows, kernels]).ok()?;
+    Some(Reading { output: reading.output.transposed(0, 1), ..reading })
 }
 
 fn matmul_id<'graph>(

@@ -350,6 +350,17 @@ fn a_convolution_is_windows_and_a_product_whose_result_is_transposed() {
 }
 
 #[test]
+fn a_depthwise_convolution_has_its_windows_for_the_matrix() {
+    let mut program = Program::default();
+    let sources = [leaf(F16, &[9, 1, 4], 0), leaf(F16, &[9, 20, 4, 2], 1024)];
+    program.add("MUL_MAT", &sources, &[1, 20, 4, 2], 8192, &[]);
+    let graph::Node { operator, inputs, output } = program.last_node();
+    assert_eq!((operator, inputs[0].offset), (Operator::MatmulViews, 1024));
+    assert_eq!((inputs[1].layout.sizes, inputs[1].layout.strides[3]), ([9, 1, 4, 2], 0));
+    assert!(output.layout.sizes == [20, 1, 4, 2] && output.layout.is_dense());
+}
+
+#[test]
 fn a_weight_is_a_dense_stack_of_known_blocks() {
     let per_head = weight_spec(leaf(Q8_0, &[64, 8, 4], 0));
     assert_eq!(per_head.ok(), WeightSpec::stacked(WeightType::Q8_0, 4, 8, 64).ok());

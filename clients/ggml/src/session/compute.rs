@@ -65,7 +65,7 @@ impl Session {
                 result => return result,
             }
         }
-        self.note_variables(&rest.nodes().collect::<Vec<_>>());
+        self.note_variables(&rest.nodes().collect::<Vec<_>>())?;
         self.run_on_ggml(rest, caller)
     }
 

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::{ptr, slice};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use ork_client::{Client, Weight, WeightSpec};
 
 use super::origin::{Origin, whole_pages};
@@ -80,11 +80,18 @@ impl Matrix {
         if let Some(origin) = self.origin.clone() {
             return origin.read(self.bytes());
         }
+        ensure!(self.relies_on_daemon, "part of it was set while the rest could not be read");
         let index = self.whole_copy().context("the daemon had the only copy, and has ended")?;
         let copy = self.packed.swap_remove(index);
         let result = copy.1.read(self.bytes());
         self.packed.push(copy);
         Ok(result?)
+    }
+
+    /// Drops every way to get its bytes back, so that each use of it is an error.
+    pub fn lose(&mut self) {
+        (self.origin, self.relies_on_daemon, self.repacked) = (None, false, None);
+        self.packed.clear();
     }
 
     /// Which of the daemon's copies has all of it.

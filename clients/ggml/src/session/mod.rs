@@ -104,12 +104,14 @@ impl Session {
             && self.weights.load_unstated(self.link.try_client(), tensor, bytes)
     }
 
-    /// Call this before the program writes to these addresses, whoever's they are.
+    /// Call this before the program overwrites all of these addresses, whoever's they are.
     pub fn before_write(&mut self, addresses: Range<usize>) {
         self.leave_parent();
         self.leave_children(addresses.start);
-        self.before_read(addresses.clone());
-        if self.weights.forget(addresses.clone()) {
+        if let Err(error) = self.weights.restore_around(addresses.clone()) {
+            self.failure = Some(error);
+            self.plans.clear();
+        } else if self.weights.forget(addresses.clone()) {
             self.regions.note_change(addresses.start);
             self.plans.clear();
         }

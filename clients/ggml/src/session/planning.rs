@@ -51,7 +51,7 @@ pub fn accept_refusal(subject: impl Display, refusal: ork_client::Error) -> Resu
 impl Session {
     pub(super) fn plan(&mut self, client: &Client, graph: Graph, key: Key) -> Result<Plan> {
         let nodes: Vec<_> = graph.nodes().collect();
-        self.note_variables(&nodes);
+        self.note_variables(&nodes)?;
         self.regions.forget_refusals();
         let mut sender = Sender { session: self, client, failure: None };
         // ggml numbers every split that no evaluation callback has cut.
@@ -81,14 +81,20 @@ impl Session {
     }
 
     /// A packed copy of a leaf would go stale if a node wrote to that leaf, as training does.
-    pub(super) fn note_variables(&mut self, nodes: &[Node]) {
+    pub(super) fn note_variables(&mut self, nodes: &[Node]) -> Result<()> {
         for owner in nodes.iter().filter(|node| node.has_work()).map(|node| node.tensor.owner()) {
             self.regions.note_change(owner.address());
-            let may_be_packed = owner.is_leaf() && buffers::role(owner) != Role::Scratch;
-            if may_be_packed && self.weights.note_variable(owner.address()) {
-                self.before_write(plugin().host.addresses(owner));
+            if !owner.is_leaf() || buffers::role(owner) == Role::Scratch {
+                continue;
+            }
+            // The node may read the leaf too, or write only some of it.
+            let addresses = plugin().host.addresses(owner);
+            self.weights.restore(addresses.clone())?;
+            if self.weights.note_variable(owner.address()) {
+                self.before_write(addresses);
             }
         }
+        Ok(())
     }
 
     fn prepare(&mut self, client: &Client, graph: &graph::Graph) -> Result<Option<PreparedGraph>> {

@@ -24,6 +24,16 @@ const NODES_BETWEEN_SWEEPS: usize = 1 << 15;
 /// A second copy of a smaller tensor is not worth a search for its file.
 const LEAST_FOLLOWED_BYTES: usize = 32 << 10;
 
+/// Whether a tensor of no stated purpose may be held by the daemon alone. The plug-in keeps all
+/// others, whether they have a file or not. Graphs read inputs, and write results, where they lie.
+fn is_worth_following(tensor: &Tensor) -> bool {
+    let owner = tensor.owner();
+    owner.is_leaf()
+        && !owner.is_graph_input()
+        && owner.ne[1..] != [1; 3]
+        && plugin().host.addresses(owner).len() >= LEAST_FOLLOWED_BYTES
+}
+
 #[derive(Default)]
 pub struct Weights {
     /// The memory of the buffers of weights.
@@ -81,8 +91,8 @@ impl Weights {
         tensor: &Tensor,
         bytes: &[u8],
     ) -> bool {
-        let is_followed = bytes.len() >= LEAST_FOLLOWED_BYTES && tensor.ne[1..] != [1; 3];
-        let Some(origin) = is_followed.then(|| self.files.take(bytes)).flatten() else {
+        let Some(origin) = is_worth_following(tensor).then(|| self.files.take(bytes)).flatten()
+        else {
             return false;
         };
         match weight_spec(tensor) {
@@ -170,7 +180,8 @@ impl Weights {
             matrix.repacked = None;
             id
         });
-        matrix.relies_on_daemon = matrix.origin.is_none() && must_save_memory();
+        matrix.relies_on_daemon =
+            matrix.origin.is_none() && is_worth_following(owner) && must_save_memory();
         matrix.discard();
         Ok(id)
     }
@@ -178,6 +189,16 @@ impl Weights {
     /// Puts the bytes of every matrix that overlaps these addresses in their place.
     pub fn restore(&mut self, addresses: Range<usize>) -> Result<()> {
         self.overlapping(addresses).try_for_each(Matrix::restore)
+    }
+
+    /// Puts back the matrices of which a write to these addresses leaves something. One that cannot
+    /// be had stays lost until all of it is written, since its copies are about to be stale.
+    pub fn restore_around(&mut self, written: Range<usize>) -> Result<()> {
+        let is_partly_kept = |matrix: &&mut Matrix| {
+            matrix.addresses.start < written.start || written.end < matrix.addresses.end
+        };
+        let mut partly_kept = self.overlapping(written.clone()).filter(is_partly_kept);
+        partly_kept.try_for_each(|matrix| matrix.restore().inspect_err(|_| matrix.lose()))
     }
 
     /// Makes a copy of a product's weight for ggml's fastest kernel, as llama.cpp's loader would

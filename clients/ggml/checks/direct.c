@@ -5,6 +5,7 @@
  *
  *   multiply   the worst error in sin(W x), of which Ork has only the product, and in the product
  *              with a small matrix that holds W's first rows
+ *   fork       the same in a forked child
  *   change     sets other weights
  *   load       the same by way of the file that the argument names, which is overwritten
  *   patch      sets W's first row again
@@ -16,6 +17,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
 #include <sys/param.h>
 
 #include "ggml-alloc.h"
@@ -113,6 +116,14 @@ static double multiply(ggml_backend_t backend, struct ggml_cgraph *graph) {
     return worst;
 }
 
+static void multiply_in_child(ggml_backend_t backend, struct ggml_cgraph *graph) {
+    if (fork() == 0) {
+        printf("%g\n", multiply(backend, graph));
+        _exit(fflush(stdout));
+    }
+    wait(NULL);
+}
+
 int main(int count, char **arguments) {
     if (count != 2) {
         errx(2, "usage: direct FILE");
@@ -132,6 +143,10 @@ int main(int count, char **arguments) {
     ggml_backend_alloc_ctx_tensors(results, backend);
     change(NULL);
     for (char step[16]; fflush(stdout) == 0 && scanf("%15s", step) == 1;) {
+        if (strcmp(step, "fork") == 0) {
+            multiply_in_child(backend, graph);
+            continue;
+        }
         printf("%g\n", strcmp(step, "change") == 0  ? change(NULL)
                        : strcmp(step, "load") == 0  ? change(arguments[1])
                        : strcmp(step, "patch") == 0 ? set(w->nb[1], NULL)

@@ -65,6 +65,14 @@ def test_large_weights_are_held_once_and_can_be_read_back(program, tmp_path):
         assert direct.step("read") == 0
 
 
+def test_a_forked_child_gets_the_weights_that_only_the_daemon_had(program, tmp_path):
+    with Daemon(tmp_path, LITTLE_MEMORY) as daemon, running(program, daemon, tmp_path) as direct:
+        for step in ["multiply", "fork", "multiply"]:
+            assert direct.step(step) < TOLERANCE
+
+    assert direct.report["calls"] == 3
+
+
 def test_losing_the_only_copy_is_an_error(program, tmp_path):
     with Daemon(tmp_path, LITTLE_MEMORY) as daemon, running(program, daemon, tmp_path) as direct:
         assert direct.step("multiply") < TOLERANCE

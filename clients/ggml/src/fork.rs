@@ -10,8 +10,8 @@ use std::sync::MutexGuard;
 
 use anyhow::{Result, ensure};
 
-use crate::PLUGIN;
 use crate::session::Session;
+use crate::{PLUGIN, Plugin};
 
 /// The child keeps the writing end open, so the parent can tell when it has ended or run a program.
 type Pipe = (PipeReader, PipeWriter);
@@ -33,8 +33,10 @@ pub fn watch() -> Result<()> {
 
 extern "C" fn before() {
     let _ = HELD.try_with(|held| {
+        let mut session = PLUGIN.as_ref().map(Plugin::session);
+        session.iter_mut().for_each(|session| session.before_fork());
         // Without descriptors to spare, the parent cannot follow this child.
-        held.set(PLUGIN.as_ref().map(|plugin| (plugin.session(), io::pipe().ok())));
+        held.set(session.map(|session| (session, io::pipe().ok())));
     });
 }
 

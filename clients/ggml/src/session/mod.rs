@@ -52,6 +52,12 @@ impl Session {
         })
     }
 
+    /// A child cannot read its parent's weights back from the daemon, so it must inherit the bytes.
+    /// One that cannot be had now fails whichever process needs it later.
+    pub fn before_fork(&mut self) {
+        let _ = self.weights.restore_from_daemon();
+    }
+
     /// Notes that this is a forked child. It connects only when it must, since most never do.
     pub fn mark_inherited(&mut self) {
         self.is_inherited = true;

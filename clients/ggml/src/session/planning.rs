@@ -16,8 +16,8 @@ use crate::notices::{Topic, left_to_ggml};
 use crate::plugin;
 use crate::translate::{Decline, Handles, Job, Role, Segment, Target};
 
-/// Weights that have no file are kept beside the daemon's copy if they take no more than one part
-/// in this many of its budget.
+/// Weights that have no file are kept beside the daemon's copy if their buffer is no more than one
+/// part in this many of its budget.
 const BUDGET_OVER_KEPT_WEIGHTS: usize = 3;
 
 /// A daemon with these operators, and the user's settings.

@@ -191,6 +191,11 @@ impl Weights {
         self.overlapping(addresses).try_for_each(Matrix::restore)
     }
 
+    /// Puts back the matrices that only the daemon has.
+    pub fn restore_from_daemon(&mut self) -> Result<()> {
+        self.matrices.values_mut().filter(|it| it.relies_on_daemon).try_for_each(Matrix::restore)
+    }
+
     /// Puts back the matrices of which a write to these addresses leaves something. One that cannot
     /// be had stays lost until all of it is written, since its copies are about to be stale.
     pub fn restore_around(&mut self, written: Range<usize>) -> Result<()> {

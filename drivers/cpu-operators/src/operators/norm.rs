@@ -78,13 +78,24 @@ fn in_chunks<S: Simd>(s: S, kind: Norm, epsilon: f32, x: Grid, y: Grid) {
 }
 
 pub fn sum_rows<S: Simd>(s: S, x: Operand, y: Operand, rows: Range<usize>) {
-    with_instructions!(s, {
-        let buffer = &mut Buffer::new();
-        for at in y.positions(rows) {
-            let sum = total(s, x.row(at), buffer, inlined!(|x| reduce::sum(s, x)));
-            y.row(at).write(s, buffer, |y| y.set(0, sum));
+    /// Up to this length, as in a pool, adding one by one is quicker than filling and folding a vector.
+    const SHORT_ROW: usize = 16;
+    for (at, count) in y.runs(rows) {
+        let (x, y) = (x.grid(at, count), y.grid(at, count));
+        match (x.as_float_rows(), y.as_float_rows()) {
+            (Some(x), Some(y)) if x.row(0).len() <= SHORT_ROW => (0..count).for_each(|row| {
+                let x = x.row(row);
+                y.row(row).set(0, (0..x.len()).map(|column| x.get(column)).sum());
+            }),
+            _ => with_instructions!(s, {
+                let buffer = &mut Buffer::new();
+                for row in 0..count {
+                    let sum = total(s, x.row(row), buffer, inlined!(|x| reduce::sum(s, x)));
+                    y.row(row).write(s, buffer, |y| y.set(0, sum));
+                }
+            }),
         }
-    });
+    }
 }
 
 /// Adds up what `measure` gives for each chunk of a row.

@@ -52,6 +52,12 @@ impl Session {
         })
     }
 
+    /// A child cannot read its parent's weights back from the daemon, so it must inherit the bytes.
+    /// One that cannot be had now fails whichever process needs it later.
+    pub fn before_fork(&mut self) {
+        let _ = self.weights.restore_from_daemon();
+    }
+
     /// Notes that this is a forked child. It connects only when it must, since most never do.
     pub fn mark_inherited(&mut self) {
         self.is_inherited = true;
@@ -104,12 +110,14 @@ impl Session {
             && self.weights.load_unstated(self.link.try_client(), tensor, bytes)
     }
 
-    /// Call this before the program writes to these addresses, whoever's they are.
+    /// Call this before the program overwrites all of these addresses, whoever's they are.
     pub fn before_write(&mut self, addresses: Range<usize>) {
         self.leave_parent();
         self.leave_children(addresses.start);
-        self.before_read(addresses.clone());
-        if self.weights.forget(addresses.clone()) {
+        if let Err(error) = self.weights.restore_around(addresses.clone()) {
+            self.failure = Some(error);
+            self.plans.clear();
+        } else if self.weights.forget(addresses.clone()) {
             self.regions.note_change(addresses.start);
             self.plans.clear();
         }

@@ -292,6 +292,8 @@ fn a_decline_names_what_is_unknown() {
     assert_eq!(reason_for("RMS_NORM", &[x, x], &[]), "it has more than 1 sources");
     assert_eq!(reason_for("MUL_MAT", &[x, x], &[0, 2]), "its parameter 1 is 2");
     assert_eq!(reason_for("ROPE", &[x, x], &[0, 8, 56]), "its parameter 2 is 56");
+    let vision = [0, 4, 24, 0, 0, word(1e4), word(1.0), 0, word(1.0), 0, 0, 2, 0, 2, 0];
+    assert_eq!(reason_for("ROPE", &[x, x], &vision), "its sections [2, 0, 2, 0] have a gap");
     assert_eq!(reason_for("SUM_ROWS", &[x], &[]), "this daemon has no operator sum_rows");
     assert_eq!(reason_for("SQR", &[leaf(F32, &[8], 48)], &[]), "the output overlaps input 0");
     assert_eq!(reason_for("SQR", &[leaf(21, &[8], 0)], &[]), "an operand is of GGUF type 21");
@@ -345,6 +347,17 @@ fn a_convolution_is_windows_and_a_product_whose_result_is_transposed() {
     assert_eq!(product.inputs, [windows.output]);
     assert_eq!(copy.inputs, [product.output.transposed(0, 1)]);
     assert_eq!(are_temporary(&graph), [true, true, false]);
+}
+
+#[test]
+fn a_depthwise_convolution_has_its_windows_for_the_matrix() {
+    let mut program = Program::default();
+    let sources = [leaf(F16, &[9, 1, 4], 0), leaf(F16, &[9, 20, 4, 2], 1024)];
+    program.add("MUL_MAT", &sources, &[1, 20, 4, 2], 8192, &[]);
+    let graph::Node { operator, inputs, output } = program.last_node();
+    assert_eq!((operator, inputs[0].offset), (Operator::MatmulViews, 1024));
+    assert_eq!((inputs[1].layout.sizes, inputs[1].layout.strides[3]), ([9, 1, 4, 2], 0));
+    assert!(output.layout.sizes == [20, 1, 4, 2] && output.layout.is_dense());
 }
 
 #[test]

@@ -171,7 +171,8 @@ fn only_free_sizes_can_change_alone() {
             }
         }
     }
-    // The rows of tables and caches; the rows that are summed or sorted; what is tiled or padded.
+    // The rows of tables and caches; the rows that are summed or sorted; what is tiled or padded;
+    // an image, which windows may reach past.
     let expected = [
         ("add_id", 1, 1),
         ("sum_rows", 0, 0),
@@ -184,6 +185,9 @@ fn only_free_sizes_can_change_alone() {
         ("pad", 1, 1),
         ("pad", 1, 2),
         ("pad", 1, 3),
+        ("windows", 0, 0),
+        ("windows", 0, 1),
+        ("windows", 0, 2),
         ("ssm_scan", 0, 3),
     ];
     assert_eq!(free, expected);

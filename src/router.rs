@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ork_driver_api::{Decline, Description, Host, Plan, Residency, Shape};
+use ork_driver_api::{CopyNeed, Decline, Description, Host, Plan, Residency, Shape};
 use ork_tensor::Backend;
 
 use crate::backend::{Job, Lane};
@@ -17,7 +17,9 @@ use crate::store::{Copy, Wanted, Weight};
 const RANKING_LIFETIME: Duration = Duration::from_secs(1);
 const MAX_RANKINGS: usize = 1024;
 /// How long a request that names a backend waits for it to be opened and tested.
-const SETTLE: Duration = Duration::from_secs(60);
+pub const SETTLE: Duration = Duration::from_secs(60);
+
+pub const COPY_PENDING: &str = "copy-pending";
 
 /// Why some backends did not run an operation.
 pub type Declines<'a> = Vec<(&'a Lane, Arc<Decline>)>;
@@ -179,7 +181,12 @@ impl<'a> Router<'a> {
                     continue;
                 }
                 (_, Some(_)) => Arc::clone(&candidate.slower),
-                (_, None) => match find_copy(service, candidate, weight, waiting_session) {
+                (_, None) => match (candidate.plan.copy)
+                    .map(|need| {
+                        find_copy(service, (lane, candidate.opening), need, weight, waiting_session)
+                    })
+                    .transpose()
+                {
                     Err(why) => why,
                     Ok(copy) => {
                         route = Some(Route { candidate: Rc::clone(candidate), copy });
@@ -193,6 +200,11 @@ impl<'a> Router<'a> {
             }
         }
         route
+    }
+
+    /// The least time in which a backend that needs no naming would run a product.
+    pub fn cheapest(&mut self, shape: &Shape) -> Option<Duration> {
+        Some(self.ranking(shape, Instant::now()).candidates.first()?.plan.cost)
     }
 
     fn ranking(&mut self, shape: &Shape, now: Instant) -> &Ranking<'a> {
@@ -212,27 +224,31 @@ fn has(declines: &[(&Lane, Arc<Decline>)], lane: &Lane) -> bool {
     declines.iter().any(|(other, _)| other.backend == lane.backend)
 }
 
-/// The copy that a plan needs, if any. A missing one is built now if a session waits for it, and
-/// otherwise in the background.
-fn find_copy(
+/// A weight's copy on one opening of a device. A missing one is built now if a session waits for it,
+/// and otherwise in the background.
+pub fn find_copy(
     service: &Service,
-    candidate: &Candidate,
+    (lane, opening): (&Lane, u64),
+    need: CopyNeed,
     weight: &Arc<Weight>,
     waiting_session: Option<u64>,
-) -> Result<Option<Arc<Copy>>, Arc<Decline>> {
-    let Candidate { lane, opening, plan, .. } = candidate;
-    let Some(need) = plan.copy else { return Ok(None) };
-    match weight.want_copy(lane.copy_key(*opening, need)) {
-        Wanted::Ready(copy) => return Ok(Some(copy)),
+) -> Result<Arc<Copy>, Arc<Decline>> {
+    match weight.want_copy(lane.copy_key(opening, need)) {
+        Wanted::Ready(copy) => return Ok(copy),
         Wanted::Refused(why) => return Err(why),
         _ if waiting_session.is_some() => {
             let host = Host::uninterrupted(service.cpu.workers());
-            return lane
-                .build_copy(&*lane.device()?, weight, need, &service.store, &host, waiting_session)
-                .map(Some);
+            return lane.build_copy(
+                &*lane.device()?,
+                weight,
+                need,
+                &service.store,
+                &host,
+                waiting_session,
+            );
         }
         Wanted::Missing => lane.ask(Job::Build(Arc::downgrade(weight), need)),
         Wanted::Building => {}
     }
-    Err(Decline::new("copy-pending", "its copy of the weight is still being built").into())
+    Err(Decline::new(COPY_PENDING, "its copy of the weight is still being built").into())
 }

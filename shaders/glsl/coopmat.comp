@@ -25,6 +25,8 @@ layout(constant_id = 18) const uint MATRIX_N = 16;
 layout(constant_id = 19) const uint MATRIX_K = 16;
 layout(constant_id = 20) const uint SUBGROUP = 32;
 layout(constant_id = 21) const uint SHARED_CHUNKS = 1;
+// The rows of Y are not whole chunks.
+layout(constant_id = 22) const bool IS_RAGGED = false;
 
 // The weight is the left operand, because devices offer narrower matrices on the right.
 #define WMatrix coopmat<Operand, gl_ScopeSubgroup, MATRIX_N, MATRIX_K, gl_MatrixUseA>
@@ -56,7 +58,11 @@ float w_factors[W_LOADS];
 // A matrix that would pass row M slides back to end there. It reads only real rows, and writes the
 // same bits as its neighbour to the rows that they share.
 uint row_of(uint m) {
+#ifdef ROUTED
+    return y_row_of(BLOCK_M, m);
+#else
     return min(gl_WorkGroupID.x * BLOCK_M + m / MATRIX_M * MATRIX_M, job.m - MATRIX_M) + m % MATRIX_M;
+#endif
 }
 
 // Which of `items` this invocation loads. Spare ones repeat the last, which is faster than a branch.
@@ -186,23 +192,27 @@ void write_sums(uvec3 worker) {
         // A real loop here would keep the outer one rolled, and the sums out of registers.
         UNROLLED(turn, (ROWS * QUADS + THREADS - 1) / THREADS) {
             uint i = (turn * THREADS + gl_LocalInvocationID.x) / QUADS;
-            if (i >= ROWS || column >= job.n) continue;
+            if (i >= ROWS || column >= job.columns) continue;
             uvec4 sum = block[i * Y_PITCH + quad];
             UNROLLED(slice, WORKERS_K - 1) sum = add_sums(sum, block[((slice + 1) * ROWS + i) * Y_PITCH + quad]);
             uint row = (i / MATRIX_M * EACH_M + m) * MATRIX_M + i % MATRIX_M;
-            y_chunks[(row_of(row) * job.n + column) / 4] = unscale(sum, row, magnitudes);
+            uvec4 y = unscale(sum, row, magnitudes);
+            uint word = y_word(row_of(row), column);
+            if (!IS_RAGGED) y_chunks[word / 4] = y;
+            else UNROLLED(j, 4) if (column + j < job.columns) y_words[word + j] = y[j];
         }
     }
 }
 
 void main() {
+    if (!find_expert(BLOCK_M)) return;
     uvec3 worker = uvec3(gl_SubgroupID % WORKERS_M, gl_SubgroupID / WORKERS_M % WORKERS_N,
                          gl_SubgroupID / (WORKERS_M * WORKERS_N) % WORKERS_K);
     UNROLLED(m, EACH_M) UNROLLED(n, EACH_N) sums[m][n] = YMatrix(0);
-    UNROLLED(load, X_LOADS) x_starts[load] = row_of(x_row(load)) * job.x_pitch + x_item(load) % CHUNKS;
+    UNROLLED(load, X_LOADS) x_starts[load] = input_of(row_of(x_row(load))) * job.x_pitch + x_item(load) % CHUNKS;
     // A row of X ends with its magnitude.
     LOOP(m, gl_LocalInvocationID.x, BLOCK_M) {
-        x_magnitudes[m] = uintBitsToFloat(x_words[4 * (row_of(m) + 1) * job.x_pitch - 1]);
+        x_magnitudes[m] = uintBitsToFloat(x_words[4 * (input_of(row_of(m)) + 1) * job.x_pitch - 1]);
     } NEXT(m, THREADS, BLOCK_M)
     // Both are powers of two, so subtracting exponents divides exactly.
     UNROLLED(load, W_LOADS) {

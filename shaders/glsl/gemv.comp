@@ -1,6 +1,9 @@
 #version 450
 // A few rows of X. Each invocation streams a slice of its own rows of the weight straight from
 // memory, and the workgroup adds the slices at the end. Nothing depends on the subgroup size.
+//
+// With SOURCE there is one row, which each workgroup computes for itself by a chain of row operators.
+// That saves the barrier between the two, which takes longer than the chain.
 
 #ifdef INTEGER_DOT
 #extension GL_EXT_integer_dot_product : require
@@ -20,6 +23,34 @@ uint sums[EACH_M][EACH_N];
 uint x_rows[EACH_M];
 Group groups[DEPTH][EACH_N];
 
+#ifdef SOURCE
+const uint THREADS = WORKERS_N * WORKERS_K;
+#define FIRST_CONSTANT 23
+#define PARAMETER(index) job.parameters[index]
+#include "chain.glsl"
+
+// A spare chunk after each group puts neighbouring slices in different banks.
+shared uvec4 x_row[THREADS * ITEMS / 8 * 9];
+
+void compute_x() {
+    row = first_quad = 0;
+    may_store = gl_WorkGroupID.y == 0;
+    run_chain();
+    UNROLLED(item, ITEMS) x_row[quad_of(item) + quad_of(item) / 8] = floatBitsToUint(zero_past_end(item, values[item]));
+    barrier();
+}
+
+uvec4 x_chunk(uint m, uint index, uint chunk) {
+    return x_row[index * 9 + chunk];
+}
+#else
+void compute_x() {}
+
+uvec4 x_chunk(uint m, uint index, uint chunk) {
+    return x_chunks[x_rows[m] + index * GROUP_CHUNKS + chunk];
+}
+#endif
+
 void add_group(uint slot, uint index) {
     Scales scales[EACH_N];
     UNROLLED(n, EACH_N) {
@@ -30,7 +61,7 @@ void add_group(uint slot, uint index) {
         uvec4 w[EACH_N];
         UNROLLED(n, EACH_N) w[n] = operand(groups[slot][n], scales[n], chunk);
         UNROLLED(m, EACH_M) {
-            uvec4 x = x_chunks[x_rows[m] + index * GROUP_CHUNKS + chunk];
+            uvec4 x = x_chunk(m, index, chunk);
             UNROLLED(n, EACH_N) sums[m][n] = add_products(sums[m][n], x, w[n]);
         }
     }
@@ -60,7 +91,7 @@ void add_trits(uint slot, uint index) {
             w[n] = floatBitsToUint(vec4(leading_digits(group, 2 * chunk), leading_digits(group, 2 * chunk + 1)));
         }
         UNROLLED(m, EACH_M) {
-            uvec4 x = x_chunks[x_rows[m] + index * 8 + chunk];
+            uvec4 x = x_chunk(m, index, chunk);
             UNROLLED(n, EACH_N) unscaled[m][n] = add_products(unscaled[m][n], x, w[n]);
         }
     }
@@ -70,22 +101,28 @@ void add_trits(uint slot, uint index) {
     }
 }
 
+void fetch_groups(uint first_row, uint index) {
+    UNROLLED(slot, DEPTH) UNROLLED(n, EACH_N) groups[slot][n] = fetch(first_row + n * WORKERS_N, index + slot);
+}
+
 void main() {
+    if (!find_expert(EACH_M)) return;
     uint lane = gl_LocalInvocationID.x % WORKERS_N, slice = gl_LocalInvocationID.x / WORKERS_N;
-    uint first_m = gl_WorkGroupID.x * EACH_M, first_n = gl_WorkGroupID.y * BLOCK_N;
+    uint first_n = gl_WorkGroupID.y * BLOCK_N;
     UNROLLED(m, EACH_M) {
-        x_rows[m] = min(first_m + m, job.m - 1) * job.x_pitch;
+        x_rows[m] = input_of(y_row_of(EACH_M, m)) * job.x_pitch;
         UNROLLED(n, EACH_N) sums[m][n] = 0;
     }
 
+    // The first weights are on their way while X is computed.
+    fetch_groups(first_n + lane, slice * DEPTH);
+    compute_x();
     LOOP(index, slice * DEPTH, job.groups) {
-        UNROLLED(slot, DEPTH) UNROLLED(n, EACH_N) {
-            groups[slot][n] = fetch(first_n + n * WORKERS_N + lane, index + slot);
-        }
         UNROLLED(slot, DEPTH) {
             if (COEFFICIENTS) add_trits(slot, index + slot);
             else add_group(slot, index + slot);
         }
+        if (index + WORKERS_K * DEPTH < job.groups) fetch_groups(first_n + lane, index + WORKERS_K * DEPTH);
     } NEXT(index, WORKERS_K * DEPTH, job.groups)
 
     UNROLLED(m, EACH_M) UNROLLED(n, EACH_N) {
@@ -93,8 +130,8 @@ void main() {
     }
     barrier();
     LOOP(i, gl_LocalInvocationID.x, EACH_M * BLOCK_N) {
-        uint sum = 0, m = first_m + i / BLOCK_N, n = first_n + i % BLOCK_N;
+        uint sum = 0, m = i / BLOCK_N, n = first_n + i % BLOCK_N;
         UNROLLED(other, WORKERS_K) sum = add_sums(sum, slices[other * EACH_M * BLOCK_N + i]);
-        if (m < job.m && n < job.n) y_words[m * job.n + n] = sum;
+        if (has_row(EACH_M, m) && n < job.columns) y_words[y_word(y_row_of(EACH_M, m), n)] = sum;
     } NEXT(i, gl_WorkGroupSize.x, EACH_M * BLOCK_N)
 }

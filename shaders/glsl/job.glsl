@@ -1,13 +1,9 @@
 // What every kernel is given: four buffers, their sizes, and the tile that a workgroup computes.
 
-#extension GL_EXT_control_flow_attributes : require
-
-#define UNROLLED(index, count) [[unroll]] for (uint index = 0; index < (count); index++)
-
-// Loops that touch a buffer test at the end. lavapipe runs the rest of a loop's body after the last
-// invocation has left, and under GPU-assisted validation that follows a null pointer.
-#define LOOP(index, first, end) { uint index = (first); if (index < (end)) [[dont_unroll]] do
-#define NEXT(index, step, end) while ((index += (step)) < (end)); }
+#include "loops.glsl"
+#if defined(ROUTED) || defined(SOURCE)
+#include "operands.glsl"
+#endif
 
 layout(local_size_x_id = 0) in;
 
@@ -29,6 +25,16 @@ layout(push_constant) uniform Job {
     uint fine_at;
     uint coarse_at;
     uint magnitude_at;
+    uint y_start;      // where Y starts, in words
+    uint y_pitch;      // words from one row of Y to the next
+    uint columns;      // the columns of Y that are written
+#ifdef ROUTED
+    uint experts;
+    uint outputs_per_input;
+#endif
+#ifdef SOURCE
+    uint parameters[20];
+#endif
 } job;
 
 // A chunk is 16 bytes. Rows of X are padded with zeros to a multiple of 32 chunks, so a kernel may
@@ -41,3 +47,51 @@ layout(binding = 2) writeonly buffer YWords { uint y_words[]; };
 layout(binding = 2) writeonly buffer YChunks { uvec4 y_chunks[]; };
 layout(binding = 3) readonly buffer BookWords { uint book_words[]; };
 layout(binding = 3) readonly buffer BookPairs { uvec2 book_pairs[]; };
+
+#ifdef ROUTED
+// Each block of rows is a tile of `routes.comp`: an expert, and the rows of Y that it gives. `job.n`
+// is then the rows of one expert.
+uint expert_start;
+
+// Returns whether the workgroup has any work.
+bool find_expert(uint block_m) {
+    uint expert = WORDS(0)[gl_WorkGroupID.x * (block_m + 1)];
+    expert_start = expert * (job.n / 32) * job.panel_words;
+    return expert < job.experts;
+}
+
+bool has_row(uint block_m, uint m) {
+    return true;
+}
+
+uint y_row_of(uint block_m, uint m) {
+    return min(WORDS(0)[gl_WorkGroupID.x * (block_m + 1) + 1 + m], job.m - 1);
+}
+
+uint input_of(uint y_row) {
+    return y_row / job.outputs_per_input;
+}
+#else
+const uint expert_start = 0;
+
+bool find_expert(uint block_m) {
+    return true;
+}
+
+bool has_row(uint block_m, uint m) {
+    return gl_WorkGroupID.x * block_m + m < job.m;
+}
+
+// Rows past the end repeat the last.
+uint y_row_of(uint block_m, uint m) {
+    return min(gl_WorkGroupID.x * block_m + m, job.m - 1);
+}
+
+uint input_of(uint y_row) {
+    return y_row;
+}
+#endif
+
+uint y_word(uint row, uint column) {
+    return job.y_start + row * job.y_pitch + column;
+}

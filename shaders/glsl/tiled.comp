@@ -19,7 +19,7 @@ const uint W_LOADS = (BLOCK_N * DEPTH + THREADS - 1) / THREADS;
 shared uvec4 x_block[BLOCK_M * CHUNKS];
 shared uvec4 w_block[CHUNKS * BLOCK_N];
 
-void load_blocks(uint first_m, uint first_n, uint index) {
+void load_blocks(uint first_n, uint index) {
     UNROLLED(load, W_LOADS) {
         uint i = load * THREADS + gl_LocalInvocationID.x, n = i % BLOCK_N, slot = i / BLOCK_N;
         if (slot < DEPTH) {
@@ -32,8 +32,9 @@ void load_blocks(uint first_m, uint first_n, uint index) {
         }
     }
     UNROLLED(load, X_LOADS) {
-        uint i = load * THREADS + gl_LocalInvocationID.x, m = min(first_m + i / CHUNKS, job.m - 1);
+        uint i = load * THREADS + gl_LocalInvocationID.x;
         if (BLOCK_M * CHUNKS % THREADS == 0 || i < BLOCK_M * CHUNKS) {
+            uint m = input_of(y_row_of(BLOCK_M, i / CHUNKS));
             x_block[i] = x_chunks[m * job.x_pitch + index * GROUP_CHUNKS + i % CHUNKS];
         }
     }
@@ -41,12 +42,13 @@ void load_blocks(uint first_m, uint first_n, uint index) {
 
 void main() {
     uint own_m = gl_LocalInvocationID.x / WORKERS_N, own_n = gl_LocalInvocationID.x % WORKERS_N;
-    uint first_m = gl_WorkGroupID.x * BLOCK_M, first_n = gl_WorkGroupID.y * BLOCK_N;
+    if (!find_expert(BLOCK_M)) return;
+    uint first_n = gl_WorkGroupID.y * BLOCK_N;
     uint sums[EACH_M][EACH_N];
     UNROLLED(m, EACH_M) UNROLLED(n, EACH_N) sums[m][n] = 0;
 
     LOOP(index, 0, job.groups) {
-        load_blocks(first_m, first_n, index);
+        load_blocks(first_n, index);
         barrier();
         UNROLLED(chunk, CHUNKS) {
             uvec4 w[EACH_N];
@@ -60,7 +62,7 @@ void main() {
     } NEXT(index, DEPTH, job.groups)
 
     UNROLLED(m, EACH_M) UNROLLED(n, EACH_N) {
-        uint row = first_m + m * WORKERS_M + own_m, column = first_n + n * WORKERS_N + own_n;
-        if (row < job.m && column < job.n) y_words[row * job.n + column] = sums[m][n];
+        uint row = m * WORKERS_M + own_m, column = first_n + n * WORKERS_N + own_n;
+        if (has_row(BLOCK_M, row) && column < job.columns) y_words[y_word(y_row_of(BLOCK_M, row), column)] = sums[m][n];
     }
 }

@@ -45,7 +45,7 @@ struct Scales {
 Group fetch(uint row, uint index) {
     row = min(row, job.n - 1);
     index = min(index, job.groups - 1);
-    uint panel = row / PANEL_ROWS * job.panel_words, lane = row % PANEL_ROWS;
+    uint panel = expert_start + row / PANEL_ROWS * job.panel_words, lane = row % PANEL_ROWS;
     uint words = panel + lane;
     Group group;
     group.index = index;
@@ -70,7 +70,7 @@ Group fetch(uint row, uint index) {
 // A power of two that is more than half of any weight in the row.
 float row_magnitude(uint row) {
     row = min(row, job.n - 1);
-    uint panel = row / PANEL_ROWS * job.panel_words;
+    uint panel = expert_start + row / PANEL_ROWS * job.panel_words;
     return uintBitsToFloat(weight_words[panel + job.magnitude_at + row % PANEL_ROWS]);
 }
 

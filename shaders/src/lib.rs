@@ -17,3 +17,31 @@ pub static GEMV: &[u8] = include_bytes!("../spv/gemv.spv");
 pub static GEMV_DOT: &[u8] = include_bytes!("../spv/gemv_dot.spv");
 /// Rows of a weight decoded to f32, for plain Vulkan 1.1.
 pub static ROWS: &[u8] = include_bytes!("../spv/rows.spv");
+/// [`COOPMAT_F16`] for rows that [`ROUTES`] has sorted by expert.
+pub static COOPMAT_ROUTED: &[u8] = include_bytes!("../spv/coopmat_routed.spv");
+/// [`TILED`] likewise.
+pub static TILED_ROUTED: &[u8] = include_bytes!("../spv/tiled_routed.spv");
+/// [`GEMV`] likewise.
+pub static GEMV_ROUTED: &[u8] = include_bytes!("../spv/gemv_routed.spv");
+/// [`GEMV`] for one row, which it computes as [`CHAIN`] would.
+pub static GEMV_SOURCE: &[u8] = include_bytes!("../spv/gemv_source.spv");
+/// Sorts rows by expert.
+pub static ROUTES: &[u8] = include_bytes!("../spv/routes.spv");
+/// Flags rows that rounding may have spoiled.
+pub static CHECK: &[u8] = include_bytes!("../spv/check.spv");
+/// Several row operators, on rows that stay in registers.
+pub static CHAIN: &[u8] = include_bytes!("../spv/chain.spv");
+/// Copies, gathers and scatters elements of any type.
+pub static MOVE: &[u8] = include_bytes!("../spv/move.spv");
+/// The windows of a convolution or a pool.
+pub static WINDOWS: &[u8] = include_bytes!("../spv/windows.spv");
+/// Softmax, sums and sorts.
+pub static WHOLE_ROWS: &[u8] = include_bytes!("../spv/whole_rows.spv");
+/// Products of two views.
+pub static VIEWS: &[u8] = include_bytes!("../spv/views.spv");
+/// Attention for many tokens, on cooperative matrices.
+pub static ATTENTION_COOPMAT: &[u8] = include_bytes!("../spv/attention_coopmat.spv");
+/// Attention over one split of the cache, for plain Vulkan 1.1.
+pub static ATTENTION_SPLIT: &[u8] = include_bytes!("../spv/attention_split.spv");
+/// Adds up the splits of [`ATTENTION_SPLIT`].
+pub static ATTENTION_MERGE: &[u8] = include_bytes!("../spv/attention_merge.spv");

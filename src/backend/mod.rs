@@ -12,15 +12,15 @@ use std::time::{Duration, Instant};
 
 pub use counters::Counters;
 pub use keeper::{Job, Keeper};
-use ork_driver_api::{CopyNeed, Decline, Driver, Fault, Host, SelfTest};
+use ork_driver_api::{CopyNeed, Decline, Description, Driver, Fault, Host, SelfTest};
 use ork_tensor::Backend;
 use parking_lot::{Condvar, Mutex, RwLock, RwLockReadGuard};
 pub use stalls::StallWatch;
 use tracing::warn;
 
-use crate::quota::{Limit, Meter};
+use crate::quota::Meter;
 use crate::scheduler::Turnstile;
-use crate::store::{Copy, CopyKey, Store, Wanted, Weight};
+use crate::store::{Copy, CopyKey, DeviceMemory, Store, Wanted, Weight};
 
 /// A driver that has been opened.
 pub struct Device {
@@ -230,6 +230,18 @@ impl Lane {
         CopyKey { backend: self.backend, opening, layout: need.layout }
     }
 
+    /// What the memory that a device takes counts against.
+    pub fn memory(&self, device: &Device) -> DeviceMemory {
+        let Description { copy_capacity, has_own_memory, .. } = device.driver.describe();
+        let (backend, meter) = (self.backend, self.copy_bytes.clone());
+        DeviceMemory {
+            backend,
+            meter,
+            capacity: copy_capacity.unwrap_or(usize::MAX),
+            has_own_memory,
+        }
+    }
+
     /// The device's copy of a weight, built now unless it exists or was lately refused.
     /// `session` is the one that waits for it, if any.
     pub fn build_copy(
@@ -248,12 +260,8 @@ impl Lane {
             Wanted::Refused(why) => return Err(why),
             Wanted::Missing | Wanted::Building => {}
         }
-        let key_name = if self.backend == Backend::Npu { "npu.memory" } else { "limits.memory" };
-        let capacity =
-            Limit::Bytes(key_name, device.driver.describe().copy_capacity.unwrap_or(usize::MAX));
-        let built = store
-            .charge_copy(weight, self.backend, need.bytes, &self.copy_bytes, capacity)
-            .and_then(|charges| {
+        let built =
+            store.charge_copy(weight, need.bytes, &self.memory(device)).and_then(|charges| {
                 let _in_use = self.start_using().map_err(|why| Decline::clone(&why))?;
                 let data = self.outside_turn(session, || {
                     device.driver.prepare(&weight.master, need.layout, host)

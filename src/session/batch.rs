@@ -13,7 +13,7 @@ use ork_protocol::{
 };
 use ork_tensor::{Backend, ElementType, MAX_I8_K, MAX_ROWS, OpKind, WeightSpec, WeightType};
 
-use super::execute::{Halt, Reports, RunOptions};
+use super::execute::{Halt, Origin, Reports, RunOptions};
 use super::handles::Handles;
 use super::program::Program;
 use super::{Failure, Session};
@@ -61,7 +61,8 @@ impl Session<'_> {
         };
         let mut reports = Reports { by_node: Vec::new(), declines };
         let client_core = self.channel.peer_core();
-        let options = RunOptions { control: None, client_core, reports: Some(&mut reports) };
+        let options =
+            RunOptions { control: None, client_core, origin: Origin::Batch(&mut reports) };
         match self.executor.run(program, &self.handles, options) {
             Ok(_) => {}
             Err(Halt::Failed(failure)) => return Err(failure),

@@ -1,9 +1,9 @@
 //! The requests that prepare, run and release graphs.
 
 use ork_graph::{Graph, MAX_DESCRIPTION_BYTES, check};
-use ork_protocol::{ControlWords, ErrorKind, GraphId, GraphReport, Refusal, RegionId};
+use ork_protocol::{Changes, ControlWords, ErrorKind, GraphId, GraphReport, Refusal, RegionId};
 
-use super::execute::{Control, Halt, RunOptions};
+use super::execute::{Control, Halt, Origin, RunOptions};
 use super::program::Program;
 use super::region::MemoryCharge;
 use super::{Failure, Session};
@@ -49,10 +49,17 @@ impl Session<'_> {
         &mut self,
         graph: GraphId,
         control: Option<ControlWords>,
+        tracked: &[Changes],
     ) -> Result<GraphReport, Failure> {
+        // The client does not list these again, even if the run is refused.
+        for Changes { region, changed } in tracked {
+            changed.iter().for_each(|&[start, end]| self.executor.gpu.forget(*region, start..end));
+        }
+        let tracked = Vec::from_iter(tracked.iter().map(|changes| changes.region));
         let program = self.handles.graph(graph)?;
         let control = control.map(|words| Control::new(words, &self.handles)).transpose()?;
-        let options = RunOptions { control, client_core: self.channel.peer_core(), reports: None };
+        let (client_core, origin) = (self.channel.peer_core(), Origin::Graph { graph, tracked });
+        let options = RunOptions { control, client_core, origin };
         let result = self.executor.run(program, &self.handles, options);
         // A client that computes part of its model itself, between different graphs, needs the cores
         // that waiting workers keep. One that repeats a graph is faster if they stay awake.
@@ -71,6 +78,7 @@ impl Session<'_> {
 
     pub(super) fn release_graph(&mut self, graph: GraphId) -> Result<(), Refusal> {
         self.handles.release_graph(graph)?;
+        self.executor.gpu.release(graph);
         self.executor.shrink_arena(self.handles.arena_bytes());
         Ok(())
     }

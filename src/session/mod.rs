@@ -168,8 +168,8 @@ impl Session<'_> {
             Request::PrepareGraph { region, offset, bytes } => {
                 Reply::Prepared { graph: self.prepare_graph(region, offset, bytes)? }
             }
-            Request::RunGraph { graph, control } => {
-                Reply::RanGraph(self.run_graph(graph, control)?)
+            Request::RunGraph { graph, control, tracked } => {
+                Reply::RanGraph(self.run_graph(graph, control, &tracked)?)
             }
             Request::ReleaseGraph { graph } => done(self.release_graph(graph)?),
             Request::Register { sparse } => {
@@ -181,6 +181,7 @@ impl Session<'_> {
                 done(self.handles.write(weight, region, offset, bytes)?)
             }
             Request::Read { weight, first_row, region, offset, bytes } => {
+                self.executor.gpu.forget(region, offset..offset.saturating_add(bytes));
                 done(self.handles.read_weight(weight, first_row, region, offset, bytes)?)
             }
             Request::Release { weight } => done(self.handles.release(weight)?),

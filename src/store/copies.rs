@@ -7,7 +7,7 @@ use ork_driver_api::{Decline, DeviceCopy};
 use ork_tensor::Backend;
 
 use super::{Store, Weight};
-use crate::quota::{Charge, Limit, Meter};
+use crate::quota::{Charge, Limit, Meter, bytes};
 
 /// A copy gives way to any other once its weight has gone unused for this long. It is also the time
 /// in which what a weight's copy saved counts for half.
@@ -24,6 +24,16 @@ pub struct CopyKey {
     pub backend: Backend,
     pub opening: u64,
     pub layout: u32,
+}
+
+/// The limits on the memory that one device takes.
+#[derive(Clone)]
+pub struct DeviceMemory {
+    pub backend: Backend,
+    pub meter: Meter,
+    pub capacity: usize,
+    /// If not, the memory counts against the budget too.
+    pub has_own_memory: bool,
 }
 
 pub struct Copy {
@@ -148,19 +158,33 @@ impl Store {
     pub fn charge_copy(
         &self,
         weight: &Weight,
-        backend: Backend,
         size: usize,
-        on_device: &Meter,
-        capacity: Limit,
+        memory: &DeviceMemory,
     ) -> Result<[Charge; 2], Decline> {
+        let displace = || self.displace(weight, memory.backend, size);
+        self.charge_device(size, memory, displace)
+    }
+
+    /// The same for any memory. If there is no room, `make_room` is asked for some, until it has none.
+    pub fn charge_device(
+        &self,
+        size: usize,
+        &DeviceMemory { backend, ref meter, capacity, has_own_memory }: &DeviceMemory,
+        make_room: impl Fn() -> bool,
+    ) -> Result<[Charge; 2], Decline> {
+        let key = if backend == Backend::Npu { "npu.memory" } else { "limits.memory" };
         loop {
-            let refusal = match (on_device.charge(size, capacity), self.charge(size)) {
+            let on_host = if has_own_memory { Ok(self.used.add(0)) } else { self.charge(size) };
+            let refusal = match (meter.charge(size, Limit::Bytes(key, capacity)), on_host) {
                 (Ok(device), Ok(budget)) => return Ok([device, budget]),
                 (Ok(_), Err(_)) if self.evict_idle(Duration::ZERO) => continue,
-                (Err(refusal), _) | (_, Err(refusal)) => refusal,
+                (Err(_), _) if has_own_memory => {
+                    format!("the GPU has no room for {} more", bytes(size))
+                }
+                (Err(refusal), _) | (_, Err(refusal)) => refusal.message,
             };
-            if !self.evict_copy(Some(backend), STALE) && !self.displace(weight, backend, size) {
-                return Err(Decline::new("copy-budget", refusal.message));
+            if !self.evict_copy(Some(backend), STALE) && !make_room() {
+                return Err(Decline::new("copy-budget", refusal));
             }
         }
     }

@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-pub use copies::{Copy, CopyKey, Wanted};
+pub use copies::{Copy, CopyKey, DeviceMemory, Wanted};
 pub use loading::Loading;
 use ork_cpu::{Cpu, PackedWeight};
 use ork_guard::WeightNorms;

@@ -84,14 +84,19 @@ impl PreparedGraph {
     }
 
     fn request(&self, regions: &[&Region], control: Option<ControlWords>) -> Result<GraphReport> {
-        let is_lent = |id: &RegionId| {
-            regions.iter().any(|region| region.id() == *id && region.client.is(&self.client))
+        let find = |id: &RegionId| {
+            let mut own = regions.iter().filter(|region| region.client.is(&self.client));
+            own.find(|region| region.id() == *id).ok_or_else(|| {
+                let cause =
+                    format!("the graph names region {}, which is not among those given", id.0);
+                Error::new(ErrorKind::Invalid, cause)
+            })
         };
-        if let Some(RegionId(id)) = self.regions.iter().find(|id| !is_lent(id)) {
-            let cause = format!("the graph names region {id}, which is not among those given");
-            return Err(Error::new(ErrorKind::Invalid, cause));
-        }
-        match self.client.call(&Request::RunGraph { graph: self.id, control })? {
+        let named: Vec<_> = self.regions.iter().map(find).collect::<Result<_>>()?;
+        let tracked = named.iter().filter_map(|region| region.take_changes()).collect();
+        let reply = self.client.call(&Request::RunGraph { graph: self.id, control, tracked });
+        // The daemon may not have heard of the changes.
+        match reply.inspect_err(|_| named.iter().for_each(|it| it.note_change(0..it.size())))? {
             Reply::RanGraph(report) => Ok(report),
             reply => Err(Error::unexpected(&reply)),
         }

@@ -1,6 +1,8 @@
 //! Shared memory, and the matrices in it.
 
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use ork_graph::{DataType, Layout, View};
 use ork_protocol::{self as wire, ErrorKind, RegionId, Request};
@@ -30,6 +32,8 @@ pub struct Region {
     id: RegionId,
     memory: Memory,
     origin: Origin,
+    /// If it is tracked, the start and end of each range that has changed since a graph last named it.
+    changes: Option<Mutex<Vec<[usize; 2]>>>,
 }
 
 /// Who made a region's memory.
@@ -42,6 +46,8 @@ pub(crate) enum Origin {
     Program,
 }
 
+/// More changes than this are listed as one that covers them all.
+const MOST_CHANGES: usize = 128;
 /// The id of a region that no daemon knows.
 const UNREGISTERED: RegionId = RegionId(u64::MAX);
 
@@ -50,11 +56,23 @@ impl Region {
     /// program can have its memory while the daemon is away, or has no room.
     pub fn deferred(client: &Client, bytes: usize) -> Result<Self> {
         let memory = Memory::new(bytes)?;
-        Ok(Self { client: client.clone(), id: UNREGISTERED, memory, origin: Origin::Sparse })
+        Ok(Self {
+            client: client.clone(),
+            id: UNREGISTERED,
+            memory,
+            origin: Origin::Sparse,
+            changes: None,
+        })
     }
 
     pub(crate) fn new(client: &Client, memory: Memory, origin: Origin) -> Result<Self> {
-        Ok(Self { id: register(client, &memory, origin)?, client: client.clone(), memory, origin })
+        Ok(Self {
+            id: register(client, &memory, origin)?,
+            client: client.clone(),
+            memory,
+            origin,
+            changes: None,
+        })
     }
 
     /// The size in bytes.
@@ -75,8 +93,35 @@ impl Region {
     pub fn as_mut_slice<T: bytemuck::Pod>(&mut self) -> &mut [T] {
         let idle = interrupt::without_check(|_| self.client.0.wait_until_idle());
         idle.expect("the daemon may still be writing to the region");
+        self.note_change(0..self.size());
         let whole_elements = self.size() / size_of::<T>() * size_of::<T>();
         bytemuck::cast_slice_mut(&mut self.memory.bytes()[..whole_elements])
+    }
+
+    /// Lets a GPU keep its copy of the region from one run of a graph to the next, which matters for
+    /// a KV cache. [`Region::as_mut_slice`] counts as changing all of it. Any other write, except by
+    /// this client's requests, must be followed by [`Region::note_change`].
+    pub fn track_changes(&mut self) {
+        self.changes = Some(Mutex::new(vec![[0, self.size()]]));
+    }
+
+    /// Says that some bytes of a tracked region have been written, or will be before the next run.
+    pub fn note_change(&self, Range { start, end }: Range<usize>) {
+        let Some(mut changes) = self.changes() else { return };
+        changes.push([start, end]);
+        if changes.len() > MOST_CHANGES {
+            let both = |[a, b]: [usize; 2], [c, d]: [usize; 2]| [a.min(c), b.max(d)];
+            *changes = Vec::from_iter(changes.iter().copied().reduce(both));
+        }
+    }
+
+    fn changes(&self) -> Option<MutexGuard<'_, Vec<[usize; 2]>>> {
+        Some(self.changes.as_ref()?.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    pub(crate) fn take_changes(&self) -> Option<wire::Changes> {
+        let changed = std::mem::take(&mut *self.changes()?);
+        Some(wire::Changes { region: self.id, changed })
     }
 
     /// The first byte, which is page-aligned.
@@ -150,6 +195,7 @@ impl Region {
     /// Fills it with zeros. A memfd does so by giving its pages back to the system.
     pub fn clear(&mut self) -> Result<()> {
         self.client.0.wait_until_idle()?;
+        self.note_change(0..self.size());
         self.memory.clear()
     }
 

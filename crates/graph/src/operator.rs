@@ -306,6 +306,14 @@ impl Operator {
         }
     }
 
+    /// The backend that it names, if any.
+    pub fn backend(&self) -> Option<Backend> {
+        match self {
+            Self::Attention(attention) => attention.backend,
+            _ => self.product()?.backend,
+        }
+    }
+
     /// Whether this input is read row by row: each row of the output needs only the row of it that
     /// has the same number, where their sizes are the same. Such an input may be the output itself.
     pub fn reads_by_row(&self, input: usize) -> bool {

@@ -96,6 +96,16 @@ pub fn elements(node: &Node) -> usize {
     }
 }
 
+/// The ranges that a view touches. Each stream of a cache has its own, with a long gap after it.
+pub fn ranges(view: View) -> impl Iterator<Item = Range<usize>> {
+    const MOST_RANGES: usize = 256;
+    let streams = view.layout.sizes[3];
+    let each = streams.div_ceil(MOST_RANGES);
+    (0..streams)
+        .step_by(each)
+        .map(move |first| view.part(3, first..streams.min(first + each)).bytes())
+}
+
 /// Whether each of the node's rows touches only the operand's row with the same number.
 fn goes_by_row(node: &Node, operand: usize, view: &View) -> bool {
     match node.operator {

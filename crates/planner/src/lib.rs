@@ -9,9 +9,12 @@
 //! 3. `segment` finds the steps through which some of a prompt's tokens can run ahead of the others.
 //! 4. `places` gives each temporary a place in one arena, unless a few rows at a time will do.
 //!
-//! Each pass takes time in proportion to the graph.
+//! Each pass takes time in proportion to the graph. For a device that runs several steps in its own
+//! memory, [`crossings`] lists what must be copied there and back.
 
 mod access;
+mod arena;
+mod boundary;
 mod byte_set;
 mod chain;
 mod history;
@@ -19,7 +22,9 @@ mod places;
 mod schedule;
 mod segment;
 
-pub use access::{elements, rows};
+pub use access::{elements, ranges, rows};
+pub use arena::{Lifetime, pack};
+pub use boundary::{Crossing, crossings, temporary_uses};
 pub use byte_set::ByteSet;
 pub use chain::Chain;
 use ork_graph::Graph;

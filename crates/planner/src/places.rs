@@ -4,12 +4,10 @@
 //! no more of it than a model of one. Those that never leave a chain are *fused away*: a thread
 //! keeps the rows that it is working on in scratch memory of its own.
 
-use std::collections::{BTreeMap, BTreeSet};
-
 use ork_graph::{Graph, Memory};
 
 use crate::access::Accesses;
-use crate::{Segment, Step};
+use crate::{Lifetime, Segment, Step, pack};
 
 /// Every place starts on a cache line.
 const ALIGNMENT: usize = 64;
@@ -68,7 +66,7 @@ pub fn assign(
         next.map(|it| it.steps.clone()).filter(|it| it.contains(&step)).unwrap_or(step..step + 1)
     };
     let mut places = vec![Place::default(); graph.temporaries.len()];
-    let mut events = Vec::new();
+    let (mut stored, mut lifetimes) = (Vec::new(), Vec::new());
     for (temporary, usage) in usages(graph, accesses, steps).into_iter().enumerate() {
         let Some(Usage { first_step, last_step, is_result, is_by_unit, is_multiplied }) = usage
         else {
@@ -96,18 +94,15 @@ pub fn assign(
             Some(_) if is_multiplied => (first_step, last_step),
             Some(_) => continue,
         };
-        events.extend([(begin, Event::Begin, temporary), (end, Event::End, temporary)]);
-    }
-    events.sort_unstable();
-    let mut arena = Arena::default();
-    for (_, event, temporary) in events {
         let bytes = graph.temporaries[temporary].next_multiple_of(ALIGNMENT);
-        match places[temporary].arena {
-            Some(offset) if event == Event::End => arena.free(offset, bytes),
-            _ => places[temporary].arena = Some(arena.allocate(bytes)),
-        }
+        stored.push(temporary);
+        lifetimes.push(Lifetime { bytes, first: begin, last: end });
     }
-    (places, arena.bytes)
+    let (offsets, arena_bytes) = pack(&lifetimes);
+    for (temporary, offset) in stored.into_iter().zip(offsets) {
+        places[temporary].arena = Some(offset);
+    }
+    (places, arena_bytes)
 }
 
 /// A slot after those that take `used` bytes, if there is room.
@@ -117,13 +112,6 @@ fn add_slot(used: &mut usize, unit_bytes: usize) -> Option<Slot> {
         *used += unit_bytes.next_multiple_of(ALIGNMENT);
         Slot { offset, unit_bytes }
     })
-}
-
-/// Within a step, everything is placed before anything is freed.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Event {
-    Begin,
-    End,
 }
 
 fn usages(graph: &Graph, accesses: &Accesses, steps: &[Step]) -> Vec<Option<Usage>> {
@@ -150,52 +138,4 @@ fn usages(graph: &Graph, accesses: &Accesses, steps: &[Step]) -> Vec<Option<Usag
         }
     }
     usages
-}
-
-/// A best-fit allocator of offsets.
-#[derive(Default)]
-struct Arena {
-    bytes: usize,
-    /// The size of each gap, by its offset. No two gaps touch.
-    gaps: BTreeMap<usize, usize>,
-    /// The same, as sizes and offsets.
-    gaps_by_size: BTreeSet<(usize, usize)>,
-}
-
-impl Arena {
-    fn allocate(&mut self, bytes: usize) -> usize {
-        let best = self.gaps_by_size.range((bytes, 0)..).next().map(|&(_, offset)| offset);
-        // If no gap is large enough, the arena grows, and a gap at its end grows with it.
-        let offset = best.or_else(|| self.gap_before(self.bytes)).unwrap_or(self.bytes);
-        let gap = self.take_gap(offset);
-        if gap > bytes {
-            self.add_gap(offset + bytes, gap - bytes);
-        }
-        self.bytes = self.bytes.max(offset + bytes);
-        offset
-    }
-
-    fn free(&mut self, offset: usize, bytes: usize) {
-        let start = self.gap_before(offset).unwrap_or(offset);
-        let joined = self.take_gap(start) + bytes + self.take_gap(offset + bytes);
-        self.add_gap(start, joined);
-    }
-
-    /// The start of the gap that ends at an offset.
-    fn gap_before(&self, end: usize) -> Option<usize> {
-        let (&start, &size) = self.gaps.range(..end).next_back()?;
-        (start + size == end).then_some(start)
-    }
-
-    /// Removes the gap at an offset, and returns its size: 0 if there is none.
-    fn take_gap(&mut self, offset: usize) -> usize {
-        let size = self.gaps.remove(&offset).unwrap_or(0);
-        self.gaps_by_size.remove(&(size, offset));
-        size
-    }
-
-    fn add_gap(&mut self, offset: usize, size: usize) {
-        self.gaps.insert(offset, size);
-        self.gaps_by_size.insert((size, offset));
-    }
 }

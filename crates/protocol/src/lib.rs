@@ -14,8 +14,8 @@ mod text;
 pub use channel::{Channel, ChannelError, decode};
 pub use memory::{Access, MemoryError, MemoryId, Shareable, SharedMemory};
 pub use message::{
-    Batch, ControlWords, ErrorKind, GraphId, Hello, Op, Operand, Priority, Question, Refusal,
-    Reply, Request, Welcome,
+    Batch, Changes, ControlWords, ErrorKind, GraphId, Hello, Op, Operand, Priority, Question,
+    Refusal, Reply, Request, Welcome,
 };
 pub use ork_graph::{RegionId, WeightId};
 pub use report::{

@@ -46,6 +46,8 @@ pub enum Request {
         graph: GraphId,
         #[serde(default, skip_serializing_if = "is_default")]
         control: Option<ControlWords>,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        tracked: Vec<Changes>,
     },
     /// Forgets a graph.
     ReleaseGraph { graph: GraphId },
@@ -129,6 +131,16 @@ pub struct ControlWords {
     pub region: RegionId,
     /// Bytes before the first word: a multiple of 4.
     pub offset: usize,
+}
+
+/// A client's promise that only some bytes of a region have changed since the last graph that named
+/// it ran, apart from what requests wrote through this handle. A GPU then keeps its copy of the rest.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Changes {
+    /// The region.
+    pub region: RegionId,
+    /// The start and the end of each range that may have changed.
+    pub changed: Vec<[usize; 2]>,
 }
 
 /// A session's share of a busy device, beside its user's other sessions.

@@ -65,6 +65,9 @@ reports! {
         /// The steps that an accelerator ran in bands of tokens, fused with their neighbours.
         #[serde(default, skip_serializing_if = "is_default")]
         pub banded_steps: usize,
+        /// The steps that a GPU ran in its own memory.
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub offloaded_steps: usize,
         /// What each backend did, if it did anything.
         pub backends: Vec<BackendWork>,
         /// Present where the daemon has an NPU, real or simulated.

@@ -4,8 +4,8 @@ use ork_tensor::{Backend, ElementType, OpKind, Precision, WeightType};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Attends, Decline, DeviceCopy, Facts, Fault, Host, Plan, Residency, RunsBands, Shape, Task,
-    WeightSource,
+    Attends, Decline, DeviceCopy, Facts, Fault, Host, Plan, Residency, RunsBands, RunsGraphs,
+    Shape, Task, WeightSource,
 };
 
 /// One device. Any method may be called from several threads at once.
@@ -53,6 +53,11 @@ pub trait Driver: Send + Sync {
         None
     }
 
+    /// Its way to run whole graphs, if it has one.
+    fn graphs(&self) -> Option<&dyn RunsGraphs> {
+        None
+    }
+
     /// Checks the device against known answers, and calibrates the costs that `plan` gives.
     ///
     /// It runs before the first task and after each fault, never while a task is running.
@@ -87,6 +92,8 @@ pub struct Description {
     pub only_by_name: Option<Decline>,
     /// The most that resident copies may take, where the device sets a limit of its own.
     pub copy_capacity: Option<usize>,
+    /// Its memory is not the host's, so copies there do not count against the host's budget.
+    pub has_own_memory: bool,
     /// Versions, clocks and features.
     pub facts: Facts,
 }

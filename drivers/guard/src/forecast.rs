@@ -16,7 +16,7 @@ use crate::norms::Norms;
 use crate::squares::{self, GROUP, GroupLine};
 
 /// The RMS error of one operation in f32, as a share of its result.
-const F32_ERROR: f32 = 3.5e-8;
+pub const F32_ERROR: f32 = 3.5e-8;
 /// Beyond this product of the operands' energies, a sum or a square might overflow in f32.
 const MOST_ENERGY: f64 = 1e36;
 /// The nanoseconds for each element of X: once, and again for each row of Y that it gives.

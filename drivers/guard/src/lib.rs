@@ -9,7 +9,9 @@
 //! runs that more precisely: in the end by [`multiply_in_f64`].
 //!
 //! A caller that moves the rows itself uses a [`Watcher`] and [`Guard::misses`] in place of [`run`].
+//! A device whose rows never reach the host judges them itself, by their [`demands()`].
 
+mod demands;
 mod forecast;
 mod in_f64;
 mod norms;
@@ -23,6 +25,7 @@ use std::any::Any;
 use std::ops::Range;
 use std::time::Duration;
 
+pub use demands::demands;
 use forecast::Watched;
 pub use forecast::{Guard, Watcher};
 pub use in_f64::multiply_in_f64;

@@ -18,7 +18,7 @@ const ROW_TIME: f32 = 60.0;
 const ROWS_AHEAD: usize = 8;
 
 /// The predicted error that a row may have, as a share of its size.
-fn limit(precision: Precision) -> f64 {
+pub fn limit(precision: Precision) -> f64 {
     match precision {
         Precision::Auto => 0.05,
         _ => 0.002 / BAD_LUCK,

@@ -184,6 +184,7 @@ impl Driver for Npu {
         let simulated = engine.kernel.is_simulated();
         let kind = if simulated { "simulated " } else { "" };
         Description {
+            has_own_memory: false,
             device: format!(
                 "{kind}{} NPU, {} cores, {}",
                 location.soc,

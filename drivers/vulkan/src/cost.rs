@@ -52,6 +52,11 @@ impl Rates {
         reading.max(decoding).max(weights * rows * product)
     }
 
+    /// A barrier between dispatches. It drains the device as a submission does, without the kernel.
+    pub fn barrier(&self) -> f64 {
+        self.call / 8.0
+    }
+
     pub fn facts(&self) -> Facts {
         let billions = |each: f64| format!("{:.2}", 1e-9 / each);
         crate::facts([

@@ -4,12 +4,13 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ork_driver_api::{Decline, Fault, Host, Op, Task, WeightSource};
+use ork_driver_api::{Decline, DeviceCopy, Fault, Host, Op, Task, WeightSource};
 use ork_tensor::WeightSpec;
 use parking_lot::Mutex;
 
 use crate::cost::Rates;
 use crate::gpu::{Caps, Gpu, Lanes, Pipelines};
+use crate::graph::Recordings;
 use crate::jobs::Cutter;
 use crate::kernel::Tile;
 use crate::round::Transport;
@@ -30,7 +31,8 @@ pub struct Tuning {
 }
 
 pub struct Engine {
-    lanes: Lanes,
+    pub lanes: Lanes,
+    pub recordings: Recordings,
     code_books: CodeBooks,
     transfer: Transfer,
     pub rates: Mutex<Rates>,
@@ -48,6 +50,7 @@ impl Engine {
         let import_from = if config.transfer == Transfer::Imported { 0 } else { usize::MAX };
         Ok(Self {
             lanes: Lanes::new(gpu, pipelines, staged),
+            recordings: Recordings::default(),
             code_books: CodeBooks::default(),
             transfer: config.transfer,
             rates: Mutex::new(Rates { import_from, ..Rates::UNMEASURED }),
@@ -84,14 +87,14 @@ impl Engine {
         }
     }
 
-    /// Builds what a [`DeviceCopy`](ork_driver_api::DeviceCopy) holds.
+    /// Builds what a [`DeviceCopy`] holds.
     pub fn upload(&self, weight: &dyn WeightSource, host: &Host) -> Result<Arc<Resident>, Fault> {
         let panels = self.panels(weight.spec()).map_err(|decline| Fault::Memory(decline.detail))?;
         Resident::upload(&self.lanes, &self.code_books, weight, panels, host)
     }
 
-    fn resident<'a>(&self, task: &Task<'a>) -> Result<&'a Arc<Resident>, Fault> {
-        let copy = task.copy.and_then(|copy| copy.downcast_ref::<Arc<Resident>>());
+    pub fn resident<'a>(&self, copy: Option<&'a DeviceCopy>) -> Result<&'a Arc<Resident>, Fault> {
+        let copy = copy.and_then(|copy| copy.downcast_ref::<Arc<Resident>>());
         copy.filter(|copy| copy.is_on(&self.lanes.gpu))
             .ok_or_else(|| Fault::Memory("the weight has no copy on this device".into()))
     }
@@ -102,7 +105,7 @@ impl Engine {
         let mut work = Vec::with_capacity(tasks.len());
         for task in tasks.iter_mut() {
             task.device_time = None;
-            work.push((task.op, task.shape.m, self.resident(task)?));
+            work.push((task.op, task.shape.m, self.resident(task.copy)?));
             if let Op::MatmulId { routes, .. } = task.op {
                 let unrouted = (0..routes.ids.len()).filter(|&row| routes.ids[row] < 0);
                 unrouted.for_each(|row| task.y.zero_row(row));

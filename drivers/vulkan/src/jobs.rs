@@ -20,6 +20,12 @@ pub const SLICE_SECONDS: f64 = 0.05;
 const MAX_ROWS: usize = 4096;
 const MAX_PANELS: usize = 8192;
 
+/// The most panels in one dispatch, if each takes this long.
+#[allow(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "it saturates")]
+pub fn most_panels(panel_seconds: f64) -> usize {
+    ((SLICE_SECONDS / panel_seconds) as usize).clamp(8, MAX_PANELS)
+}
+
 /// What a job reads as X.
 #[derive(Clone)]
 pub enum Source<'a> {
@@ -161,10 +167,8 @@ impl<'c> Cutter<'c> {
         };
         let source = Source::Activations { x, rows: x_rows, form: kernel.form() };
         let panel_seconds = self.rates.kernel_seconds(&kernel, layout, m, 1);
-        #[allow(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "saturates")]
-        let in_time = ((SLICE_SECONDS / panel_seconds) as usize).max(8);
         let in_memory = self.operand_bytes() / (4 * PANEL_ROWS * m);
-        let most_panels = in_time.min(in_memory).clamp(1, MAX_PANELS);
+        let most_panels = most_panels(panel_seconds).min(in_memory).max(1);
         let column = move |panel: usize| n.min((panel - first_panel) * PANEL_ROWS);
         let parts = weight.parts(first_panel..first_panel + layout.per_expert());
         parts.flat_map(move |part| cut(part, most_panels)).map(move |panels| Job {

@@ -4,7 +4,7 @@ use std::fmt;
 
 use crate::gpu::{Caps, Matrix, Program, word};
 use crate::stage::Form;
-use crate::weights::{Format, GROUP};
+use crate::weights::{Format, GROUP, PANEL_ROWS, Panels};
 
 /// A shader, and how it is used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::EnumString)]
@@ -116,7 +116,7 @@ impl Kernel {
         }
     }
 
-    fn invocations(&self) -> usize {
+    pub fn invocations(&self) -> usize {
         self.tile.workers.iter().product::<usize>() * self.worker
     }
 
@@ -130,7 +130,7 @@ impl Kernel {
         if self.tile.method == Method::Coopmat { 4 * self.block()[0] } else { 0 }
     }
 
-    fn shared_chunks(&self) -> usize {
+    pub fn shared_chunks(&self) -> usize {
         let Tile { method, workers, .. } = self.tile;
         let [block_m, block_n] = self.block();
         match method {
@@ -174,6 +174,32 @@ impl Kernel {
         ];
         let constants = constants.into_iter().flatten().copied().map(word).collect();
         Program { spirv, constants, fixed_subgroups: tile.method == Method::Coopmat }
+    }
+}
+
+/// The part of a product that one dispatch computes.
+#[derive(Clone, Copy)]
+pub struct JobSizes {
+    pub rows: usize,
+    /// Those of one matrix.
+    pub panels: usize,
+    /// In bytes.
+    pub x_pitch: usize,
+    /// In words from the start of Y's binding.
+    pub y_start: usize,
+    /// In words.
+    pub y_pitch: usize,
+    pub columns: usize,
+}
+
+impl JobSizes {
+    /// The `Job` block of `shaders/glsl/job.glsl`.
+    pub fn push_constants(self, weight: &Panels) -> Vec<usize> {
+        let Self { rows, panels, x_pitch, y_start, y_pitch, columns } = self;
+        let Panels { groups, words, high_at, fine_at, coarse_at, magnitude_at, .. } = *weight;
+        let sizes = [rows, panels * PANEL_ROWS, groups, x_pitch / 16];
+        let planes = [words, high_at, fine_at, coarse_at, magnitude_at];
+        sizes.into_iter().chain(planes).chain([y_start, y_pitch, columns]).collect()
     }
 }
 

@@ -2,12 +2,15 @@
 //!
 //! A task's way: `tactics` picks a `kernel`, `jobs` cuts the task to the device's limits, and `round`
 //! has `stage` convert X, submits the jobs through `gpu` and collects Y. `weights` builds the copies
-//! that the shaders decode. Vulkan is loaded at run time, and its absence is a [`Decline`].
+//! that the shaders decode. `graph` runs whole graphs on the same kernels, and on others.
+//!
+//! Vulkan is loaded at run time, and its absence is a [`Decline`].
 
 mod config;
 mod cost;
 mod engine;
 mod gpu;
+mod graph;
 mod jobs;
 mod kernel;
 mod plan;
@@ -24,8 +27,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use ork_driver_api::{
-    Claim, Decline, Description, DeviceCopy, Driver, Facts, Fault, Host, Plan, Residency, SelfTest,
-    Shape, Task, WeightSource,
+    Claim, Decline, Description, DeviceCopy, Driver, Facts, Fault, Host, Plan, Residency,
+    RunsGraphs, SelfTest, Shape, Task, WeightSource,
 };
 use ork_tensor::{Backend, OpKind};
 use parking_lot::Mutex;
@@ -107,6 +110,7 @@ impl Driver for Vulkan {
             simulated: false,
             only_by_name: caps.is_software().then(|| Self::software_decline(&caps.name)),
             copy_capacity: Some(caps.heap_bytes / 4 * 3),
+            has_own_memory: caps.is_discrete(),
             facts,
         }
     }
@@ -144,6 +148,10 @@ impl Driver for Vulkan {
 
     fn run(&self, tasks: &mut [Task], host: &Host) -> Result<(), Fault> {
         self.engine.run(tasks, self.tuning, host)
+    }
+
+    fn graphs(&self) -> Option<&dyn RunsGraphs> {
+        self.engine.caps().binds_operands.then_some(&*self.engine)
     }
 
     fn self_test(&self, thorough: bool, host: &Host) -> SelfTest {

@@ -44,7 +44,7 @@ impl Work {
     }
 
     /// The seconds of the kernels, and those of everything around them.
-    fn seconds(&self, engine: &Engine) -> (f64, f64) {
+    pub fn seconds(&self, engine: &Engine) -> (f64, f64) {
         let rates = engine.rates.lock();
         let count = self.experts * self.panels.per_expert();
         let kernels = rates.kernel_seconds(&self.kernel, &self.panels, self.m, count);
@@ -56,7 +56,7 @@ impl Work {
         Plan {
             tactic: self.kernel.tile.method.tactic(),
             cost: Duration::from_secs_f64(kernels + transfers),
-            copy: Some(CopyNeed { layout: 0, bytes: self.panels.bytes(self.panels.count()) }),
+            copy: Some(copy_need(&self.panels)),
             passed_over: self.passed_over,
             rounding: self.rounding,
         }
@@ -73,6 +73,11 @@ impl Work {
             ("transfer_microseconds", format!("{:.1}", transfers * 1e6)),
         ])
     }
+}
+
+/// Every kernel reads the same copy.
+pub fn copy_need(panels: &Panels) -> CopyNeed {
+    CopyNeed { layout: 0, bytes: panels.bytes(panels.count()) }
 }
 
 /// One expert may get all the rows or just one, so this allows for the kernels of both.

@@ -10,7 +10,8 @@ use ork_driver_api::{Fault, Host, Output, Task};
 
 use crate::gpu::{Buffer, Dispatch, Export, Lane, Lanes, word};
 use crate::jobs::{Job, SLICE_SECONDS, Source};
-use crate::weights::{PANEL_ROWS, Panels};
+use crate::kernel::JobSizes;
+use crate::weights::PANEL_ROWS;
 
 /// Where any device can start a binding.
 const ALIGNMENT: usize = 256;
@@ -121,12 +122,8 @@ impl Transport<'_> {
             if !is_first {
                 host.checkpoint()?;
             }
-            let mut found = Vec::with_capacity(round.len());
-            for alike in round.chunk_by(|a, b| a.job.kernel == b.job.kernel) {
-                let pipeline = pipelines.get(&alike[0].job.kernel.program(&gpu.caps), host)?;
-                found.extend(alike.iter().map(|_| pipeline));
-            }
-            Ok(found)
+            let programs = Vec::from_iter(round.iter().map(|it| it.job.kernel.program(&gpu.caps)));
+            pipelines.get(&Vec::from_iter(&programs), host)
         };
         let found = prepare();
         paused_calls.fetch_sub(1, Relaxed);
@@ -232,11 +229,12 @@ fn same_tactic(a: &Placed, b: &Placed) -> bool {
     a.job.kernel.tile.method.tactic() == b.job.kernel.tile.method.tactic()
 }
 
-/// The `Job` block of `shaders/glsl/job.glsl`.
-fn push_constants(job: &Job) -> [u32; 9] {
-    let Panels { groups, words, high_at, fine_at, coarse_at, magnitude_at, .. } = job.weight.panels;
-    let (m, n, x_pitch) = (job.rows.len(), job.panels.len() * PANEL_ROWS, job.source.pitch() / 16);
-    [m, n, groups, x_pitch, words, high_at, fine_at, coarse_at, magnitude_at].map(word)
+fn push_constants(job: &Job) -> Vec<u32> {
+    let (rows, x_pitch, columns) =
+        (job.rows.len(), job.source.pitch(), job.panels.len() * PANEL_ROWS);
+    let sizes =
+        JobSizes { rows, panels: job.panels.len(), x_pitch, y_start: 0, y_pitch: columns, columns };
+    sizes.push_constants(&job.weight.panels).into_iter().map(word).collect()
 }
 
 fn stage(round: &[Placed], mut buffer: &mut [u8], host: &Host) {

@@ -6,8 +6,6 @@ use crate::weights::{Coding, Format};
 
 /// Without cooperative matrices, decoding into shared memory pays from this many rows on.
 const TILED_ROWS: usize = 16;
-/// For a device that does not say how many cores it has.
-const USUAL_CORES: usize = 16;
 
 /// A tile, with the relative time that one more workgroup adds to a busy core and that one takes
 /// on an idle core. Both were measured on an H100, whose cores hold 48 KiB of shared memory: small
@@ -88,7 +86,7 @@ pub fn product(caps: &Caps, format: Format, [m, n]: [usize; 2], together: usize)
             .filter_map(|candidate| {
                 let kernel = fit(caps, candidate.tile, format, m)?;
                 let workgroups = together * kernel.workgroups(m, n).iter().product::<usize>();
-                let on_busiest_core = workgroups.div_ceil(caps.cores.unwrap_or(USUAL_CORES));
+                let on_busiest_core = workgroups.div_ceil(caps.usable_cores());
                 Some((candidate.idle + (on_busiest_core - 1) * candidate.busy, kernel))
             });
         timed.min_by_key(|&(time, _)| time).map(|(_, kernel)| kernel)
@@ -99,6 +97,26 @@ pub fn product(caps: &Caps, format: Format, [m, n]: [usize; 2], together: usize)
         .or_else(|| Kernel::new(caps, gemv_tile(caps.is_discrete(), format, m), format, m))
         .or_else(|| Kernel::new(caps, gemv_tile(false, format, m), format, m))
         .expect("the small gemv keeps to what every device has")
+}
+
+/// The same within a graph, where the device itself converts X: to f16 if that is allowed, and never
+/// to the coefficients of ternary weights.
+pub fn in_graph(
+    caps: &Caps,
+    format: Format,
+    [m, n]: [usize; 2],
+    together: usize,
+    may_use_f16: bool,
+) -> Kernel {
+    let mut kernel = product(caps, format, [m, n], together);
+    if kernel.tile.method == Method::Coopmat && !may_use_f16 {
+        let plain = Caps { f16_matrices: Vec::new(), ..caps.clone() };
+        kernel = product(&plain, format, [m, n], together);
+    }
+    if kernel.tile.method == Method::TernaryGemv {
+        kernel.tile.method = Method::Gemv;
+    }
+    kernel
 }
 
 /// Every tile that some kind of device uses for this format, and that this one can run.

@@ -185,7 +185,7 @@ impl Session {
             Reply::Refused(refusal) => return Err(refusal),
             reply => panic!("{reply:?}"),
         };
-        let reply = self.call(&Request::RunGraph { graph, control: None });
+        let reply = self.call(&Request::RunGraph { graph, control: None, tracked: Vec::new() });
         assert_eq!(self.call(&Request::ReleaseGraph { graph }), Reply::Done {});
         match reply {
             Reply::RanGraph(report) => Ok(report),

@@ -59,6 +59,11 @@ impl<'r> Indices<'r> {
         Ok(())
     }
 
+    /// Every list, one after another.
+    pub fn all(&self) -> &[i32] {
+        &self.values
+    }
+
     /// A node's indices: none, if it has no list.
     pub fn of(&self, node: usize) -> &[i32] {
         self.program.indices.of(node).map_or(&[], |list| &self.values[list.range.clone()])

@@ -5,6 +5,7 @@ mod attention;
 mod bands;
 mod bindings;
 mod calls;
+mod gpu;
 mod indices;
 mod pass;
 mod product;
@@ -16,16 +17,18 @@ mod timeline;
 mod track;
 mod turns;
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use arena::Arena;
 use bindings::{Bindings, Fusion};
+use gpu::GpuSession;
 use indices::Indices;
 use ork_driver_api::{Fault, Inline, Pacer};
 use ork_graph::Operator;
-use ork_planner::{Chain, Step};
-use ork_protocol::{BackendWork, GraphReport, OpReport, Priority, Refusal};
+use ork_planner::{Chain, Segment, Step};
+use ork_protocol::{BackendWork, GraphId, GraphReport, OpReport, Priority, Refusal, RegionId};
 use ork_tensor::Backend;
 use products::Pending;
 use rows::ChainRunner;
@@ -52,13 +55,24 @@ pub struct Executor<'a> {
     router: Router<'a>,
     arena: Arena,
     seat: Seat,
+    pub gpu: GpuSession,
 }
 
 pub struct RunOptions<'r> {
     pub control: Option<Control<'r>>,
     /// The core on which the client waits, if that is known.
     pub client_core: Option<usize>,
-    pub reports: Option<&'r mut Reports>,
+    pub origin: Origin<'r>,
+}
+
+/// The request that a program comes from.
+pub enum Origin<'r> {
+    Batch(&'r mut Reports),
+    /// The client has listed its changes to the `tracked` regions.
+    Graph {
+        graph: GraphId,
+        tracked: Vec<RegionId>,
+    },
 }
 
 /// How each product ran.
@@ -90,6 +104,7 @@ struct Run<'r, 'a> {
     service: &'a Service,
     peer: &'a Peer,
     router: &'r mut Router<'a>,
+    gpu: &'r mut GpuSession,
     handles: &'r Handles<'r>,
     program: &'r Program,
     bindings: &'r Bindings<'r>,
@@ -110,6 +125,7 @@ impl<'a> Executor<'a> {
             router: Router::new(service, peer.id),
             arena: Arena::default(),
             seat: Seat::default(),
+            gpu: GpuSession::default(),
         }
     }
 
@@ -125,9 +141,16 @@ impl<'a> Executor<'a> {
         &mut self,
         program: &Program,
         handles: &Handles,
-        RunOptions { control, client_core, mut reports }: RunOptions,
+        RunOptions { control, client_core, origin }: RunOptions,
     ) -> Result<GraphReport, Halt> {
         let Self { service, peer, .. } = *self;
+        let (mut reports, graph, tracked) = match origin {
+            Origin::Batch(reports) => (Some(reports), None, Vec::new()),
+            Origin::Graph { graph, tracked } => (None, Some(graph), tracked),
+        };
+        for (region, _) in program.regions.iter().filter(|(id, _)| !tracked.contains(id)) {
+            self.gpu.forget(*region, 0..usize::MAX);
+        }
         let regions = program.regions.iter().map(|&(region, _)| handles.region(region));
         let regions: Vec<&Region> = regions.collect::<Result<_, _>>()?;
         let mut products = program.graph.nodes.iter().filter_map(|node| node.operator.product());
@@ -157,6 +180,7 @@ impl<'a> Executor<'a> {
             service,
             peer,
             router: &mut self.router,
+            gpu: &mut self.gpu,
             handles,
             program,
             bindings: &bindings,
@@ -166,7 +190,7 @@ impl<'a> Executor<'a> {
             profile: Profile::default(),
             has_lost_arena: &mut has_lost_arena,
         };
-        let result = run.complete(&mut indices);
+        let result = run.complete(graph, &mut indices);
         let written =
             regions.iter().zip(&program.regions).filter(|(_, (_, is_written))| *is_written);
         written.for_each(|(region, _)| region.publish());
@@ -178,16 +202,26 @@ impl<'a> Executor<'a> {
 }
 
 impl<'r, 'a: 'r> Run<'r, 'a> {
-    fn complete(mut self, indices: &mut Indices) -> Result<GraphReport, Halt> {
-        let result = self.all_steps(indices);
+    fn complete(
+        mut self,
+        graph: Option<GraphId>,
+        indices: &mut Indices,
+    ) -> Result<GraphReport, Halt> {
+        let result = match graph {
+            Some(graph) => self.with_offloads(graph, indices),
+            None => self.steps(0..self.program.plan.steps.len(), indices),
+        };
         self.service.profile.lock().add(&self.profile);
         result.map(|()| GraphReport { modelled: self.modelled(), ..self.summary })
     }
 
-    fn all_steps(&mut self, indices: &mut Indices) -> Result<(), Halt> {
-        let plan = &self.program.plan;
-        let (mut index, mut segments) = (0, plan.segments.iter().peekable());
-        while let Some(step) = plan.steps.get(index) {
+    /// Runs steps in the host's memory.
+    fn steps(&mut self, steps: Range<usize>, indices: &mut Indices) -> Result<(), Halt> {
+        let (plan, mut index) = (&self.program.plan, steps.start);
+        self.gpu.forget_outputs(&self.program.graph, &plan.steps[steps.clone()]);
+        let is_within = |it: &&Segment| steps.start <= it.steps.start && it.steps.end <= steps.end;
+        let mut segments = plan.segments.iter().filter(is_within).peekable();
+        while let Some(step) = plan.steps[..steps.end].get(index) {
             if let Some(segment) = segments.next_if(|segment| segment.steps.start == index) {
                 self.segment(segment, indices)?;
                 index = segment.steps.end;

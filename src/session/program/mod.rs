@@ -25,6 +25,8 @@ pub struct Program {
     pub plan: Plan,
     /// The regions that it names, in order, and whether it writes to each.
     pub regions: Vec<(RegionId, bool)>,
+    /// Each node's weight, if it has one.
+    pub weights: Vec<Option<WeightSpec>>,
     pub indices: IndexLists,
     /// The scatters whose rows may not have been charged for yet.
     pub sparse_scatters: Vec<Scatter>,
@@ -77,7 +79,7 @@ impl Program {
         }
         let work = costs.iter().map(|cost| cost.work).fold(0, usize::saturating_add);
         let regions = regions(&graph);
-        Ok(Self { graph, plan, regions, indices, sparse_scatters, costs, work })
+        Ok(Self { graph, plan, regions, weights, indices, sparse_scatters, costs, work })
     }
 }
 

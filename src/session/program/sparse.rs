@@ -5,16 +5,12 @@
 //! all of it as its output, so it is charged when it runs, for the rows that its ids name.
 
 use std::collections::{BTreeMap, HashSet};
-use std::ops::Range;
 
 use ork_graph::{Graph, Memory, Operator, RegionId, View};
 use ork_protocol::Refusal;
 
 use super::IndexLists;
 use crate::session::handles::Handles;
-
-/// The most pieces in which one view is charged.
-const MAX_PIECES: usize = 256;
 
 /// A scatter into a sparse region, by the client's ids.
 pub struct Scatter {
@@ -57,7 +53,7 @@ pub fn charge(
             }
         }
     }
-    let ranges = |region| views[region].iter().copied().flat_map(pieces);
+    let ranges = |region| views[region].iter().copied().flat_map(ork_planner::ranges);
     let missing = views.keys().map(|id| Ok(handles.region(*id)?.uncharged_bytes(ranges(id))));
     handles.check_room(missing.sum::<Result<_, Refusal>>()?)?;
     for region in views.keys() {
@@ -69,13 +65,4 @@ pub fn charge(
         !handles.region(*region).is_ok_and(|region| region.is_charged_for(&bytes))
     });
     Ok(scatters)
-}
-
-/// The ranges that a view touches. Each stream of a cache has its own, with a long gap after it.
-fn pieces(view: View) -> impl Iterator<Item = Range<usize>> {
-    let streams = view.layout.sizes[3];
-    let each = streams.div_ceil(MAX_PIECES);
-    (0..streams)
-        .step_by(each)
-        .map(move |first| view.part(3, first..streams.min(first + each)).bytes())
 }

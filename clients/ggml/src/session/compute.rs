@@ -126,6 +126,7 @@ impl Session {
         if result.is_err() {
             // SAFETY: as above. The run may have overwritten the inputs, and the next needs them.
             copies.for_each(|(input, copy, len)| unsafe { input.copy_from(copy, len) });
+            job.copies.iter().for_each(|copy| self.regions.note_write(copy.addresses.clone()));
         }
         match result {
             Ok(report) if report.stopped => Ok(Some(ABORTED)),
@@ -179,6 +180,7 @@ impl Session {
             {
                 self.weights.restore(plugin().host.addresses(source))?;
             }
+            self.regions.note_write(plugin().host.addresses(node.tensor));
             if let Some(tally) = self.tally.as_mut().filter(|_| !is_embedding(node)) {
                 tally.count_declined(node.operator, 1);
             }

@@ -91,6 +91,7 @@ impl Session {
     pub fn clear(&mut self, buffer: Range<usize>, byte: u8) -> bool {
         self.leave_parent();
         self.regions.note_change(buffer.start);
+        self.regions.note_write(buffer.clone());
         if self.weights.forget(buffer.clone()) {
             self.plans.clear();
         }
@@ -114,6 +115,7 @@ impl Session {
     pub fn before_write(&mut self, addresses: Range<usize>) {
         self.leave_parent();
         self.leave_children(addresses.start);
+        self.regions.note_write(addresses.clone());
         if let Err(error) = self.weights.restore_around(addresses.clone()) {
             self.failure = Some(error);
             self.plans.clear();

@@ -1,6 +1,7 @@
 //! The buffers that the daemon maps too.
 
 use std::io::PipeReader;
+use std::ops::Range;
 
 use anyhow::Result;
 use ork_client::graph::RegionId;
@@ -37,7 +38,7 @@ impl Shared {
 impl Regions {
     pub fn new(client: &Client) -> Result<Self> {
         let mut regions = Self { all: Vec::new(), children: Vec::new() };
-        regions.allocate(client, Kind::Device, SPARE_BYTES)?;
+        regions.add(Kind::Device, Region::deferred(client, SPARE_BYTES)?);
         Ok(regions)
     }
 
@@ -49,11 +50,19 @@ impl Regions {
     /// llama.cpp asks for a whole context's cache and the largest graph's results, and touches
     /// little of either. So these regions are sparse.
     pub fn allocate(&mut self, client: &Client, kind: Kind, bytes: usize) -> Result<*mut u8> {
-        let region = Region::deferred(client, bytes)?;
+        let mut region = Region::deferred(client, bytes)?;
+        // Programs write to this kind only through the plug-in.
+        if kind == Kind::Device {
+            region.track_changes();
+        }
+        Ok(self.add(kind, region))
+    }
+
+    fn add(&mut self, kind: Kind, region: Region) -> *mut u8 {
         let start = region.as_ptr();
         let (registration, may_be_inherited, has_changed) = Default::default();
         self.all.push(Shared { kind, region, registration, may_be_inherited, has_changed });
-        Ok(start)
+        start
     }
 
     pub fn free(&mut self, address: usize) {
@@ -63,6 +72,14 @@ impl Regions {
     /// Fills the region at this address with zeros, if there is one.
     pub fn clear(&mut self, address: usize) -> bool {
         self.at(address).is_some_and(|shared| shared.region.clear().is_ok())
+    }
+
+    /// Has the next graph tell the daemon that this process has written to these addresses.
+    pub fn note_write(&mut self, addresses: Range<usize>) {
+        if let Some(Shared { region, .. }) = self.at(addresses.start) {
+            let offset = addresses.start - region.as_ptr().addr();
+            region.note_change(offset..offset + addresses.len());
+        }
     }
 
     pub fn note_change(&mut self, address: usize) {

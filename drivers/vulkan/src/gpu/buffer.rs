@@ -45,6 +45,9 @@ unsafe impl Sync for Buffer {}
 
 impl Buffer {
     pub fn new(gpu: &Arc<Gpu>, len: usize, place: Place) -> Result<Self, Fault> {
+        if len > gpu.caps.largest_allocation {
+            return Err(Fault::Memory(format!("the device allows no buffer of {len} bytes")));
+        }
         let coherent = Memory::HOST_VISIBLE | Memory::HOST_COHERENT;
         let preferences = match place {
             Place::Device => [Memory::DEVICE_LOCAL, Memory::empty()],
@@ -160,12 +163,18 @@ impl Buffer {
     /// The contents of an upload or download buffer.
     pub(super) fn bytes(&mut self) -> &mut [u8] {
         let start = self.mapping.expect("the host touches only mapped buffers");
-        // SAFETY: the mapping covers the buffer, and a lane lends it out only while the device is idle.
+        // SAFETY: the mapping covers the buffer, and its owner lends it out only while the device is idle.
         unsafe { std::slice::from_raw_parts_mut(start.as_ptr(), self.len) }
     }
 
+    /// What the device has written to a download buffer, once its job is over.
+    pub fn downloaded(&mut self) -> Result<&[u8], Fault> {
+        self.invalidate()?;
+        Ok(self.bytes())
+    }
+
     /// Makes the device's writes visible where the memory is cached but not coherent.
-    pub(super) fn invalidate(&self) -> Result<(), Fault> {
+    fn invalidate(&self) -> Result<(), Fault> {
         let whole = vk::MappedMemoryRange::default().memory(self.memory).size(vk::WHOLE_SIZE);
         // SAFETY: the whole allocation is mapped.
         unsafe { self.gpu.device.invalidate_mapped_memory_ranges(&[whole]) }

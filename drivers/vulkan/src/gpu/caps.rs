@@ -5,6 +5,7 @@ use std::ffi::CStr;
 use ash::{ext, khr, nv, vk};
 use ork_driver_api::Facts;
 
+use super::pipelines::BINDINGS;
 use crate::{Tier, VulkanConfig};
 
 /// No system has smaller pages, so rounding a range out to this never leaves its mapping.
@@ -20,7 +21,13 @@ pub struct Caps {
     pub invocations: usize,
     pub shared_bytes: usize,
     pub max_buffer: usize,
+    /// A buffer may be this large, though only `max_buffer` of it can be bound at once.
+    pub largest_allocation: usize,
     pub max_allocations: usize,
+    /// A binding starts at a multiple of this, which is from 16 to 256.
+    pub alignment: usize,
+    /// Whether shaders can choose among the operands that graphs need.
+    pub binds_operands: bool,
     /// The size of the largest heap of the device's own memory.
     pub heap_bytes: usize,
     pub integer_dot: bool,
@@ -91,16 +98,17 @@ impl Caps {
             instance.get_physical_device_features2(device, &mut features);
             instance.get_physical_device_memory_properties(device)
         };
-        let properties = properties.properties;
+        let (properties, features) = (properties.properties, features.features);
 
         let cooperative = [
             matrices.cooperative_matrix,
             features12.vulkan_memory_model,
+            features12.vulkan_memory_model_device_scope,
             features12.shader_float16,
             features12.shader_int8,
             features13.subgroup_size_control,
             features13.compute_full_subgroups,
-        ] == [vk::TRUE; 6]
+        ] == [vk::TRUE; 7]
             && limits13.required_subgroup_size_stages.contains(vk::ShaderStageFlags::COMPUTE);
         let functions = khr::cooperative_matrix::Instance::new(entry, instance);
         let shapes = if cooperative {
@@ -128,6 +136,10 @@ impl Caps {
             invocations: limit(limits.max_compute_work_group_invocations.into(), 64),
             shared_bytes: limit(limits.max_compute_shared_memory_size.into(), 16 << 10),
             max_buffer: limit(max_buffer, 128 << 20),
+            largest_allocation: limit(allocation.max_memory_allocation_size, u64::MAX),
+            alignment: limit(limits.min_storage_buffer_offset_alignment, u64::MAX).max(16),
+            binds_operands: features.shader_storage_buffer_array_dynamic_indexing == vk::TRUE
+                && limits.max_per_stage_descriptor_storage_buffers as usize >= BINDINGS,
             max_allocations: limits.max_memory_allocation_count as usize,
             heap_bytes: limit(heaps.map(|heap| heap.size).max().unwrap_or(0), u64::MAX),
             integer_dot: features13.shader_integer_dot_product == vk::TRUE,
@@ -142,6 +154,11 @@ impl Caps {
 
     pub fn is_discrete(&self) -> bool {
         self.kind == vk::PhysicalDeviceType::DISCRETE_GPU
+    }
+
+    /// A guess, for a device that does not say.
+    pub fn usable_cores(&self) -> usize {
+        self.cores.unwrap_or(16)
     }
 
     pub fn is_software(&self) -> bool {

@@ -1,22 +1,25 @@
 //! One command buffer in flight, with all that it uses.
 
 use std::any::Any;
-use std::mem::{self, ManuallyDrop};
+use std::cell::Cell;
+use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::time::{Duration, Instant};
 
 use ash::vk;
-use ash::vk::{AccessFlags as Access, PipelineStageFlags as Stage};
+use ash::vk::PipelineStageFlags as Stage;
 use ork_driver_api::Fault;
 use parking_lot::Mutex;
 
-use super::pipelines::{BINDINGS, PUSH_WORDS};
-use super::{Binding, Buffer, Gpu, Pipelines, Place, fault, short_waits, word};
+use super::commands::Commands;
+use super::{Binding, Buffer, Gpu, Pipelines, Place, Recorded, fault, short_waits, word};
 
 /// Sleeping on a fence costs tens of microseconds, so a job expected within this is polled.
 const POLL: Duration = Duration::from_micros(300);
+/// The same beside a discrete GPU, where a busy core takes no power or memory bandwidth from the job.
+const DISCRETE_POLL: Duration = Duration::from_millis(5);
 /// One caller overlaps its host work with the device's on two lanes.
 const IDLE_LANES: usize = 2;
 
@@ -27,7 +30,7 @@ pub struct Dispatch {
     pub code_book: Binding,
     pub x: Range<usize>,
     pub y: Range<usize>,
-    pub push: [u32; PUSH_WORDS],
+    pub push: Vec<u32>,
     pub workgroups: [u32; 2],
     /// Whether to read the device's clock once this and all earlier launches have finished.
     pub timed: bool,
@@ -80,7 +83,7 @@ pub struct Lane {
     descriptors: vk::DescriptorPool,
     queries: vk::QueryPool,
     fence: vk::Fence,
-    timestamps: usize,
+    timestamps: Cell<usize>,
     /// Whether the device may be using the lane.
     busy: bool,
 }
@@ -120,12 +123,10 @@ impl Lane {
             descriptors: Default::default(),
             queries: Default::default(),
             fence: Default::default(),
-            timestamps: 0,
+            timestamps: Cell::new(0),
             busy: false,
         };
-        let sets = word(Self::DISPATCHES);
-        let ty = vk::DescriptorType::STORAGE_BUFFER;
-        let sizes = [vk::DescriptorPoolSize { ty, descriptor_count: BINDINGS * sets }];
+        lane.descriptors = lanes.pipelines.descriptor_pool(Self::DISPATCHES)?;
         let failed = fault("creating a command buffer");
         // SAFETY: each `info` borrows all that it points to. `drop` accepts handles that are still null.
         unsafe {
@@ -135,13 +136,11 @@ impl Lane {
                 .command_pool(lane.pool)
                 .command_buffer_count(1);
             lane.commands = device.allocate_command_buffers(&info).map_err(&failed)?[0];
-            let info = vk::DescriptorPoolCreateInfo::default().max_sets(sets).pool_sizes(&sizes);
-            lane.descriptors = device.create_descriptor_pool(&info, None).map_err(&failed)?;
             lane.fence = device.create_fence(&Default::default(), None).map_err(&failed)?;
             if clock.is_some() {
                 let info = vk::QueryPoolCreateInfo::default().query_type(vk::QueryType::TIMESTAMP);
-                lane.queries =
-                    device.create_query_pool(&info.query_count(sets + 1), None).map_err(&failed)?;
+                let info = info.query_count(word(Self::DISPATCHES + 1));
+                lane.queries = device.create_query_pool(&info, None).map_err(&failed)?;
             }
         }
         Ok(lane)
@@ -157,9 +156,7 @@ impl Lane {
     /// The Y of the job that [`Lane::wait`] saw finish.
     pub fn download(&mut self) -> Result<&[u8], Fault> {
         assert!(!self.busy);
-        let download = self.held.download.as_mut().expect("a job has run");
-        download.invalidate()?;
-        Ok(download.bytes())
+        self.held.download.as_mut().expect("a job has run").downloaded()
     }
 
     /// Keeps the owner of a [`Binding`] alive until the next job is over.
@@ -167,16 +164,36 @@ impl Lane {
         self.held.others.push(owner);
     }
 
-    /// Starts copying the upload buffer to `target`, whose owner is [kept](Lane::keep).
-    pub fn submit_upload(&mut self, target: Binding) -> Result<(), Fault> {
-        let source = self.held.upload.as_ref().expect("it was filled").binding(0..1);
+    /// Starts copying the upload buffer to `targets`, one after another, and then runs any recorded
+    /// commands. The owners of both, and of the buffers that the commands use, are [kept](Lane::keep).
+    pub fn submit_recorded(
+        &mut self,
+        targets: &[Binding],
+        recorded: Option<&Recorded>,
+    ) -> Result<(), Fault> {
+        self.begin(2)?;
+        let (commands, mut offset) = (self.commands(), 0);
+        let work = Stage::TRANSFER | Stage::COMPUTE_SHADER;
+        commands.barrier(work, work);
+        for &target in targets {
+            let upload = self.held.upload.as_ref().expect("it was filled").binding(0..1);
+            commands.copy(upload.offset(offset), target);
+            offset += target.range;
+        }
+        commands.barrier(Stage::TRANSFER, work);
+        if let Some(recorded) = recorded {
+            self.read_clock();
+            // SAFETY: the lane is recording, and all that the commands use is kept.
+            unsafe { self.held.gpu.device.cmd_execute_commands(self.commands, &[recorded.raw]) };
+            self.read_clock();
+        }
+        self.submit()
+    }
+
+    /// Starts filling `target`, whose owner is [kept](Lane::keep), with zeros.
+    pub fn submit_clear(&mut self, target: Binding) -> Result<(), Fault> {
         self.begin(0)?;
-        self.copy(
-            source,
-            target,
-            &[vk::BufferCopy::default().dst_offset(target.offset).size(target.range)],
-        );
-        self.barrier(Stage::TRANSFER, Stage::COMPUTE_SHADER);
+        self.commands().clear(target);
         self.submit()
     }
 
@@ -201,103 +218,54 @@ impl Lane {
 
         self.begin(1 + dispatches.iter().filter(|dispatch| dispatch.timed).count())?;
         if self.staged {
-            self.copy(upload, x, &[vk::BufferCopy::default().size(x.range)]);
-            self.barrier(Stage::TRANSFER, Stage::COMPUTE_SHADER);
+            self.commands().copy(upload, x);
+            self.commands().barrier(Stage::TRANSFER, Stage::COMPUTE_SHADER);
         }
-        let sets = self.bind_buffers(&dispatches, x, y)?;
-        self.record_dispatches(&dispatches, &sets, repeats);
+        self.record_dispatches(&dispatches, [x, y], repeats)?;
         if self.staged {
-            self.barrier(Stage::COMPUTE_SHADER, Stage::TRANSFER);
+            self.commands().barrier(Stage::COMPUTE_SHADER, Stage::TRANSFER);
             self.record_downloads(dispatches, y, download);
         }
-        self.barrier(
+        self.commands().barrier(
             if self.staged { Stage::TRANSFER } else { Stage::COMPUTE_SHADER },
             Stage::HOST,
         );
         self.submit()
     }
 
-    /// A descriptor set for each dispatch. Its ranges are exact, so that validation sees any overrun.
-    fn bind_buffers(
+    fn record_dispatches(
         &self,
         dispatches: &[Dispatch],
-        x: Binding,
-        y: Binding,
-    ) -> Result<Vec<vk::DescriptorSet>, Fault> {
-        let device = &self.held.gpu.device;
-        let layouts = vec![self.held.pipelines.set_layout; dispatches.len()];
-        let info = vk::DescriptorSetAllocateInfo::default()
-            .descriptor_pool(self.descriptors)
-            .set_layouts(&layouts);
+        [x, y]: [Binding; 2],
+        repeats: u32,
+    ) -> Result<(), Fault> {
         let part = |whole: Binding, bytes: &Range<usize>| {
             whole.offset(bytes.start as u64).range(bytes.len() as u64)
         };
-        let write =
-            vk::WriteDescriptorSet::default().descriptor_type(vk::DescriptorType::STORAGE_BUFFER);
-        // SAFETY: the device is not using the lane, which holds every buffer.
-        unsafe {
-            let sets = (device.reset_descriptor_pool(self.descriptors, Default::default()))
-                .and_then(|()| device.allocate_descriptor_sets(&info))
-                .map_err(fault("binding buffers"))?;
-            for (dispatch, &set) in dispatches.iter().zip(&sets) {
-                let buffers = [
-                    dispatch.weights,
-                    part(x, &dispatch.x),
-                    part(y, &dispatch.y),
-                    dispatch.code_book,
-                ];
-                device.update_descriptor_sets(&[write.dst_set(set).buffer_info(&buffers)], &[]);
-            }
-            Ok(sets)
-        }
-    }
-
-    fn record_dispatches(
-        &mut self,
-        dispatches: &[Dispatch],
-        sets: &[vk::DescriptorSet],
-        repeats: u32,
-    ) {
+        let mut commands = self.commands();
+        let sets = dispatches.iter().map(|it| {
+            let buffers = [it.weights, part(x, &it.x), part(y, &it.y), it.code_book];
+            commands.bind(self.descriptors, &buffers)
+        });
+        let sets: Vec<_> = sets.collect::<Result<_, _>>()?;
         self.read_clock();
-        let mut bound = vk::Pipeline::null();
         for run in 0..=repeats {
             if run > 0 {
-                self.barrier(Stage::COMPUTE_SHADER, Stage::COMPUTE_SHADER);
+                commands.barrier(Stage::COMPUTE_SHADER, Stage::COMPUTE_SHADER);
             }
-            for (dispatch, &set) in dispatches.iter().zip(sets) {
-                let (device, layout) = (&self.held.gpu.device, self.held.pipelines.layout);
-                let (commands, compute) = (self.commands, vk::PipelineBindPoint::COMPUTE);
-                let push = bytemuck::cast_slice(&dispatch.push);
-                // SAFETY: the lane is recording, and the shaders stay inside their bindings whatever
-                // the operands hold.
-                unsafe {
-                    if mem::replace(&mut bound, dispatch.pipeline) != dispatch.pipeline {
-                        device.cmd_bind_pipeline(commands, compute, bound);
-                    }
-                    device.cmd_bind_descriptor_sets(commands, compute, layout, 0, &[set], &[]);
-                    device.cmd_push_constants(
-                        commands,
-                        layout,
-                        vk::ShaderStageFlags::COMPUTE,
-                        0,
-                        push,
-                    );
-                    device.cmd_dispatch(
-                        commands,
-                        dispatch.workgroups[0],
-                        dispatch.workgroups[1],
-                        1,
-                    );
-                }
+            for (dispatch, &set) in dispatches.iter().zip(&sets) {
+                let [across, down] = dispatch.workgroups;
+                commands.dispatch(dispatch.pipeline, set, &dispatch.push, [across, down, 1]);
                 if dispatch.timed && run == repeats {
                     self.read_clock();
                 }
             }
         }
+        Ok(())
     }
 
     /// Notes the time at which all that is recorded so far has finished.
-    fn read_clock(&mut self) {
+    fn read_clock(&self) {
         let Gpu { device, clock: Some(_), .. } = &*self.held.gpu else { return };
         // SAFETY: the lane is recording, and `begin` has reset this query.
         unsafe {
@@ -305,10 +273,10 @@ impl Lane {
                 self.commands,
                 Stage::BOTTOM_OF_PIPE,
                 self.queries,
-                word(self.timestamps),
+                word(self.timestamps.get()),
             )
         };
-        self.timestamps += 1;
+        self.timestamps.update(|count| count + 1);
     }
 
     fn record_downloads(&mut self, dispatches: Vec<Dispatch>, y: Binding, download: Binding) {
@@ -317,7 +285,7 @@ impl Lane {
             let (start, end) = (dispatch.y.start as u64, dispatch.y.end as u64);
             match (dispatch.export, staged.last_mut()) {
                 (Some(Export { target, regions }), _) => {
-                    self.copy(y, target.binding(0..1), &regions);
+                    self.commands().copy_regions(y, target.binding(0..1), &regions);
                     self.held.exports.push(target);
                 }
                 // Neighbours are apart by their alignment at most, and go in one copy.
@@ -332,19 +300,20 @@ impl Lane {
             }
         }
         if !staged.is_empty() {
-            self.copy(y, download, &staged);
+            self.commands().copy_regions(y, download, &staged);
         }
     }
 
     fn begin(&mut self, timestamps: usize) -> Result<(), Fault> {
         assert!(!self.busy);
-        self.timestamps = 0;
+        self.timestamps.set(0);
         let device = &self.held.gpu.device;
         let once = vk::CommandBufferBeginInfo::default()
             .flags(vk::CommandBufferUsageFlags::ONE_TIME_SUBMIT);
         // SAFETY: the device is not using the lane.
         unsafe {
             (device.reset_command_pool(self.pool, Default::default()))
+                .and_then(|()| device.reset_descriptor_pool(self.descriptors, Default::default()))
                 .and_then(|()| device.reset_fences(&[self.fence]))
                 .and_then(|()| device.begin_command_buffer(self.commands, &once))
                 .map_err(fault("recording a job"))?;
@@ -355,31 +324,10 @@ impl Lane {
         Ok(())
     }
 
-    fn copy(&self, from: Binding, to: Binding, regions: &[vk::BufferCopy]) {
-        // SAFETY: the lane is recording and holds both buffers, and the regions lie inside them.
-        unsafe {
-            self.held.gpu.device.cmd_copy_buffer(self.commands, from.buffer, to.buffer, regions)
-        }
-    }
-
-    /// Lets the stage `to` use what the stage `from` wrote.
-    fn barrier(&self, from: Stage, to: Stage) {
-        let memory = [vk::MemoryBarrier::default()
-            .src_access_mask(Access::MEMORY_WRITE)
-            .dst_access_mask(Access::MEMORY_READ | Access::MEMORY_WRITE)];
-        let device = &self.held.gpu.device;
-        // SAFETY: the lane is recording.
-        unsafe {
-            device.cmd_pipeline_barrier(
-                self.commands,
-                from,
-                to,
-                Default::default(),
-                &memory,
-                &[],
-                &[],
-            )
-        }
+    /// Only between [`Lane::begin`] and [`Lane::submit`].
+    fn commands(&self) -> Commands<'_> {
+        // SAFETY: the lane is recording, and holds every buffer until its job is over.
+        unsafe { Commands::new(&self.held.pipelines, self.commands) }
     }
 
     fn submit(&mut self) -> Result<(), Fault> {
@@ -403,9 +351,10 @@ impl Lane {
         // SAFETY: the fence belongs to the device.
         let wait =
             |nanoseconds| unsafe { gpu.device.wait_for_fences(&[self.fence], true, nanoseconds) };
-        let poll = expected < POLL && !gpu.caps.is_software();
+        let longest = if gpu.caps.is_discrete() { DISCRETE_POLL } else { POLL };
+        let poll = expected < longest && !gpu.caps.is_software();
         let (start, mut outcome) = (Instant::now(), Err(vk::Result::TIMEOUT));
-        while poll && outcome == Err(vk::Result::TIMEOUT) && start.elapsed() < POLL {
+        while poll && outcome == Err(vk::Result::TIMEOUT) && start.elapsed() < longest {
             outcome = wait(0);
         }
         let mut waits = short_waits(gpu.timeout);
@@ -428,10 +377,10 @@ impl Lane {
         exports.clear();
         others.clear();
 
-        let Some((tick, mask)) = gpu.clock.filter(|_| self.timestamps > 0) else {
+        let Some((tick, mask)) = gpu.clock.filter(|_| self.timestamps.get() > 0) else {
             return Ok(Vec::new());
         };
-        let mut ticks = vec![0u64; self.timestamps];
+        let mut ticks = vec![0u64; self.timestamps.get()];
         // SAFETY: the finished job wrote this many timestamps.
         unsafe {
             gpu.device.get_query_pool_results(

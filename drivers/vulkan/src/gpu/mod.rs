@@ -2,8 +2,10 @@
 
 mod buffer;
 mod caps;
+mod commands;
 mod lane;
 mod pipelines;
+mod recorded;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -16,7 +18,8 @@ use parking_lot::Mutex;
 pub use self::buffer::{Binding, Buffer, Place};
 pub use self::caps::{Caps, Matrix};
 pub use self::lane::{Dispatch, Export, Lane, Lanes};
-pub use self::pipelines::{Pipelines, Program};
+pub use self::pipelines::{BINDINGS, PRODUCT_BINDINGS, PUSH_WORDS, Pipelines, Program};
+pub use self::recorded::{Command, Recorded};
 use crate::{Tier, VulkanConfig};
 
 /// A device and its one queue. Everything made on it holds an `Arc` of it.
@@ -175,13 +178,17 @@ impl Instance {
         let queues = [vk::DeviceQueueCreateInfo::default()
             .queue_family_index(family)
             .queue_priorities(&[0.5])];
-        let mut info = vk::DeviceCreateInfo::default().queue_create_infos(&queues);
+        let features = vk::PhysicalDeviceFeatures::default()
+            .shader_storage_buffer_array_dynamic_indexing(caps.binds_operands);
+        let mut info =
+            vk::DeviceCreateInfo::default().queue_create_infos(&queues).enabled_features(&features);
         let mut extensions = Vec::new();
         let cooperative = caps.has_matrices();
         let mut matrices =
             vk::PhysicalDeviceCooperativeMatrixFeaturesKHR::default().cooperative_matrix(true);
         let mut features12 = vk::PhysicalDeviceVulkan12Features::default()
             .vulkan_memory_model(true)
+            .vulkan_memory_model_device_scope(true)
             .shader_float16(true)
             .shader_int8(true);
         let mut features13 = vk::PhysicalDeviceVulkan13Features::default()

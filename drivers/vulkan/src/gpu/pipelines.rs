@@ -1,6 +1,6 @@
 //! Compute pipelines, made on first use and cached on disk.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -15,10 +15,14 @@ use twox_hash::XxHash3_64;
 
 use super::{Gpu, fault, word};
 
-/// The buffers that every shader binds: the weight, X, Y and a code book. Every device allows four.
-pub const BINDINGS: u32 = 4;
-/// The words of push constants that every shader takes.
-pub const PUSH_WORDS: usize = 9;
+/// The buffers of a product: the weight, X, Y and a code book. Every device allows four.
+pub const PRODUCT_BINDINGS: usize = 4;
+/// Those, and then the array of operands that the shaders of graphs use.
+pub const BINDINGS: usize = PRODUCT_BINDINGS + 8;
+/// The words of push constants that a shader may take. Every device allows this many.
+pub const PUSH_WORDS: usize = 32;
+/// Clients' graphs decide which programs there are, and a pipeline is never freed.
+const MOST_PIPELINES: usize = 8192;
 
 /// A shader with its specialisation constants.
 #[derive(Clone)]
@@ -33,9 +37,15 @@ pub struct Program {
 /// A module's address and its constants.
 type Key = (usize, Vec<u32>);
 
+impl Program {
+    fn key(&self) -> Key {
+        (self.spirv.as_ptr().addr(), self.constants.clone())
+    }
+}
+
 /// The pipelines of one device, which all have the same layout.
 pub struct Pipelines {
-    gpu: Arc<Gpu>,
+    pub(super) gpu: Arc<Gpu>,
     pub(super) set_layout: vk::DescriptorSetLayout,
     pub(super) layout: vk::PipelineLayout,
     made: Mutex<Made>,
@@ -49,6 +59,8 @@ pub struct Pipelines {
 struct Made {
     /// A failure stays until a caller has been told of it.
     pipelines: HashMap<Key, Result<vk::Pipeline, Fault>>,
+    /// The programs that have been asked for. The first is being compiled.
+    queue: VecDeque<Program>,
     /// When the shader that is being compiled was begun.
     compiling_since: Option<Instant>,
 }
@@ -72,7 +84,10 @@ impl Pipelines {
             .descriptor_type(vk::DescriptorType::STORAGE_BUFFER)
             .descriptor_count(1)
             .stage_flags(compute);
-        let bindings: Vec<_> = (0..BINDINGS).map(|index| buffer.binding(index)).collect();
+        let single = word(PRODUCT_BINDINGS);
+        let mut bindings: Vec<_> = (0..single).map(|index| buffer.binding(index)).collect();
+        let operands = buffer.binding(single).descriptor_count(word(BINDINGS) - single);
+        bindings.extend(gpu.caps.binds_operands.then_some(operands));
         let push =
             [vk::PushConstantRange::default().stage_flags(compute).size(word(4 * PUSH_WORDS))];
         let failed = fault("preparing for pipelines");
@@ -92,30 +107,50 @@ impl Pipelines {
         Ok(Arc::new(this))
     }
 
-    /// The program's pipeline, which lives as long as `self`.
+    /// The programs' pipelines, which live as long as `self`.
     ///
     /// A driver's compiler may take seconds or hang, and cannot be interrupted. So it runs on a
     /// thread of its own, one shader at a time, and the caller waits only if the host allows it.
-    pub fn get(self: &Arc<Self>, program: &Program, host: &Host) -> Result<vk::Pipeline, Fault> {
-        let key = (program.spirv.as_ptr().addr(), program.constants.clone());
+    pub fn get(
+        self: &Arc<Self>,
+        programs: &[&Program],
+        host: &Host,
+    ) -> Result<Vec<vk::Pipeline>, Fault> {
         let mut made = self.made.lock();
         loop {
-            match made.pipelines.get(&key) {
-                Some(Ok(pipeline)) => return Ok(*pipeline),
-                Some(Err(_)) => return made.pipelines.remove(&key).expect("it was just found"),
-                None if made.compiling_since.is_some() => self.check_deadline(&made)?,
-                None => {
-                    self.start_compiling(key.clone(), program.clone())?;
-                    made.compiling_since = Some(Instant::now());
+            let mut found = Vec::with_capacity(programs.len());
+            for &program in programs {
+                let key = program.key();
+                match made.pipelines.get(&key) {
+                    Some(Ok(pipeline)) => found.push(*pipeline),
+                    Some(Err(fault)) => {
+                        let fault = fault.clone();
+                        made.pipelines.remove(&key);
+                        return Err(fault);
+                    }
+                    None => self.request(program, &mut made)?,
                 }
             }
+            if found.len() == programs.len() {
+                return Ok(found);
+            }
+            self.check_deadline(&made)?;
             if !host.may_wait {
                 return Err(Fault::NotReady("its shader is still being compiled".into()));
             }
-            if self.compiled.wait_for(&mut made, Duration::from_millis(50)).timed_out() {
-                MutexGuard::unlocked(&mut made, || host.checkpoint())?;
-            }
+            self.compiled.wait_for(&mut made, Duration::from_millis(50));
+            MutexGuard::unlocked(&mut made, || host.checkpoint())?;
         }
+    }
+
+    /// Room for this many descriptor sets.
+    pub(super) fn descriptor_pool(&self, sets: usize) -> Result<vk::DescriptorPool, Fault> {
+        let ty = vk::DescriptorType::STORAGE_BUFFER;
+        let sizes = [vk::DescriptorPoolSize { ty, descriptor_count: word(BINDINGS * sets) }];
+        let info = vk::DescriptorPoolCreateInfo::default().max_sets(word(sets)).pool_sizes(&sizes);
+        // SAFETY: `info` borrows all that it points to.
+        unsafe { self.gpu.device.create_descriptor_pool(&info, None) }
+            .map_err(fault("making room for bindings"))
     }
 
     /// Fails if the compiler has hung.
@@ -131,27 +166,41 @@ impl Pipelines {
         }
     }
 
-    /// Gives a shader that is being compiled this long to finish.
+    /// Gives a shader that is being compiled this long to finish, and starts no other.
     pub fn wait_until_idle(&self, timeout: Duration) {
-        self.compiled.wait_while_for(
-            &mut self.made.lock(),
-            |made| made.compiling_since.is_some(),
-            timeout,
-        );
+        let mut made = self.made.lock();
+        made.queue.truncate(1);
+        self.compiled.wait_while_for(&mut made, |made| made.compiling_since.is_some(), timeout);
     }
 
-    fn start_compiling(self: &Arc<Self>, key: Key, program: Program) -> Result<(), Fault> {
-        let this = Arc::clone(self);
-        let compile = move || {
-            let pipeline = this.compile(&program);
-            this.unsaved.store(true, Ordering::Relaxed);
-            let mut made = this.made.lock();
-            made.pipelines.insert(key, pipeline);
-            made.compiling_since = None;
-            this.compiled.notify_all();
+    fn request(self: &Arc<Self>, program: &Program, made: &mut Made) -> Result<(), Fault> {
+        let is_same = |other: &Program| {
+            std::ptr::eq(other.spirv, program.spirv) && other.constants == program.constants
         };
-        let thread = thread::Builder::new().name("ork-shader".into()).spawn(compile);
-        thread.map(drop).map_err(|error| Fault::Memory(format!("cannot start a thread: {error}")))
+        if made.queue.iter().any(is_same) {
+            return Ok(());
+        } else if made.pipelines.len() + made.queue.len() >= MOST_PIPELINES {
+            return Err(Fault::Memory(format!("{MOST_PIPELINES} shaders have been compiled")));
+        } else if made.queue.is_empty() {
+            let this = Arc::clone(self);
+            (thread::Builder::new().name("ork-shader".into()).spawn(move || this.compile_queue()))
+                .map_err(|error| Fault::Memory(format!("cannot start a thread: {error}")))?;
+            made.compiling_since = Some(Instant::now());
+        }
+        made.queue.push_back(program.clone());
+        Ok(())
+    }
+
+    fn compile_queue(&self) {
+        let mut made = self.made.lock();
+        while let Some(program) = made.queue.front().cloned() {
+            let pipeline = MutexGuard::unlocked(&mut made, || self.compile(&program));
+            self.unsaved.store(true, Ordering::Relaxed);
+            made.pipelines.insert(program.key(), pipeline);
+            made.queue.pop_front();
+            made.compiling_since = made.queue.front().map(|_| Instant::now());
+            self.compiled.notify_all();
+        }
     }
 
     fn compile(&self, program: &Program) -> Result<vk::Pipeline, Fault> {

@@ -15,7 +15,7 @@ use ork_driver_api::{Fault, Host, WeightSource};
 
 pub use self::code_books::CodeBooks;
 pub use self::format::{Coding, Format, GROUP, PANEL_ROWS, Panels};
-use crate::gpu::{Binding, Buffer, Gpu, Lanes, Place};
+use crate::gpu::{Binding, Buffer, Caps, Gpu, Lanes, Place};
 
 /// How much is packed between two checkpoints.
 const UPLOAD_BYTES: usize = 4 << 20;
@@ -36,7 +36,7 @@ impl Resident {
         panels: Panels,
         host: &Host,
     ) -> Result<Arc<Self>, Fault> {
-        let per_buffer = (lanes.gpu.caps.max_buffer / panels.bytes(1)).max(1);
+        let per_buffer = per_buffer(&lanes.gpu.caps, &panels);
         let buffers = cut(0..panels.count(), per_buffer)
             .map(|part| Buffer::new(&lanes.gpu, panels.bytes(part.len()), Place::Device))
             .collect::<Result<_, _>>()?;
@@ -85,6 +85,11 @@ impl Resident {
     }
 }
 
+/// How many of a weight's panels lie in each of its buffers.
+pub fn per_buffer(caps: &Caps, panels: &Panels) -> usize {
+    (caps.max_buffer / panels.bytes(1)).max(1)
+}
+
 /// Has `fill` write the bytes of `target`, which `owner` holds, and waits until the device has them.
 fn write(
     lanes: &Lanes,
@@ -95,7 +100,7 @@ fn write(
     let mut lane = lanes.take()?;
     fill(lane.upload(usize::try_from(target.range).expect("it was made from a usize"))?);
     lane.keep(owner);
-    lane.submit_upload(target)?;
+    lane.submit_recorded(&[target], None)?;
     lane.wait(Duration::MAX)?;
     lanes.put_back(lane);
     Ok(())

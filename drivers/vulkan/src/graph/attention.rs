@@ -1,0 +1,196 @@
+//! Attention, and the products of two views that some programs make it from.
+
+use ork_graph::DataType::{F16, F32};
+use ork_graph::{Attention, Node, View};
+
+use super::builder::{Builder, Built};
+use super::launch::{Launch, Operand, bits, folded, strides, type_code};
+
+const TACTIC: &str = "vulkan-attention";
+/// The cells that the kernel on cooperative matrices takes at a time, and its subgroups.
+const MATRIX_CELLS: usize = 32;
+const MATRIX_SUBGROUPS: usize = 4;
+/// Its registers hold a row of queries and a row of sums.
+const LONGEST_MATRIX_ROW: usize = 256;
+/// The kernel that adds up splits has an invocation for each.
+const MOST_SPLITS: usize = 64;
+
+/// A node's operands. `y` is plain.
+struct Operands {
+    q: View,
+    k: View,
+    v: View,
+    y: View,
+    mask: Option<View>,
+    sinks: Option<View>,
+    parameters: Attention,
+}
+
+/// How the cells are shared out among workgroups.
+#[derive(Clone, Copy)]
+struct Splits {
+    count: usize,
+    cells: usize,
+    /// Each split's sums, if there are several.
+    parts: Option<View>,
+}
+
+impl Builder<'_> {
+    pub fn attention(&mut self, node: &Node, parameters: Attention) -> Built {
+        let (mask, sinks) = parameters.softmax.mask_and_sinks(&node.inputs[3..]);
+        let sinks = sinks.map(|&sinks| self.plain_input(sinks, F32)).transpose()?;
+        let ([q, k, v], mask) = ([0, 1, 2].map(|input| node.inputs[input]), mask.copied());
+        self.launches.tactics.insert(self.node, TACTIC);
+        self.write_plain(node.output, F32, |this, y| {
+            let operands = Operands { q, k, v, y, mask, sinks, parameters };
+            match this.on_matrices(&operands) {
+                Some(launch) => this.launch(launch),
+                None => this.in_splits(&operands),
+            }
+        })
+    }
+
+    /// Whether all rows of a view are whole chunks.
+    fn is_in_chunks(&self, view: &View) -> bool {
+        let [_, steps @ ..] = strides(view);
+        let per_chunk = 16 / view.layout.ty.block_bytes();
+        steps
+            .iter()
+            .chain(&[self.start(view), view.layout.sizes[0]])
+            .all(|it| it.is_multiple_of(per_chunk))
+    }
+
+    fn has_packed_cache(&self, Operands { k, v, .. }: &Operands) -> bool {
+        [k, v].iter().all(|cache| cache.layout.ty == F16 && self.is_in_chunks(cache))
+    }
+
+    /// The launch of `attention_coopmat.comp`, if it suits the device and the operands.
+    fn on_matrices(&self, operands: &Operands) -> Option<Launch> {
+        let Operands { q, k, v, mask, .. } = operands;
+        let ([depth, tokens, heads, streams], width) = (q.layout.sizes, v.layout.sizes[0]);
+        let square = self.caps.f16_matrices.iter().find(|it| it.m == it.n && it.n == it.k)?;
+        let (side, subgroup) = (square.m, self.caps.subgroup);
+        let (threads, block) = (MATRIX_SUBGROUPS * subgroup, MATRIX_SUBGROUPS * side);
+        let pitch = |len: usize| (len.next_multiple_of(side) / 8) | 1;
+        let chunks =
+            MATRIX_CELLS * (pitch(depth) + pitch(width)) + block * (3 * MATRIX_CELLS / 8 + 3);
+        let suits = tokens >= side
+            && (side..=side * side / 8).contains(&subgroup)
+            && depth.max(width) <= LONGEST_MATRIX_ROW
+            && threads <= self.caps.invocations
+            && 16 * chunks <= self.caps.shared_bytes
+            && self.has_packed_cache(operands)
+            && self.is_in_chunks(q);
+        let is_mask_packed = mask.is_some_and(|mask| self.is_in_chunks(&mask));
+        let constants = [side, subgroup, MATRIX_CELLS, is_mask_packed.into()];
+        let splits = Splits { count: 1, cells: k.layout.sizes[1], parts: None };
+        let mut launch =
+            self.kernel(ork_shaders::ATTENTION_COOPMAT, threads, &constants, operands, splits);
+        launch.program.fixed_subgroups = true;
+        let (workgroups, seconds) =
+            ([heads, tokens.div_ceil(block), streams], 2.0 * work(operands) * self.rates.gemm[0]);
+        suits.then_some(Launch { workgroups, seconds, ..launch })
+    }
+
+    /// `attention_split.comp`. With few tokens, the cache is split to give every core some work.
+    fn in_splits(&mut self, operands: &Operands) -> Built {
+        let Operands { q, k, v, y, .. } = operands;
+        let ([depth, tokens, heads, streams], width) = (q.layout.sizes, v.layout.sizes[0]);
+        let (cells, threads) = (k.layout.sizes[1], self.threads().min(128));
+        let (block, value_lanes) = (threads / 4, width.div_ceil(8).next_power_of_two());
+        if value_lanes > threads || depth > 8 * threads {
+            return Err(self.decline("row-too-long", "has heads that no workgroup can hold"));
+        }
+        let most_heads = if self.caps.is_software() || depth > 256 { 2 } else { 4 };
+        let divides = |count: &usize| (heads / k.layout.sizes[2]).is_multiple_of(*count);
+        let together = (1..=most_heads).rev().find(divides).unwrap_or(1);
+        let unsplit = heads / together * tokens * streams;
+        let wanted = (4 * self.caps.usable_cores() / unsplit).clamp(1, MOST_SPLITS);
+        let each = cells.div_ceil(wanted).next_multiple_of(block);
+        let count = cells.div_ceil(each);
+        let parts = (count > 1).then(|| self.scratch(F32, &[width + 2, count, y.layout.rows()]));
+        let splits = Splits { count, cells: each, parts };
+
+        let is_packed = self.has_packed_cache(operands).into();
+        let constants = [together, block, value_lanes, type_code(k)?, type_code(v)?, is_packed];
+        let launch =
+            self.kernel(ork_shaders::ATTENTION_SPLIT, threads, &constants, operands, splits);
+        let reading = self.traffic_seconds((k.layout.elements() + v.layout.elements()) / 2);
+        let seconds = reading.max(work(operands) * self.rates.gemv[0]);
+        self.launch(Launch {
+            workgroups: [heads / together * count, tokens, streams],
+            seconds,
+            ..launch
+        })?;
+        let Some(parts) = parts else { return Ok(()) };
+        let launch = self.kernel(ork_shaders::ATTENTION_MERGE, MOST_SPLITS, &[], operands, splits);
+        let seconds = self.traffic_seconds(parts.layout.elements());
+        self.launch(Launch { workgroups: folded(y.layout.rows()), seconds, ..launch })
+    }
+
+    /// What `attention.glsl` gives every kernel, followed by a kernel's own constants.
+    fn kernel(
+        &self,
+        spirv: &'static [u8],
+        threads: usize,
+        own_constants: &[usize],
+        &Operands { q, k, v, y, mask, sinks, parameters }: &Operands,
+        splits: Splits,
+    ) -> Launch {
+        let ([depth, tokens, heads, streams], [_, cells, cache_heads, cache_streams]) =
+            (q.layout.sizes, k.layout.sizes);
+        let Attention { softmax, cap, .. } = parameters;
+        let options = [mask.is_some(), sinks.is_some(), cap != 0.0].map(usize::from);
+        let constants =
+            [&[threads, threads, depth, v.layout.sizes[0]], &options[..], own_constants];
+        let (read, write) = (|view| Some(Operand::read(view)), |view| Some(Operand::write(view)));
+        let operands =
+            [read(q), read(k), read(v), write(y), mask.and_then(read), sinks.and_then(read)];
+        let operands =
+            operands.into_iter().chain([Some(self.flags()), splits.parts.and_then(write)]);
+        let place = |view: View| {
+            let [_, a, b, c] = strides(&view);
+            [self.start(&view), a, b, c]
+        };
+        let [.., mask_heads, mask_streams] = mask.map_or([1; 4], |mask| mask.layout.sizes);
+        let push = [
+            [q, k, v, mask.unwrap_or(q)].map(place).as_flattened(),
+            &[mask_heads, mask_streams, tokens, heads, cells],
+            &[
+                heads / cache_heads,
+                streams / cache_streams,
+                splits.count,
+                splits.cells,
+                y.layout.rows(),
+            ],
+            &[softmax.scale, cap, softmax.alibi].map(bits),
+        ]
+        .concat();
+        Launch { push, ..Launch::new(spirv, &constants.concat(), operands) }
+    }
+
+    pub fn product_of_views(&mut self, node: &Node) -> Built {
+        const SIDE: usize = 16;
+        let (a, b) = (node.inputs[0], node.inputs[1]);
+        let constants = [type_code(&a)?, type_code(&b)?];
+        self.write_plain(node.output, F32, |this, y| {
+            let [n, m, c, d] = y.layout.sizes;
+            let shapes = [a.layout.sizes, strides(&a), b.layout.sizes, strides(&b)];
+            let workgroups = [n.div_ceil(SIDE), m.div_ceil(SIDE), c * d];
+            let terms = workgroups.iter().product::<usize>() as f64
+                * (SIDE * SIDE * a.layout.sizes[0]) as f64;
+            let operands = [Operand::read(a), Operand::read(b), Operand::write(y)].map(Some);
+            this.launch(Launch {
+                push: [shapes.as_flattened(), &[this.start(&a), this.start(&b)]].concat(),
+                workgroups,
+                seconds: terms * this.rates.gemv[0],
+                ..Launch::new(ork_shaders::VIEWS, &constants, operands)
+            })
+        })
+    }
+}
+
+/// The multiply-adds, if the mask hides nothing.
+fn work(Operands { q, k, y, .. }: &Operands) -> f64 {
+    (q.layout.elements() + y.layout.elements()) as f64 * k.layout.sizes[1] as f64
+}

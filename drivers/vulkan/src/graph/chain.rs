@@ -1,0 +1,254 @@
+//! Row operators that share one launch of `shaders/glsl/chain.glsl`.
+//!
+//! A barrier takes longer than most row operators. So a row stays in registers through as many of
+//! them as possible, and only the results that others read are stored.
+
+use ork_graph::{DataType, Memory, View};
+
+use super::builder::{Builder, Built};
+use super::launch::{Launch, Operand, folded};
+use crate::gpu::{BINDINGS, PRODUCT_BINDINGS, PUSH_WORDS};
+
+const MOST_STAGES: usize = 10;
+/// The most quads of a row in one invocation's registers.
+const MOST_ITEMS: usize = 32;
+
+/// What a stage does, numbered as in the shader.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Load = 1,
+    Add,
+    Subtract,
+    Multiply,
+    Divide,
+    Gate,
+    GateShifted,
+    GateClamped,
+    Scale,
+    Clamp,
+    Apply,
+    Norm,
+    Rope,
+    Store,
+    StoreF16,
+    ScatterF16,
+    PadF32,
+    ScaleToF16,
+}
+
+#[derive(Clone)]
+pub struct Stage {
+    pub kind: Kind,
+    pub variant: usize,
+    pub operands: Vec<Operand>,
+    pub parameters: Vec<usize>,
+    /// The rows of its operand are not whole chunks.
+    pub is_ragged: bool,
+}
+
+/// Its first stage is a load, and its last writes.
+#[derive(Clone)]
+pub struct Chain {
+    node: usize,
+    len: usize,
+    rows: usize,
+    stages: Vec<Stage>,
+}
+
+/// How a workgroup holds rows.
+#[derive(Clone, Copy)]
+pub struct Holding {
+    pub threads: usize,
+    /// The invocations that share a row.
+    pub lanes: usize,
+    /// The quads that each of them has.
+    pub items: usize,
+}
+
+impl Stage {
+    pub fn new(kind: Kind, variant: usize, parameters: &[usize]) -> Self {
+        let parameters = parameters.to_vec();
+        Self { kind, variant, operands: Vec::new(), parameters, is_ragged: false }
+    }
+
+    /// A stage that reads or writes evenly spaced rows. A single row serves for all.
+    pub fn on_rows(kind: Kind, operand: Operand) -> Self {
+        let layout = operand.view.layout;
+        let stride = layout.row_stride().filter(|_| layout.rows() > 1).unwrap_or(0);
+        let is_ragged = layout.ty == DataType::F32 && !stride.is_multiple_of(16);
+        let parameters = vec![stride / layout.ty.block_bytes()];
+        Self { kind, variant: 0, operands: vec![operand], parameters, is_ragged }
+    }
+}
+
+impl Chain {
+    pub fn load(node: usize, x: View) -> Self {
+        let stages = vec![Stage::on_rows(Kind::Load, Operand::read(x))];
+        Self { node, len: x.layout.sizes[0], rows: x.layout.rows(), stages }
+    }
+
+    /// What it has just stored, and still has in registers.
+    pub fn value(&self) -> Option<View> {
+        self.stages.last().filter(|last| last.kind == Kind::Store).map(|last| last.operands[0].view)
+    }
+
+    /// Whether its value has the rows of `x`.
+    pub fn holds(&self, x: &View) -> bool {
+        let rows = |View { memory, offset, layout }: &View| {
+            (*memory, *offset, layout.ty, layout.sizes[0], layout.rows(), layout.row_stride())
+        };
+        self.value().is_some_and(|value| rows(&value) == rows(x))
+    }
+
+    pub fn operands(&self) -> impl Iterator<Item = Operand> + Clone {
+        self.stages.iter().flat_map(|stage| &stage.operands).copied()
+    }
+
+    /// The same, but it only leaves its result in registers.
+    pub fn without_stores(&self) -> Self {
+        let stages =
+            self.stages.iter().filter(|stage| stage.kind != Kind::Store).cloned().collect();
+        Self { stages, ..*self }
+    }
+
+    fn has(&self, kind: Kind) -> bool {
+        self.stages.iter().any(|stage| stage.kind == kind)
+    }
+
+    /// The quads of a row, with any padding that it writes.
+    fn quads(&self) -> usize {
+        let is_padded = self.has(Kind::PadF32) || self.has(Kind::ScaleToF16);
+        self.len.div_ceil(4).next_multiple_of(if is_padded { 64 } else { 1 })
+    }
+
+    fn holding(&self, threads: usize) -> Holding {
+        let lanes = self.quads().next_power_of_two().min(threads);
+        let needs_whole_rows =
+            [Kind::Norm, Kind::Rope, Kind::ScaleToF16].iter().any(|&it| self.has(it));
+        let items = if needs_whole_rows { self.quads().div_ceil(lanes) } else { 1 };
+        Holding { threads, lanes, items }
+    }
+
+    fn turned_floats(&self, holding: Holding) -> usize {
+        if self.has(Kind::Rope) { 4 * holding.threads * holding.items } else { 1 }
+    }
+
+    /// Whether a shader with room for this many parameters and bytes of shared memory can run it.
+    pub fn fits(&self, holding: Holding, parameters: usize, shared_bytes: usize) -> bool {
+        self.stages.len() <= MOST_STAGES
+            && self.operands().count() <= BINDINGS - PRODUCT_BINDINGS
+            && self.parameters().len() <= parameters
+            && holding.items <= MOST_ITEMS
+            && 4 * (self.turned_floats(holding) + 2 * holding.threads) <= shared_bytes
+    }
+
+    pub fn parameters(&self) -> Vec<usize> {
+        let of_stages = self.stages.iter().flat_map(|stage| &stage.parameters);
+        [self.len].into_iter().chain(of_stages.copied()).collect()
+    }
+
+    /// Its specialisation constants, from `FIRST_CONSTANT` on.
+    pub fn constants(&self, holding: Holding) -> Vec<usize> {
+        let is_packed = self.len.is_multiple_of(4) && !self.stages.iter().any(|it| it.is_ragged);
+        let mut all =
+            vec![holding.lanes, holding.items, is_packed.into(), self.turned_floats(holding)];
+        let (mut operand, mut parameter) = (0, 1);
+        for stage in &self.stages {
+            all.push(stage.kind as usize | stage.variant << 8 | operand << 16 | parameter << 24);
+            operand += stage.operands.len();
+            parameter += stage.parameters.len();
+        }
+        all
+    }
+}
+
+impl Builder<'_> {
+    /// Whether a chain can load or store a view where it is.
+    pub fn has_chain_rows(&self, view: &View, ty: DataType) -> bool {
+        view.layout.ty == ty
+            && view.layout.has_dense_rows()
+            && view.layout.row_stride().is_some()
+            && self.start(view) == 0
+    }
+
+    /// An input that a chain can load, which may be a copy.
+    pub fn chain_rows(&mut self, view: View) -> Built<View> {
+        match self.has_chain_rows(&view, DataType::F32) {
+            true => Ok(view),
+            false => self.plain_input(view, DataType::F32),
+        }
+    }
+
+    /// The open chain, if it holds `x`. It does not store `x` if that has only these `readers`.
+    pub fn chain_holding(&self, x: &View, readers: usize) -> Option<Chain> {
+        let mut chain = self.chain.clone().filter(|chain| chain.holds(x))?;
+        if let Memory::Temporary(index) = x.memory
+            && self.graph.uses.get(index) == Some(&(1 + readers))
+        {
+            chain.stages.pop();
+        }
+        Some(chain)
+    }
+
+    /// A chain fetches all its inputs first, so it ends before anything else reads what it writes.
+    pub fn end_chain_before_reading(&mut self, inputs: &[View]) -> Built {
+        let is_written = |chain: &Chain| {
+            chain
+                .operands()
+                .any(|it| it.writes && inputs.iter().any(|view| view.overlaps(&it.view)))
+        };
+        if self.chain.as_ref().is_some_and(is_written) { self.end_chain() } else { Ok(()) }
+    }
+
+    /// Takes `x` through some more stages: in the open chain if possible, and otherwise in a new one.
+    pub fn extend_chain(&mut self, x: View, readers: usize, stages: &[Stage]) -> Built {
+        let (threads, shared_bytes) = (self.threads(), self.caps.shared_bytes);
+        let extended = |mut chain: Chain| {
+            chain.stages.extend_from_slice(stages);
+            chain.fits(chain.holding(threads), PUSH_WORDS - 1, shared_bytes).then_some(chain)
+        };
+        // Other workgroups have other rows, so only a row's own place may be overwritten.
+        let keeps_rows_apart = |chain: &Chain| {
+            stages.iter().all(|stage| {
+                let is_safe = |new: &Operand, old: Operand| {
+                    !new.conflicts_with(&old)
+                        || stage.kind == Kind::Store && new.view.is_same(&old.view)
+                };
+                stage.operands.iter().all(|new| chain.operands().all(|old| is_safe(new, old)))
+            })
+        };
+        let joined = self.chain_holding(&x, readers).filter(keeps_rows_apart).and_then(extended);
+        let chain = match joined {
+            Some(chain) => chain,
+            None => {
+                self.end_chain()?;
+                extended(Chain::load(self.node, self.chain_rows(x)?)).ok_or_else(|| {
+                    self.decline("row-too-long", "has rows that no workgroup can hold")
+                })?
+            }
+        };
+        if self.chain.insert(chain).value().is_none() { self.end_chain() } else { Ok(()) }
+    }
+
+    /// Whether [`Builder::extend_chain`] can take rows of this length through a stage that needs them whole.
+    pub fn can_hold_rows(&self, len: usize) -> bool {
+        len <= 4 * self.threads() * MOST_ITEMS
+    }
+
+    pub fn end_chain(&mut self) -> Built {
+        let Some(chain) = self.chain.take() else { return Ok(()) };
+        let holding @ Holding { threads, lanes, items } = chain.holding(self.threads());
+        let constants = [&[threads; 2][..], &chain.constants(holding)].concat();
+        let [across, down, _] = folded(chain.rows.div_ceil(threads / lanes));
+        let launch = Launch {
+            push: [vec![chain.rows], chain.parameters()].concat(),
+            workgroups: [across, down, chain.quads().div_ceil(lanes * items)],
+            seconds: self.traffic_seconds(chain.rows * chain.len * chain.operands().count()),
+            ..Launch::new(ork_shaders::CHAIN, &constants, chain.operands().map(Some))
+        };
+        let in_hand = std::mem::replace(&mut self.node, chain.node);
+        self.launch(launch)?;
+        self.node = in_hand;
+        Ok(())
+    }
+}

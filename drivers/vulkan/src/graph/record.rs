@@ -1,0 +1,255 @@
+//! Gives launches their memory and pipelines, and records them.
+
+use std::any::Any;
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::ops::Range;
+use std::sync::Arc;
+
+use ork_driver_api::{CheckedGraph, Fault, Host, RecordedNode, Supplies};
+use ork_graph::{Memory, View};
+use ork_planner::{Crossing, crossings};
+
+use super::builder::Launches;
+use super::launch::{Launch, bytes_view};
+use super::mirrors::{Allocation, Piece, SessionMemory};
+use super::replay::{Exchange, Replay, Scatter, Slice};
+use super::schedule;
+use crate::engine::Engine;
+use crate::gpu::{BINDINGS, Binding, Command, PRODUCT_BINDINGS, PUSH_WORDS, Recorded, word};
+use crate::jobs::SLICE_SECONDS;
+use crate::weights::Resident;
+
+/// Where every view of some launches is on the device.
+struct Places {
+    arena: Arc<Allocation>,
+    offsets: BTreeMap<Memory, usize>,
+    pieces: BTreeMap<Memory, BTreeMap<usize, Arc<Piece>>>,
+}
+
+pub struct Recorder<'a> {
+    pub engine: &'a Engine,
+    pub graph: &'a CheckedGraph<'a>,
+    pub nodes: &'a [usize],
+    pub launches: Launches,
+    pub supplies: &'a dyn Supplies,
+}
+
+impl Places {
+    fn piece(&self, view: &View) -> Option<&Arc<Piece>> {
+        self.pieces.get(&view.memory)?.range(..=view.offset).next_back().map(|(_, piece)| piece)
+    }
+
+    /// A view's bytes, or those around it that are bound.
+    fn binding(&self, view: &View, bytes: Range<usize>) -> Binding {
+        self.piece(view).map(|piece| piece.binding(&bytes)).unwrap_or_else(|| {
+            let offset = self.offsets[&view.memory];
+            self.arena.binding(offset + bytes.start..offset + bytes.end)
+        })
+    }
+}
+
+impl Recorder<'_> {
+    pub fn record(
+        self,
+        memory: &mut SessionMemory,
+        host: &Host,
+    ) -> Result<(Replay, Vec<RecordedNode>), Fault> {
+        let (lanes, list) = (&self.engine.lanes, &self.launches.list);
+        let pipelines =
+            lanes.pipelines.get(&Vec::from_iter(list.iter().map(|it| &it.1.program)), host)?;
+        lanes.pipelines.save();
+        let header = self.header(host)?;
+        let (waves, crossings) =
+            (schedule::waves(list), crossings(self.graph.graph, self.graph.uses, self.nodes));
+        let places = self.places(&waves, &crossings, memory)?;
+
+        // The flags come back first, and then each result.
+        let header_view = bytes_view(self.header_memory(), 0..4 * header.len());
+        let header_place = places.binding(&header_view, header_view.bytes());
+        let (mut results, mut download_bytes) = (vec![(header_place.range(4), 0)], 64);
+        let mut known = HashMap::new();
+        let exchanges = Vec::from_iter(crossings.iter().filter_map(|&crossing| {
+            self.exchange(crossing, &places, |view: View| {
+                *known.entry(view).or_insert_with(|| {
+                    let offset = download_bytes;
+                    results.push((places.binding(&view, view.bytes()), offset));
+                    download_bytes += view.layout.span().next_multiple_of(64);
+                    offset
+                })
+            })
+        }));
+        let download = memory.download(download_bytes, lanes, self.supplies)?;
+        let whole = download.binding(0..download_bytes);
+        let copies =
+            results.into_iter().map(|(from, to)| (from, whole.offset(to as u64).range(from.range)));
+
+        let mut weights = BTreeMap::new();
+        for &(node, _) in list.iter().filter(|(_, launch)| launch.panels.is_some()) {
+            weights.insert(node, self.engine.resident(Some(self.supplies.copy(node)))?);
+        }
+        let command = |index: usize| {
+            let (node, launch) = &list[index];
+            let buffers = self.buffers(launch, weights.get(node).copied(), &places, header_place);
+            let mut push = [0; PUSH_WORDS];
+            push.iter_mut().zip(&launch.push).for_each(|(to, &number)| *to = word(number));
+            let (pipeline, workgroups) = (pipelines[index], launch.workgroups.map(word));
+            Command::Dispatch { pipeline, buffers, push, workgroups }
+        };
+        let slices = self.slices(&waves, command, Command::Download(copies.collect()))?;
+        let nodes = self.recorded_nodes(&places);
+        let pieces = places.pieces.into_values().flat_map(BTreeMap::into_values);
+        let buffers = pieces.map(|piece| piece as Arc<dyn Any + Send + Sync>);
+        let replay = Replay {
+            slices,
+            header,
+            header_place,
+            ids: Vec::from_iter(self.launches.ids),
+            exchanges,
+            download,
+            weights: weights.into_values().map(Arc::downgrade).collect(),
+            _buffers: buffers.chain([places.arena as _]).collect(),
+        };
+        Ok((replay, nodes))
+    }
+
+    fn header_memory(&self) -> Memory {
+        Memory::Temporary(self.graph.uses.len())
+    }
+
+    /// The header, apart from a run's indices.
+    fn header(&self, host: &Host) -> Result<Vec<u32>, Fault> {
+        let mut header = vec![0; self.launches.scratch[0] / 4];
+        for &(node, offset, rounding) in &self.launches.demands {
+            let demands = self.supplies.demands(node, rounding, host)?;
+            // The shader's squares stay within f32 if the greatest demand is 1.
+            let unit =
+                demands.iter().copied().reduce(f64::max).filter(|&it| it > 0.0).unwrap_or(1.0);
+            if !demands.iter().all(|demand| demand.is_finite()) {
+                return Err(Fault::Unsuited(
+                    "a weight is too large for its rows to be checked".into(),
+                ));
+            }
+            let values = demands.iter().map(|demand| demand / unit).chain([unit.sqrt().recip()]);
+            #[allow(clippy::cast_possible_truncation, reason = "they are estimates")]
+            let values = values.map(|value| (value as f32).to_bits());
+            header[offset / 4..].iter_mut().zip(values).for_each(|(to, value)| *to = value);
+        }
+        Ok(header)
+    }
+
+    fn places(
+        &self,
+        waves: &[Range<usize>],
+        crossings: &[Crossing],
+        memory: &mut SessionMemory,
+    ) -> Result<Places, Fault> {
+        let (lanes, Launches { list, scratch, scattered, .. }) =
+            (&self.engine.lanes, &self.launches);
+        let mut shared = BTreeMap::<Memory, Vec<Range<usize>>>::new();
+        for view in crossings.iter().map(|&crossing| crossing.view(self.graph.graph)) {
+            shared.entry(view.memory).or_default().push(view.bytes());
+        }
+        let own = &self.graph.graph.temporaries;
+        let size = |memory: Memory| match memory {
+            Memory::Temporary(index) if !shared.contains_key(&memory) => {
+                own.get(index).or_else(|| scratch.get(index - own.len())).copied()
+            }
+            _ => None,
+        };
+        let lasting = (self.header_memory(), scattered.values().map(|copy| copy.memory));
+        let (offsets, bytes) = schedule::places(list, waves, size, lasting);
+        let arena = memory.arena(bytes, lanes, self.supplies)?;
+        let pieces =
+            shared.into_iter().map(|it| Ok((it.0, memory.pieces(it, lanes, self.supplies)?)));
+        Ok(Places { arena, offsets, pieces: pieces.collect::<Result<_, Fault>>()? })
+    }
+
+    /// `download` has a view brought back, and says where it will be.
+    fn exchange(
+        &self,
+        crossing: Crossing,
+        places: &Places,
+        mut download: impl FnMut(View) -> usize,
+    ) -> Option<(Arc<Piece>, Exchange)> {
+        let exchange = match crossing {
+            Crossing::Read(view) => Exchange::Read(view),
+            Crossing::Write(view) => Exchange::Write { view, offset: download(view) },
+            Crossing::Scatter(index) => {
+                let (node, copy) =
+                    (&self.graph.graph.nodes[index], self.launches.scattered[&index]);
+                Exchange::Scatter(Scatter {
+                    y: node.output,
+                    rows: copy.layout,
+                    offset: download(copy),
+                    ids: self.graph.given_ids[index].clone()?,
+                    id_sizes: node.inputs[1].layout.sizes,
+                })
+            }
+        };
+        Some((places.piece(&crossing.view(self.graph.graph))?.clone(), exchange))
+    }
+
+    /// A shader needs a buffer at each binding, so those that it does not use get `spare`.
+    fn buffers(
+        &self,
+        launch: &Launch,
+        weight: Option<&Arc<Resident>>,
+        places: &Places,
+        spare: Binding,
+    ) -> Box<[Binding; BINDINGS]> {
+        let mut buffers = Box::new([spare; BINDINGS]);
+        if let Some((panels, weight)) = launch.panels.as_ref().zip(weight) {
+            (buffers[0], buffers[PRODUCT_BINDINGS - 1]) =
+                (weight.binding(panels), weight.code_book());
+        }
+        for (binding, operand) in &launch.operands {
+            buffers[*binding] =
+                places.binding(&operand.view, operand.bound(self.engine.caps().alignment));
+        }
+        buffers
+    }
+
+    /// Cuts the commands where other clients' work may come between.
+    fn slices(
+        &self,
+        waves: &[Range<usize>],
+        command: impl Fn(usize) -> Command,
+        download: Command,
+    ) -> Result<Vec<Slice>, Fault> {
+        let (mut lists, barrier) = (vec![(Vec::new(), 0.0)], self.engine.rates.lock().barrier());
+        for (index, is_first) in
+            waves.iter().flat_map(|wave| wave.clone().map(|it| (it, it == wave.start)))
+        {
+            let seconds =
+                self.launches.list[index].1.seconds + if is_first { barrier } else { 0.0 };
+            if lists.last().is_some_and(|&(_, used)| used > 0.0 && used + seconds > SLICE_SECONDS) {
+                lists.push((Vec::new(), 0.0));
+            }
+            let (list, used) = lists.last_mut().expect("there is one");
+            list.extend((is_first && !list.is_empty()).then_some(Command::Barrier));
+            list.push(command(index));
+            *used += seconds;
+        }
+        lists.last_mut().expect("there is one").0.push(download);
+        let record = |(list, seconds): (Vec<Command>, f64)| {
+            Ok(Slice { commands: Recorded::new(&self.engine.lanes.pipelines, &list)?, seconds })
+        };
+        lists.into_iter().map(record).collect()
+    }
+
+    fn recorded_nodes(&self, places: &Places) -> Vec<RecordedNode> {
+        let (mut seconds, mut total) = (HashMap::<usize, f64>::new(), f64::MIN_POSITIVE);
+        for (node, launch) in &self.launches.list {
+            *seconds.entry(*node).or_default() += launch.seconds;
+            total += launch.seconds;
+        }
+        let stored: HashSet<_> = places.offsets.keys().chain(places.pieces.keys()).collect();
+        let describe = |&node: &usize| RecordedNode {
+            node,
+            tactic: self.launches.tactics.get(&node).copied(),
+            share: seconds.get(&node).map_or(0.0, |seconds| seconds / total),
+            is_fused: !stored.contains(&self.graph.graph.nodes[node].output.memory),
+        };
+        self.nodes.iter().map(describe).collect()
+    }
+}

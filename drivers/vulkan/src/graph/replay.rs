@@ -1,0 +1,232 @@
+//! One run of a recording: up goes what the mirrors lack, and back comes what the nodes wrote.
+
+use std::any::Any;
+use std::ops::Range;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use ork_driver_api::{Fault, Host, Tensor};
+use ork_graph::{Layout, View};
+
+use super::launch::bytes_view;
+use super::mirrors::{Allocation, Piece, SessionMemory};
+use super::write_back::write_back;
+use crate::gpu::{Binding, Lane, Lanes, Recorded};
+use crate::weights::{Resident, cut};
+
+/// The most that one submission uploads, since a lane keeps its buffer for that.
+const UPLOAD_BYTES: usize = 16 << 20;
+/// Shorter rows are not worth listing one by one.
+const SHORTEST_LISTED_ROW: usize = 64;
+/// The flags of `shaders/glsl/operands.glsl`.
+const FLAG_INDEX: u32 = 1;
+
+pub struct Replay {
+    pub slices: Vec<Slice>,
+    pub header: Vec<u32>,
+    pub header_place: Binding,
+    /// Where the header has each range of a run's indices, in bytes.
+    pub ids: Vec<(Range<usize>, usize)>,
+    /// In the order of the nodes.
+    pub exchanges: Vec<(Arc<Piece>, Exchange)>,
+    pub download: Arc<Allocation>,
+    pub weights: Vec<Weak<Resident>>,
+    pub _buffers: Vec<Arc<dyn Any + Send + Sync>>,
+}
+
+/// The commands of one submission.
+pub struct Slice {
+    pub commands: Recorded,
+    pub seconds: f64,
+}
+
+/// A use of the host's memory. Offsets are in the download buffer.
+pub enum Exchange {
+    Read(View),
+    Write { view: View, offset: usize },
+    Scatter(Scatter),
+}
+
+/// A cache is far larger than a run's new rows, so only a dense copy of those comes back.
+pub struct Scatter {
+    pub y: View,
+    pub rows: Layout,
+    pub offset: usize,
+    /// Among the run's indices.
+    pub ids: Range<usize>,
+    pub id_sizes: [usize; 4],
+}
+
+/// What a run is given.
+pub struct Run<'a, 't> {
+    pub lanes: &'a Lanes,
+    pub ids: &'a [i32],
+    pub bind: &'a dyn Fn(&View) -> Tensor<'t>,
+    pub host: &'a Host<'a>,
+}
+
+impl Scatter {
+    /// Where each of its rows goes along axes 1, 2 and 3. `ids` are all of the run's.
+    pub fn destinations(&self, ids: &[i32]) -> impl Iterator<Item = [usize; 3]> {
+        let (ids, [across, down, deep, _]) = (&ids[self.ids.clone()], self.id_sizes);
+        (0..self.rows.rows()).map(move |row| {
+            let [a, b, c] = self.rows.row_position(row);
+            [ids[(c % deep * down + b % down) * across + a].cast_unsigned() as usize, b, c]
+        })
+    }
+
+    /// The bytes that it overwrites, in few ranges. None are listed if the rows are short or have gaps.
+    fn written(&self, ids: &[i32]) -> Vec<Range<usize>> {
+        let (View { offset, layout, .. }, len) = (self.y, self.rows.strides[1]);
+        if !layout.has_dense_rows() || len < SHORTEST_LISTED_ROW {
+            return Vec::new();
+        }
+        let starts = self.destinations(ids).map(|position| offset + layout.row_offset(position));
+        let mut rows = Vec::from_iter(starts.map(|start| start..start + len));
+        rows.dedup_by(|next, last| {
+            let follows = next.start == last.end;
+            last.end += if follows { len } else { 0 };
+            follows
+        });
+        rows
+    }
+}
+
+impl Replay {
+    /// # Safety
+    /// As [`ork_driver_api::RunsGraphs::replay`].
+    pub unsafe fn run(
+        self: &Arc<Self>,
+        run: &Run,
+        memory: &mut SessionMemory,
+    ) -> Result<Option<Duration>, Fault> {
+        let weights: Option<Vec<_>> = self.weights.iter().map(Weak::upgrade).collect();
+        let weights =
+            weights.ok_or_else(|| Fault::NotReady("a weight's copy has been dropped".into()))?;
+        let missing = self.update_mirrors(run.ids, memory);
+        // SAFETY: passed on to the caller.
+        let result = unsafe { self.submit(run, missing, Arc::new((self.clone(), weights))) }
+            .and_then(|time| {
+                let mut download = self.download.buffer.lock();
+                let results = download.downloaded()?;
+                match bytemuck::pod_read_unaligned(&results[..4]) {
+                    0 => Ok(()),
+                    FLAG_INDEX => Err("an index is -1 or out of range"),
+                    _ => Err("rounding may have spoiled a row"),
+                }
+                .map_err(|cause| Fault::Unsuited(cause.into()))?;
+                // SAFETY: as above.
+                unsafe { write_back(&self.exchanges, results, run) };
+                Ok(time)
+            });
+        if result.is_err() {
+            self.exchanges.iter().for_each(|(piece, _)| *piece.current.lock() = Default::default());
+        }
+        result
+    }
+
+    /// Notes what the mirrors will hold after the run, and returns what they must be given first.
+    fn update_mirrors(
+        &self,
+        ids: &[i32],
+        memory: &mut SessionMemory,
+    ) -> Vec<(&Piece, Range<usize>)> {
+        let mut missing = Vec::new();
+        for (piece, exchange) in &self.exchanges {
+            let (output, overwritten) = match exchange {
+                Exchange::Read(view) => {
+                    let mut current = piece.current.lock();
+                    for gap in ork_planner::ranges(*view)
+                        .flat_map(|it| current.gaps(&it))
+                        .collect::<Vec<_>>()
+                    {
+                        current.insert(gap.clone());
+                        missing.push((&**piece, gap));
+                    }
+                    continue;
+                }
+                Exchange::Write { view, .. } => {
+                    (view, Vec::from_iter(view.layout.is_dense().then(|| view.bytes())))
+                }
+                Exchange::Scatter(scatter) => (&scatter.y, scatter.written(ids)),
+            };
+            memory.forget_elsewhere(output.memory, &output.bytes(), Some(piece));
+            overwritten.into_iter().for_each(|bytes| piece.current.lock().insert(bytes));
+        }
+        missing
+    }
+
+    /// `owner` keeps all that the commands use alive.
+    ///
+    /// # Safety
+    /// As [`Replay::run`].
+    unsafe fn submit(
+        &self,
+        run: &Run,
+        missing: Vec<(&Piece, Range<usize>)>,
+        owner: Arc<dyn Any + Send + Sync>,
+    ) -> Result<Option<Duration>, Fault> {
+        let submit = |fill: &dyn Fn(&mut Lane) -> Result<Vec<Binding>, Fault>,
+                      slice: Option<&Slice>| {
+            let mut lane = run.lanes.take()?;
+            let targets = fill(&mut lane)?;
+            lane.keep(owner.clone());
+            lane.submit_recorded(&targets, slice.map(|slice| &slice.commands))?;
+            let times =
+                lane.wait(Duration::from_secs_f64(slice.map_or(0.0, |slice| slice.seconds)))?;
+            run.lanes.put_back(lane);
+            Ok::<_, Fault>(times.first().copied())
+        };
+        let pieces = missing
+            .into_iter()
+            .flat_map(|(piece, bytes)| cut(bytes, UPLOAD_BYTES).map(move |it| (piece, it)));
+        let (mut batch, mut len) = (Vec::new(), 0);
+        for (piece, bytes) in pieces {
+            if len + bytes.len() > UPLOAD_BYTES {
+                // SAFETY: passed on to the caller.
+                submit(&|lane| unsafe { self.fill(lane, &batch, run) }, None)?;
+                run.host.checkpoint()?;
+                (batch, len) = (Vec::new(), 0);
+            }
+            len += bytes.len();
+            batch.push((piece, bytes));
+        }
+        // SAFETY: as above.
+        let mut total =
+            submit(&|lane| unsafe { self.fill(lane, &batch, run) }, self.slices.first())?;
+        for slice in &self.slices[1..] {
+            run.host.checkpoint()?;
+            total = total.zip(submit(&|_| Ok(Vec::new()), Some(slice))?).map(|(a, b)| a + b);
+        }
+        Ok(total)
+    }
+
+    /// Puts the header and some of the host's bytes in a lane's upload buffer, and says where they go.
+    ///
+    /// # Safety
+    /// As [`Replay::run`].
+    unsafe fn fill(
+        &self,
+        lane: &mut Lane,
+        batch: &[(&Piece, Range<usize>)],
+        run: &Run,
+    ) -> Result<Vec<Binding>, Fault> {
+        let header: &[u8] = bytemuck::cast_slice(&self.header);
+        let len = header.len() + batch.iter().map(|(_, bytes)| bytes.len()).sum::<usize>();
+        let (own, mut rest) = lane.upload(len)?.split_at_mut(header.len());
+        own.copy_from_slice(header);
+        for (range, offset) in &self.ids {
+            own[*offset..][..4 * range.len()]
+                .copy_from_slice(bytemuck::cast_slice(&run.ids[range.clone()]));
+        }
+        let mut targets = vec![self.header_place];
+        for (piece, bytes) in batch {
+            let from = (run.bind)(&bytes_view(piece.memory, bytes.clone())).row_at([0; 3]);
+            let to = rest.split_off_mut(..bytes.len()).expect("there is room for all");
+            // SAFETY: the bytes are part of a view, for which the caller vouches.
+            unsafe { to.as_mut_ptr().copy_from_nonoverlapping(from, to.len()) };
+            targets.push(piece.binding(bytes));
+        }
+        Ok(targets)
+    }
+}

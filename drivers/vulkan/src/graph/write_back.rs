@@ -1,0 +1,99 @@
+//! Copies what a run has written from the download buffer to the host's memory.
+
+use std::sync::Arc;
+
+use ork_driver_api::{Host, Inline, Tensor};
+use ork_graph::{Layout, View};
+use ork_planner::ByteSet;
+
+use super::mirrors::Piece;
+use super::replay::{Exchange, Run};
+use crate::weights::cut;
+
+/// A share of copying that is worth waking a worker for.
+const SHARE_BYTES: usize = 1 << 20;
+
+/// # Safety
+/// As [`ork_driver_api::RunsGraphs::replay`].
+pub unsafe fn write_back(exchanges: &[(Arc<Piece>, Exchange)], results: &[u8], run: &Run) {
+    let (mut scatters, mut writes, ids) = (Vec::new(), Vec::new(), run.ids);
+    for (_, exchange) in exchanges {
+        match exchange {
+            Exchange::Read(_) => {}
+            Exchange::Scatter(scatter) => scatters.push((scatter, (run.bind)(&scatter.y))),
+            Exchange::Write { view, offset } => {
+                writes.extend(
+                    shares(*view).map(|it| (offset + it.offset - view.offset, (run.bind)(&it))),
+                );
+            }
+        }
+    }
+    // Scatters have the rows of their own time, so they go first, and in order if they overlap.
+    let bytes = scatters.iter().map(|(scatter, _)| scatter.rows.span()).sum();
+    let bytes =
+        if bytes > SHARE_BYTES && are_apart(scatters.iter().map(|it| it.1)) { bytes } else { 0 };
+    share_out(run.host, bytes, scatters, |(scatter, y)| {
+        let rows = results[scatter.offset..].chunks(scatter.rows.strides[1]);
+        for (position, row) in scatter.destinations(ids).zip(rows) {
+            // SAFETY: the ids have been checked, and the caller vouches for the view.
+            unsafe { write_row(row, &scatter.rows, &y, position) };
+        }
+    });
+    // These have the final values, so any that overlap agree.
+    let bytes = writes.iter().map(|(_, y)| y.layout().span()).sum();
+    share_out(run.host, bytes, writes, |(offset, y)| {
+        let layout = y.layout();
+        for position in (0..layout.rows()).map(|row| layout.row_position(row)) {
+            // SAFETY: the caller vouches for the view.
+            unsafe {
+                write_row(&results[offset + layout.row_offset(position)..], layout, &y, position)
+            };
+        }
+    });
+}
+
+/// Cuts a dense view into single long rows.
+fn shares(view: View) -> Box<dyn Iterator<Item = View>> {
+    if !view.layout.is_dense() {
+        return Box::new([view].into_iter());
+    }
+    let (count, each) = (view.layout.elements(), SHARE_BYTES / view.layout.ty.block_bytes());
+    Box::new(cut(0..count, each).map(move |elements| view.reshaped(&[count]).part(0, elements)))
+}
+
+fn are_apart<'t>(mut tensors: impl Iterator<Item = Tensor<'t>>) -> bool {
+    let mut seen = ByteSet::default();
+    tensors.all(|tensor| {
+        let start = tensor.row_at([0; 3]).addr();
+        let is_apart = !seen.overlaps(&(start..start + tensor.layout().span()));
+        seen.insert(start..start + tensor.layout().span());
+        is_apart
+    })
+}
+
+fn share_out<T: Send>(host: &Host, bytes: usize, items: Vec<T>, copy: impl Fn(T) + Sync) {
+    let mut host = *host;
+    if bytes <= SHARE_BYTES {
+        host.workers = &Inline;
+    }
+    crate::for_each(&host, items, copy);
+}
+
+/// Copies a row whose elements are spaced as in `layout`.
+///
+/// # Safety
+/// That row of `y` is valid.
+unsafe fn write_row(row: &[u8], layout: &Layout, y: &Tensor, position: [usize; 3]) {
+    let (size, len) = (layout.ty.block_bytes(), layout.sizes[0]);
+    let is_dense = layout.has_dense_rows() && y.layout().has_dense_rows();
+    let (runs, bytes) = if is_dense { (1, size * len) } else { (len, size) };
+    for index in 0..runs {
+        let from = &row[index * layout.strides[0]..][..bytes];
+        // SAFETY: these are elements of the row.
+        unsafe {
+            y.row_at(position)
+                .add(index * y.layout().strides[0])
+                .copy_from_nonoverlapping(from.as_ptr(), bytes)
+        };
+    }
+}

@@ -1,0 +1,218 @@
+//! Runs consecutive steps of a graph in a GPU's own memory. Such a run of steps is an *offload*.
+//!
+//! `choice` finds a graph's offloads, and `recording` has the driver prepare each once. An offload
+//! that is not ready, or fails, has changed nothing, so its steps then run one by one.
+
+mod choice;
+mod recording;
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ork_driver_api::{Decline, Mirrors, Recording};
+use ork_graph::{Graph, Memory, RegionId, View};
+use ork_planner::Step;
+use ork_protocol::GraphId;
+use ork_tensor::Backend;
+
+use self::choice::{Choice, Offload};
+use super::bindings::Fusion;
+use super::indices::Indices;
+use super::turns::{NO_MEMORY, NOT_READY};
+use super::{Halt, Run};
+use crate::backend::{Device, Lane};
+use crate::router::COPY_PENDING;
+
+/// How long an offload is left alone after it has been unsuited twice in a row.
+const PAUSE: Duration = Duration::from_secs(1);
+/// How long a graph keeps to less of the GPU's memory after it has been refused some.
+const SHORTAGE: Duration = Duration::from_secs(60);
+
+/// What a session keeps between runs.
+#[derive(Default)]
+pub struct GpuSession {
+    /// With the opening of the device that they belong to.
+    mirrors: Option<(u64, Box<dyn Mirrors>)>,
+    choices: HashMap<GraphId, Choice>,
+}
+
+impl GpuSession {
+    /// Notes that some bytes of a region may have changed.
+    pub fn forget(&mut self, region: RegionId, bytes: Range<usize>) {
+        if let Some((_, mirrors)) = self.mirrors.as_mut().filter(|_| !bytes.is_empty()) {
+            mirrors.forget(Memory::Region(region), bytes);
+        }
+    }
+
+    /// The same for all that some steps are about to write.
+    pub fn forget_outputs(&mut self, graph: &Graph, steps: &[Step]) {
+        let Some((_, mirrors)) = &mut self.mirrors else { return };
+        let outputs = steps.iter().flat_map(Step::nodes).map(|node| graph.nodes[node].output);
+        outputs.for_each(|output| mirrors.forget(output.memory, output.bytes()));
+    }
+
+    pub fn release(&mut self, graph: GraphId) {
+        self.choices.remove(&graph);
+    }
+}
+
+impl<'r, 'a: 'r> Run<'r, 'a> {
+    /// Runs all the steps of a prepared graph.
+    pub(super) fn with_offloads(
+        &mut self,
+        graph: GraphId,
+        indices: &mut Indices,
+    ) -> Result<(), Halt> {
+        let (lane, count) = (self.service.lane(Backend::Vulkan), self.program.plan.steps.len());
+        let is_current = |choice: &Choice| {
+            choice.changes == lane.changes()
+                && choice.shortage.is_none_or(|it| it.elapsed() < SHORTAGE)
+        };
+        let known = self.gpu.choices.remove(&graph).filter(is_current);
+        let mut choice = known.unwrap_or_else(|| self.choose(lane, None, indices));
+        choice.decline.iter().for_each(|why| lane.counters.lock().declined(why));
+        let (mut next, mut room) = (0, None);
+        let result = choice.offloads.iter_mut().try_for_each(|offload| {
+            self.steps(next..offload.steps.start, indices)?;
+            next = offload.steps.start;
+            match self.try_offload(lane, offload, indices)? {
+                None => next = offload.steps.end,
+                Some(why) if why.clause == NO_MEMORY => {
+                    room = room.or(Some(offload.smaller_room()))
+                }
+                Some(_) => {}
+            }
+            Ok(())
+        });
+        if let Some(room) = room {
+            drop(choice);
+            choice = self.choose(lane, Some(room), indices);
+        }
+        self.gpu.choices.insert(graph, choice);
+        result.and_then(|()| self.steps(next..count, indices))
+    }
+
+    /// Returns why the offload has not run, if it has not.
+    fn try_offload(
+        &mut self,
+        lane: &'a Lane,
+        offload: &mut Offload,
+        indices: &Indices,
+    ) -> Result<Option<Arc<Decline>>, Halt> {
+        let paused = offload.unsuited.as_ref().filter(|(_, until)| Instant::now() < *until);
+        let why = match (paused, lane.device()) {
+            (_, Err(why)) => return Ok(Some(why)),
+            (Some((why, _)), _) => Arc::clone(why),
+            (None, Ok(device)) => {
+                let Some(why) = self.record_and_replay((lane, &device), offload, indices)? else {
+                    offload.unsuited = None;
+                    return Ok(None);
+                };
+                if [NOT_READY, COPY_PENDING].contains(&why.clause) {
+                    offload.recording = None;
+                } else {
+                    let pause = if offload.unsuited.is_some() { PAUSE } else { Duration::ZERO };
+                    offload.unsuited = Some((Arc::clone(&why), Instant::now() + pause));
+                    lane.counters.lock().fallbacks += 1;
+                }
+                why
+            }
+        };
+        lane.counters.lock().declined(&why);
+        Ok(Some(why))
+    }
+
+    fn record_and_replay(
+        &mut self,
+        (lane, device): (&'a Lane, &Device),
+        offload: &mut Offload,
+        indices: &Indices,
+    ) -> Result<Option<Arc<Decline>>, Halt> {
+        self.turns.leave_cpu();
+        let graphs = device.driver.graphs().expect("it was asked for estimates");
+        let kept = self.gpu.mirrors.take().filter(|(opening, _)| *opening == device.opening);
+        let mut mirrors = kept.map_or_else(|| graphs.mirrors(), |(_, mirrors)| mirrors);
+        let mut attempt = || {
+            if offload.recording.is_none() {
+                match self.record((lane, device), offload, &mut *mirrors)? {
+                    Ok(recording) => offload.recording = Some(recording),
+                    Err(why) => return Ok(Some(why)),
+                }
+            }
+            self.replay((lane, device), offload, &mut *mirrors, indices)
+        };
+        let result = attempt();
+        self.gpu.mirrors = Some((device.opening, mirrors));
+        result
+    }
+
+    fn replay(
+        &mut self,
+        (lane, device): (&'a Lane, &Device),
+        offload: &Offload,
+        mirrors: &mut dyn Mirrors,
+        indices: &Indices,
+    ) -> Result<Option<Arc<Decline>>, Halt> {
+        let recording = offload.recording.as_ref().expect("it has been recorded");
+        self.turns
+            .begin_step(self.program.plan.commit.is_some_and(|it| offload.steps.contains(&it)))?;
+        // Other graphs of the session give the same numbers to their temporaries.
+        offload.shared_temporaries.iter().for_each(|&memory| mirrors.forget(memory, 0..usize::MAX));
+        let (bindings, mut device_time) = (self.bindings, None);
+        let outputs = offload.outputs.iter().filter_map(|view| bindings.mapping(view));
+        let ran = self.on_device((lane, device.opening), outputs, |driver, host| {
+            let bind = |view: &View| bindings.tensor(view, &Fusion::default());
+            let graphs = driver.graphs().expect("it made the recording");
+            // SAFETY: the views were checked, and are bound to memory that is borrowed for the run. A
+            // temporary that several steps use lies in the arena.
+            device_time =
+                unsafe { graphs.replay(recording, indices.all(), &bind, mirrors, &host) }?;
+            Ok(())
+        });
+        match ran {
+            Ok(busy) => {
+                self.count_offload(lane, offload, recording, [busy, device_time.unwrap_or(busy)])?
+            }
+            Err(setback) => return Ok(Some(setback.into_decline()?.unwrap_or_else(left_service))),
+        }
+        Ok(None)
+    }
+
+    /// Nodes share the times by their estimates.
+    fn count_offload(
+        &mut self,
+        lane: &Lane,
+        offload: &Offload,
+        recording: &Recording,
+        times: [Duration; 2],
+    ) -> Result<(), Halt> {
+        let (now, mut counters, mut products) = (Instant::now(), lane.counters.lock(), 0);
+        for recorded in &recording.nodes {
+            let (node, cost) =
+                (&self.program.graph.nodes[recorded.node], self.program.costs[recorded.node]);
+            self.profile.count(cost.profile_row, times[0].as_secs_f64() * recorded.share);
+            self.summary.fused += usize::from(recorded.is_fused);
+            let Some(tactic) = recorded.tactic else { continue };
+            let own_times = times.map(|time| time.mul_f64(recorded.share));
+            counters.ran(tactic, node.output.layout.rows() as u64, cost.work, own_times);
+            let work = self.work_of(lane.backend, false);
+            work.arithmetic += cost.work as u64;
+            *work.tactics.entry(tactic.into()).or_default() += 1;
+            if let Some(product) = node.operator.product() {
+                (work.products, products) = (work.products + 1, products + 1);
+                self.handles
+                    .weight(product.weight)?
+                    .note_use(now, offload.saves.mul_f64(recorded.share));
+            }
+        }
+        self.peer.count_products(products);
+        self.summary.offloaded_steps += offload.steps.len();
+        Ok(())
+    }
+}
+
+fn left_service() -> Arc<Decline> {
+    Decline::new(NOT_READY, "the device has left service").into()
+}

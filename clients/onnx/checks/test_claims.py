@@ -42,6 +42,21 @@ def test_a_mask_that_the_host_makes_from_a_shape_does_not_cut_the_first_layer(be
     assert "Softmax" not in work.declined
 
 
+def test_quantised_products_that_share_their_input_stay_together(bench):
+    b = Builder()
+    rounded, scale, zero = b.several(3, "DynamicQuantizeLinear", b.input("x", [8, 64]))
+
+    def product(unit):
+        sums = b("MatMulInteger", rounded, b.random.integers(-60, 60, (64, 64), np.int8), zero)
+        return b("Mul", b("Cast", sums, to=TensorProto.FLOAT), b("Mul", scale, unit))
+
+    model = b.model(b("Add", b("Sin", product(0.001)), product(0.002)))
+
+    [work] = bench.compare(model, {"x": ROWS[:8, :64].copy()}, **NAMED)
+
+    assert (work.calls, work.products, work.declined) == (1, 2, {"Add": 1, "Sin": 1})
+
+
 def test_a_decoders_cache_stays_with_the_host(bench):
     caches = {f"past{it}": ROWS[it * 9 :][:9].reshape(1, 8, 9, 128) for it in range(4)}
     feeds = {"x": ROWS[:1][None], **caches}

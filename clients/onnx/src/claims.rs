@@ -50,18 +50,25 @@ fn can_follow(model: &Model, step: &Step, is_computed: &[bool]) -> bool {
     has_operands && step.reads().any(|value| is_computed[value])
 }
 
-/// A claimed step, or else a node of the host's.
+/// Claimed steps that cannot be parted, or with no steps, a node of the host's.
+#[derive(Default)]
 struct Vertex<'a> {
-    step: Option<&'a Step>,
+    steps: Vec<&'a Step>,
     reads: Vec<ValueId>,
     writes: Vec<ValueId>,
     level: usize,
 }
 
+impl Vertex<'_> {
+    fn is_claimed(&self) -> bool {
+        !self.steps.is_empty()
+    }
+}
+
 fn groups<'a>(model: &Model, steps: &[&'a Step], any_can_begin: bool) -> Vec<Vec<&'a Step>> {
     let mut vertices = vertices(model, steps, any_can_begin);
     assign_levels(&mut vertices, model.values.len());
-    vertices.retain(|vertex| vertex.step.is_some());
+    vertices.retain(Vertex::is_claimed);
 
     let mut sets = DisjointSets((0..vertices.len()).collect());
     let mut first_users = BTreeMap::new();
@@ -72,12 +79,12 @@ fn groups<'a>(model: &Model, steps: &[&'a Step], any_can_begin: bool) -> Vec<Vec
     }
     let mut groups: BTreeMap<usize, Vec<&Step>> = BTreeMap::new();
     for (index, vertex) in vertices.iter().enumerate() {
-        groups.entry(sets.root(index)).or_default().extend(vertex.step);
+        groups.entry(sets.root(index)).or_default().extend(&vertex.steps);
     }
     groups.into_values().collect()
 }
 
-/// The graph in order, with each claimed step in the place of its last node.
+/// The graph in order.
 fn vertices<'a>(model: &Model, steps: &[&'a Step], any_can_begin: bool) -> Vec<Vertex<'a>> {
     let mut is_computed = vec![false; model.values.len()];
     let mut claimed = Vec::new();
@@ -88,23 +95,29 @@ fn vertices<'a>(model: &Model, steps: &[&'a Step], any_can_begin: bool) -> Vec<V
         }
     }
     let covered = nodes_of(&claimed);
-    let hosts = model.nodes.iter().enumerate().filter(|(id, _)| !covered.contains(id));
-    let hosts = hosts.map(|(id, node)| {
-        (
-            Some(id),
-            Vertex {
-                step: None,
-                reads: node.reads().collect(),
-                writes: node.writes().collect(),
-                level: 0,
-            },
-        )
-    });
-    let steps = claimed.into_iter().map(|step| {
-        let (reads, writes) = (step.reads().collect(), step.outputs.clone());
-        (step.nodes.last().copied(), Vertex { step: Some(step), reads, writes, level: 0 })
-    });
-    BTreeMap::from_iter(hosts.chain(steps)).into_values().collect()
+    let mut vertices = BTreeMap::new();
+    for (id, node) in model.nodes.iter().enumerate().filter(|(id, _)| !covered.contains(id)) {
+        let (reads, writes) = (node.reads().collect(), node.writes().collect());
+        vertices.insert(id, Vertex { reads, writes, ..Vertex::default() });
+    }
+    for step in claimed {
+        let vertex = vertices.entry(place(step)).or_default();
+        vertex.steps.push(step);
+        vertex.reads.extend(step.reads());
+        vertex.writes.extend(&step.outputs);
+    }
+    vertices.into_values().collect()
+}
+
+/// The node in whose place a step stands, which is usually its last.
+///
+/// Quantised products may share their first, which rounds their input. If two groups had that node,
+/// the host would refuse every claim. So they all stand there, as one vertex.
+fn place(step: &Step) -> NodeId {
+    match step.operation {
+        Operation::ScaledProduct(_) => step.nodes[0],
+        _ => step.nodes[step.nodes.len() - 1],
+    }
 }
 
 /// Gives each vertex the lowest level that it can have, and then raises it as far as its readers
@@ -114,11 +127,11 @@ fn assign_levels(vertices: &mut [Vertex], values: usize) {
     // For each value, its writer's level and whether that is claimed.
     let mut writers = vec![(0, false); values];
     let gap =
-        |reader: &Vertex, is_from_step: bool| usize::from(is_from_step && reader.step.is_none());
+        |reader: &Vertex, is_from_step: bool| usize::from(is_from_step && !reader.is_claimed());
     for vertex in vertices.iter_mut() {
         let earliest = |&value: &ValueId| writers[value].0 + gap(vertex, writers[value].1);
         vertex.level = vertex.reads.iter().map(earliest).max().unwrap_or(0);
-        vertex.writes.iter().for_each(|&it| writers[it] = (vertex.level, vertex.step.is_some()));
+        vertex.writes.iter().for_each(|&it| writers[it] = (vertex.level, vertex.is_claimed()));
     }
     let mut latest: Vec<Option<usize>> = vec![None; values];
     for vertex in vertices.iter_mut().rev() {

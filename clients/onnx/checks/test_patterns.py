@@ -129,9 +129,22 @@ def test_a_scale_that_comes_from_a_shape_needs_no_node(bench):
     b = Builder()
     x = b.input("x", ["rows", "width"])
     width = b("Cast", b("Slice", b("Shape", x), [-1], [2**63 - 1]), to=TensorProto.FLOAT)
-    model = b.model(b("Mul", x, b("Div", [1.0], b("Sqrt", width))), width)
+    model = b.model(b("Mul", x, b("Div", [2.0], b("Sqrt", width))), width)
 
     assert operators_of(bench, model, {"x": normal(3, 5)}, {"x": normal(3, 9)}) == {"scale": 2}
+
+
+def test_a_whole_quotient_is_whole(bench):
+    b = Builder()
+    x = b.input("x", ["rows", "width"])
+    width = b("Cast", b("Gather", b("Shape", x), 1), to=TensorProto.FLOAT)
+    quotients = b("Div", x, width), b("ReduceMean", x, axes=[1])
+    model = b.model(*(b("Floor", quotient) for quotient in quotients))
+    rows = np.repeat(np.float32([[1], [2], [41], [82]]), 41, axis=1)
+
+    [work] = bench.compare(model, {"x": rows}, share=0)
+
+    assert work.declined == {"Floor": 2}
 
 
 def test_a_shape_that_is_an_input_is_read_in_each_run(bench):

@@ -57,9 +57,7 @@ impl Translator<'_> {
             (Subtract, _, Some(number)) => self.scale(&a, 1.0, -number),
             (Subtract, Some(number), _) => self.scale(&b, -1.0, number),
             (Multiply, _, Some(number)) => self.scale(&a, number, 0.0),
-            (Divide, _, Some(number)) if number.recip().is_normal() => {
-                self.scale(&a, number.recip(), 0.0)
-            }
+            // A division is no scaling: 41 times its reciprocal is under 1, and a Floor may follow.
             _ => self.map(Operator::Arithmetic(kind), &[&a, &b]),
         }
     }

@@ -67,7 +67,10 @@ impl Translator<'_> {
             (0..x.rank()).map(|axis| if is_summed(&axis) { 1 } else { x.axes[axis].size });
         let sums =
             self.reshape(&sums, &if keeps_axes { with_ones.collect() } else { kept_shape })?;
-        self.scale(&sums, if is_mean { 1.0 / count as f32 } else { 1.0 }, 0.0)
+        if !is_mean {
+            return Ok(sums);
+        }
+        self.combine(Arithmetic::Divide, &sums, &Array::known(vec![count as f64], &[]))
     }
 
     fn map_rows(&mut self, operator: Operator, x: &Array, along: Along) -> Result<Array> {

@@ -70,12 +70,32 @@ options = ort.SessionOptions()
 use(ort.InferenceSession(model, options))
 options.optimized_model_filepath = model + ".saved.onnx"
 use(ort.InferenceSession(model, options))
-use(ort.InferenceSession(model + ".saved.onnx"))
+session = ort.InferenceSession(model + ".saved.onnx")
+use(session)
+use(ort.InferenceSession(model, options, session.get_providers()))
 """)
 
-    assert outcome.stdout.split() == [ORK, CPU, ORK]
+    assert outcome.stdout.split() == [ORK, CPU, ORK, CPU]
     [message] = outcome.messages
     assert "saves its optimised model" in message
+
+
+def test_options_that_suit_the_cpu_provider_never_fail(run):
+    outcome = run("""
+options = ort.SessionOptions()
+options.intra_op_num_threads = -1
+use(ort.InferenceSession(model, options))
+try:
+    ort.InferenceSession(model + ".absent")
+except Exception as error:
+    print(type(error).__name__, error.__context__)
+options.add_session_config_entry("ep.context_enable", "1")
+use(ort.InferenceSession(model, options))
+""")
+
+    assert outcome.stdout.split() == [ORK, "NoSuchFile", "None", CPU]
+    [message] = outcome.messages
+    assert message.startswith("ork: not in use:")
 
 
 def test_an_old_onnx_runtime_gets_one_line(run):

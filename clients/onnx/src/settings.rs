@@ -10,8 +10,8 @@ pub struct Settings {
     pub route: Route,
     /// Claim every node that the daemon can run, whether or not that is faster.
     pub claims_all: bool,
-    /// The threads of a fallback, where 0 leaves it to ONNX Runtime.
-    pub threads: u16,
+    /// The threads of a fallback, where 0 or less leaves it to ONNX Runtime.
+    pub threads: i32,
 }
 
 impl Settings {

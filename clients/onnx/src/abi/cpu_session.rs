@@ -28,7 +28,7 @@ impl CpuSession {
         model: &[u8],
         context: &Context,
         external: &[Binding],
-        threads: u16,
+        threads: i32,
     ) -> Result<Self> {
         let names = Vec::from_iter(external.iter().map(|(name, _)| name.as_ptr()));
         let borrowed = external.iter().map(|&(_, index)| borrow(&context.input(index)?));
@@ -41,7 +41,7 @@ impl CpuSession {
             let environment = Owned(get!(CreateEnv(level, c"ork".as_ptr()))?, api().ReleaseEnv);
             let options = Owned(get!(CreateSessionOptions())?, api().ReleaseSessionOptions);
             call!(SetSessionLogSeverityLevel(options.0, level as i32))?;
-            call!(SetIntraOpNumThreads(options.0, threads.into()))?;
+            call!(SetIntraOpNumThreads(options.0, threads))?;
             // Its threads must leave the cores to the program's own session between runs.
             let stop_spinning = c"session.force_spinning_stop".as_ptr();
             call!(AddSessionConfigEntry(options.0, stop_spinning, c"1".as_ptr()))?;

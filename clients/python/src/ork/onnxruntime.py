@@ -16,7 +16,7 @@ import os
 import sys
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -43,10 +43,8 @@ def session(
     """An `onnxruntime.InferenceSession` that uses Ork. The options are those of `add_to`."""
     runtime = _runtime()
     options = options or runtime.SessionOptions()
-    if add_to(options, **provider_options):
-        return runtime.InferenceSession(model, options)
-    with _overriding():
-        return runtime.InferenceSession(model, options, providers=[_CPU])
+    create = functools.partial(runtime.InferenceSession, model, options)
+    return _create(create, options, **provider_options)
 
 
 def add_to(
@@ -101,14 +99,11 @@ def install() -> None:
         **others: Any,
     ) -> None:
         options = sess_options or runtime.SessionOptions()
-        if _is_for_the_cpu(options, providers) and add_to(options):
-            create(self, path_or_bytes, options, **others)
-        elif _has_ork(options):
-            with _overriding():
-                named = providers or [_CPU]
-                create(self, path_or_bytes, options, named, provider_options, **others)
+        if _is_for_the_cpu(options, providers):
+            _create(functools.partial(create, self, path_or_bytes, options, **others), options)
         else:
-            create(self, path_or_bytes, sess_options, providers, provider_options, **others)
+            with _overriding(options):
+                create(self, path_or_bytes, sess_options, providers, provider_options, **others)
 
     @functools.wraps(set_providers)
     def set_providers_with_ork(
@@ -117,7 +112,7 @@ def install() -> None:
         if PROVIDER not in self.get_providers():
             set_providers(self, providers, provider_options)
         elif _names_an_accelerator(providers):
-            with _overriding():
+            with _overriding(self.get_session_options()):
                 set_providers(self, providers, provider_options)
 
     create_with_ork.uses_ork = True  # type: ignore[attr-defined]
@@ -137,6 +132,25 @@ def get_library_path() -> str:
 
 def _runtime() -> Any:
     return importlib.import_module("onnxruntime")
+
+
+def _create(create: Callable[..., Any], options: Any, **settings: str) -> Any:
+    """Makes a session with Ork, or else on the CPU provider alone.
+
+    Some options suit no plug-in, such as `ep.context_enable`, and only an attempt shows them all.
+    A fault of the model's own is raised by the second attempt, and is not blamed on Ork.
+    """
+    refusal = None
+    if add_to(options, **settings):
+        try:
+            return create()
+        except Exception as error:  # ONNX Runtime's errors have no narrower class in common.
+            refusal = str(error).strip()
+    with _overriding(options):
+        result = create(providers=[_CPU])
+    if refusal is not None:
+        _say(f"not in use: {refusal}")
+    return result
 
 
 def _register() -> None:
@@ -182,8 +196,11 @@ def _names_an_accelerator(providers: Sequence[Any] | None) -> bool:
 
 
 @contextlib.contextmanager
-def _overriding() -> Iterator[None]:
-    """ONNX Runtime warns when `providers` replace those of the options, which is intended here."""
+def _overriding(options: Any) -> Iterator[None]:
+    """ONNX Runtime warns when `providers` replace Ork in the options, which is intended here."""
+    if not _has_ork(options):
+        yield
+        return
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Specified 'providers'")
         yield

@@ -98,6 +98,26 @@ use(ort.InferenceSession(model, options))
     assert message.startswith("ork: not in use:")
 
 
+def test_a_child_may_close_its_descriptors_and_use_their_numbers(run):
+    outcome = run("""
+import os
+options = ort.SessionOptions()
+options.intra_op_num_threads = 1
+session = ort.InferenceSession(model, options)
+use(session)
+sys.stdout.flush()
+if os.fork() == 0:
+    os.closerange(3, 64)
+    files = [os.open(f"{model}.{it}", os.O_RDWR | os.O_CREAT) for it in range(3, 64)]
+    use(session)
+    print(all(os.write(it, b"x") and os.pread(it, 9, 0) == b"x" for it in files), flush=True)
+    os._exit(0)
+os.wait()
+""")
+
+    assert (outcome.stdout.split(), outcome.products) == ([ORK, ORK, "True"], 2)
+
+
 def test_an_old_onnx_runtime_gets_one_line(run):
     outcome = run("""
 ort.__version__ = "1.22.1"

@@ -1,8 +1,8 @@
 //! The connection to the daemon, which may restart, or stay away.
 
 use std::sync::Arc;
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{mem, thread};
 
 use ork_client::graph::Control;
 use ork_client::{Client, ConnectOptions, Result};
@@ -56,6 +56,9 @@ impl Link {
 
     /// Notes that this is a forked child, which must connect for itself.
     pub fn mark_inherited(&mut self) {
+        // A child that makes itself a daemon closes every descriptor, and its own files then get
+        // their numbers. So the parent's are never closed here.
+        mem::forget((self.client.clone(), Arc::clone(&self.control)));
         self.state = State::Inherited;
     }
 

@@ -7,8 +7,8 @@
 use std::env;
 use std::fs::File;
 use std::io::{self, Seek, Write};
-use std::os::fd::AsRawFd;
-use std::path::Path;
+use std::mem::ManuallyDrop;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use memmap2::{MmapMut, MmapOptions};
@@ -21,7 +21,9 @@ const DIGITS: usize = 20;
 
 /// This process's counts.
 pub struct Tally {
-    file: File,
+    path: PathBuf,
+    /// It is never closed, since in a forked child its number may have passed to another file.
+    file: ManuallyDrop<File>,
     lines: Vec<Line>,
 }
 
@@ -40,12 +42,13 @@ impl Tally {
     }
 
     fn open(path: &Path) -> io::Result<Self> {
-        Ok(Self { file: File::options().read(true).append(true).open(path)?, lines: Vec::new() })
+        let file = ManuallyDrop::new(File::options().read(true).append(true).open(path)?);
+        Ok(Self { path: path.to_owned(), file, lines: Vec::new() })
     }
 
     /// New lines in the same file, for a forked child. Sharing the parent's would lose counts.
     pub fn reopen(&self) -> io::Result<Self> {
-        Self::open(Path::new(&format!("/proc/self/fd/{}", self.file.as_raw_fd())))
+        Self::open(&self.path)
     }
 
     /// Says whose nodes [`Tally::count_declined`] counts, if they are not ggml's.
@@ -101,7 +104,7 @@ impl Tally {
         self.file.write_all(text.as_bytes())?;
         let start = self.file.stream_position()? - text.len() as u64;
         // SAFETY: others only append to the file, and these bytes are this process's own.
-        let digits = unsafe { MmapOptions::new().offset(start).len(DIGITS).map_mut(&self.file) }?;
+        let digits = unsafe { MmapOptions::new().offset(start).len(DIGITS).map_mut(&*self.file) }?;
         self.lines.push(Line { field, key: key.to_owned(), count: 0, digits });
         Ok(self.lines.len() - 1)
     }

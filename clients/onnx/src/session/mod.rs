@@ -54,7 +54,9 @@ pub struct Session {
 pub fn lock() -> MutexGuard<'static, Session> {
     let mut session = SESSION.lock().unwrap_or_else(PoisonError::into_inner);
     if mem::take(&mut session.is_inherited) {
-        session.drop_handles();
+        // Dropping them would close descriptors, which the child may have closed and used again.
+        mem::forget((mem::take(&mut session.residents), session.exchange.take()));
+        session.refusals.clear();
         session.link.iter_mut().for_each(Link::mark_inherited);
     }
     session

@@ -6,7 +6,7 @@ import pytest
 
 import support
 from builder import Builder
-from harness import execute, through_ork
+from harness import CLIENT, execute, through_ork
 
 PRELUDE = """
 import sys, numpy, onnxruntime as ort
@@ -116,6 +116,18 @@ os.wait()
 """)
 
     assert (outcome.stdout.split(), outcome.products) == ([ORK, ORK, "True"], 2)
+
+
+def test_one_run_inside_another_and_only_the_user_may_change_the_hook(bench, model):
+    script = """
+import os
+use(ort.InferenceSession(model))
+print(*(oct(os.stat(it).st_mode)[-3:] for it in os.environ["PYTHONPATH"].split(":")[:2]))
+"""
+    options = [*bench.daemon.options, "--backend", "cpu"]
+    inner = [CLIENT, "run", *options, "--", sys.executable, "-c", PRELUDE + script, model]
+
+    assert through_ork(options, inner).stdout.split() == [ORK, "700", "700"]
 
 
 def test_an_old_onnx_runtime_gets_one_line(run):

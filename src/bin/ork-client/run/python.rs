@@ -2,9 +2,11 @@
 //! imports a module named `sitecustomize` as it starts, and that can ask on a script's behalf.
 
 use std::ffi::OsString;
+use std::fs::Permissions;
+use std::os::unix::fs::PermissionsExt;
 use std::{env, fs, io};
 
-use tempfile::TempDir;
+use tempfile::{Builder, TempDir};
 
 const MODULES: [(&str, &str); 2] = [
     ("sitecustomize.py", include_str!("sitecustomize.py")),
@@ -16,7 +18,9 @@ pub struct Hook(TempDir);
 
 impl Hook {
     pub fn write() -> io::Result<Self> {
-        let folder = TempDir::with_prefix("ork-python-")?;
+        // Python runs whatever is in it, so nobody else may write there, whatever the umask.
+        let private = Permissions::from_mode(0o700);
+        let folder = Builder::new().prefix("ork-python-").permissions(private).tempdir()?;
         MODULES
             .iter()
             .try_for_each(|(name, source)| fs::write(folder.path().join(name), source))?;

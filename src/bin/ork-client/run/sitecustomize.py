@@ -13,11 +13,18 @@ FOLDER = os.path.dirname(__file__)
 class Watcher:
     """A finder of modules that finds ONNX Runtime as usual, and takes part in loading it."""
 
+    # Another finder may ask all the rest too, as this one's twin does under a second `run`.
+    is_asking = False
+
     def find_spec(self, name: str, path: object = None, target: object = None) -> "object | None":
-        if name != "onnxruntime":
+        if name != "onnxruntime" or self.is_asking:
             return None
-        others = (it for it in sys.meta_path if id(it) != id(self) and hasattr(it, "find_spec"))
-        spec = next(filter(None, (finder.find_spec(name, None) for finder in others)), None)
+        finders = (it for it in sys.meta_path if hasattr(it, "find_spec"))
+        self.is_asking = True
+        try:
+            spec = next(filter(None, (finder.find_spec(name, None) for finder in finders)), None)
+        finally:
+            self.is_asking = False
         if spec is not None and spec.loader is not None:
             spec.loader = Loader(spec.loader)  # type: ignore[assignment]
         return spec

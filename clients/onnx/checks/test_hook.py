@@ -6,7 +6,7 @@ import pytest
 
 import support
 from builder import Builder
-from harness import CLIENT, execute, through_ork
+from harness import CLIENT, Daemon, execute, through_ork
 
 PRELUDE = """
 import sys, numpy, onnxruntime as ort
@@ -139,6 +139,20 @@ use(ort.InferenceSession(model))
 
     assert outcome.stdout.split() == [CPU, CPU]
     assert outcome.messages == ["ork: not in use: it needs ONNX Runtime 1.23 or later, not 1.22.1"]
+
+
+def test_kept_graphs_make_room_for_a_new_one(model, tmp_path):
+    script = """
+session = ort.InferenceSession(model)
+for rows in range(1, 9):
+    assert (session.run(None, {"x": numpy.ones((rows, 40), "f")})[0] == 40).all()
+"""
+    program = [sys.executable, "-c", PRELUDE + script, model]
+
+    with Daemon(tmp_path, "limits.per_user.graph_nodes = 5\nvulkan.enabled = false") as small:
+        outcome = through_ork([*small.options, "--backend", "cpu"], program)
+
+    assert (outcome.products, outcome.messages) == (8, [])
 
 
 def test_other_programs_see_their_own_sitecustomize_and_no_more_modules(run, tmp_path):

@@ -141,10 +141,12 @@ impl Session {
     }
 
     fn compute_on(&mut self, client: &Client, run: Run) -> Result<()> {
+        let partitions = self.residents.len();
         let resident = match self.residents.entry(run.partition.id) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => entry.insert(Resident::send(client, run)?),
         };
+        resident.trim(partitions);
         if let Some(report) = resident.compute(client, &mut self.exchange, run)? {
             counts().add_call(&report);
         }

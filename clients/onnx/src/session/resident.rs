@@ -1,9 +1,10 @@
-//! What the daemon holds for one partition: its weights, its other constants and a few graphs.
+//! What the daemon holds for one partition: its weights, its other constants and recent graphs.
 
 use std::collections::{BTreeMap, VecDeque};
 
 use anyhow::Result;
-use ork_client::{Client, GraphReport, PreparedGraph, Region, Weight};
+use ork_client::graph::Graph;
+use ork_client::{Client, ErrorKind, GraphReport, PreparedGraph, Region, Weight};
 
 use super::transfers::{ALIGNMENT, Transfers};
 use crate::model::{MOST_NUMBERS, ValueId};
@@ -11,8 +12,11 @@ use crate::partition::Run;
 use crate::tensor::Type;
 use crate::translate::{Handles, translate};
 
-/// Graphs count against the user's quota, and a new one takes well under a millisecond.
-const MOST_GRAPHS: usize = 8;
+/// Preparing a graph can cost all that a short sentence gains, and each length has its own. But
+/// their nodes count against the user's quota, so the partitions share this many: a sixteenth of it.
+const KEPT_NODES: usize = 8192;
+/// The graphs that each partition keeps: at least the first number, and at most the second.
+const KEPT_GRAPHS: (usize, usize) = (8, 64);
 /// The exchange region is sparse, so only what is used of it takes memory.
 const LEAST_EXCHANGE_BYTES: usize = 16 << 20;
 
@@ -29,6 +33,7 @@ struct Job {
     key: Vec<u8>,
     /// There is none if all outputs follow from the shapes.
     graph: Option<PreparedGraph>,
+    nodes: usize,
     transfers: Transfers,
     /// That of the exchange region which the graph names. Each new one is larger.
     exchange_bytes: usize,
@@ -85,6 +90,12 @@ impl Resident {
         Ok(report)
     }
 
+    /// Drops the oldest graphs beyond its share, as one of so many partitions.
+    pub fn trim(&mut self, partitions: usize) {
+        let nodes = self.jobs.front().map_or(0, |job| job.nodes);
+        self.jobs.truncate(graphs_to_keep(nodes, partitions));
+    }
+
     fn prepare(
         &mut self,
         client: &Client,
@@ -92,19 +103,33 @@ impl Resident {
         run: Run,
         key: Vec<u8>,
     ) -> Result<Job> {
-        self.jobs.truncate(MOST_GRAPHS - 1);
         let constants = (self.constants.id(), &self.constant_offsets);
         loop {
             let handles = Handles { weights: &self.weights, constants, exchange: exchange.id() };
             let (graph, transfers) = translate(run, handles)?;
             if transfers.bytes <= exchange.size() {
-                let graph =
-                    (!graph.nodes.is_empty()).then(|| client.prepare(&graph)).transpose()?;
-                return Ok(Job { key, graph, transfers, exchange_bytes: exchange.size() });
+                let nodes = graph.nodes.len();
+                let graph = (nodes > 0).then(|| self.send_graph(client, &graph)).transpose()?;
+                return Ok(Job { key, graph, nodes, transfers, exchange_bytes: exchange.size() });
             }
             *exchange = client.sparse_region(transfers.bytes.saturating_mul(2))?;
         }
     }
+
+    /// Graphs that are kept for later must not fill the quota against one that is needed.
+    fn send_graph(&mut self, client: &Client, graph: &Graph) -> ork_client::Result<PreparedGraph> {
+        match client.prepare(graph) {
+            Err(error) if error.kind() == ErrorKind::Limit && !self.jobs.is_empty() => {
+                self.jobs.clear();
+                client.prepare(graph)
+            }
+            result => result,
+        }
+    }
+}
+
+fn graphs_to_keep(nodes: usize, partitions: usize) -> usize {
+    (KEPT_NODES / (nodes * partitions).max(1)).clamp(KEPT_GRAPHS.0, KEPT_GRAPHS.1)
 }
 
 /// All that a translation takes from a run: the inputs' shapes, and the inputs that are shapes.
@@ -121,4 +146,16 @@ fn key(run: Run) -> Result<Vec<u8>> {
         }
     }
     Ok(key)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_encoder_keeps_many_lengths_and_a_decoders_layers_few() {
+        assert_eq!(graphs_to_keep(136, 1), 60);
+        assert_eq!(graphs_to_keep(35, 60), 8);
+        assert_eq!(graphs_to_keep(0, 0), 64);
+    }
 }

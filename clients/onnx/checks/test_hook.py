@@ -6,7 +6,7 @@ import pytest
 
 import support
 from builder import Builder
-from harness import execute, through_ork
+from harness import CLIENT, Daemon, execute, through_ork
 
 PRELUDE = """
 import sys, numpy, onnxruntime as ort
@@ -70,12 +70,64 @@ options = ort.SessionOptions()
 use(ort.InferenceSession(model, options))
 options.optimized_model_filepath = model + ".saved.onnx"
 use(ort.InferenceSession(model, options))
-use(ort.InferenceSession(model + ".saved.onnx"))
+session = ort.InferenceSession(model + ".saved.onnx")
+use(session)
+use(ort.InferenceSession(model, options, session.get_providers()))
 """)
 
-    assert outcome.stdout.split() == [ORK, CPU, ORK]
+    assert outcome.stdout.split() == [ORK, CPU, ORK, CPU]
     [message] = outcome.messages
     assert "saves its optimised model" in message
+
+
+def test_options_that_suit_the_cpu_provider_never_fail(run):
+    outcome = run("""
+options = ort.SessionOptions()
+options.intra_op_num_threads = -1
+use(ort.InferenceSession(model, options))
+try:
+    ort.InferenceSession(model + ".absent")
+except Exception as error:
+    print(type(error).__name__, error.__context__)
+options.add_session_config_entry("ep.context_enable", "1")
+use(ort.InferenceSession(model, options))
+""")
+
+    assert outcome.stdout.split() == [ORK, "NoSuchFile", "None", CPU]
+    [message] = outcome.messages
+    assert message.startswith("ork: not in use:")
+
+
+def test_a_child_may_close_its_descriptors_and_use_their_numbers(run):
+    outcome = run("""
+import os
+options = ort.SessionOptions()
+options.intra_op_num_threads = 1
+session = ort.InferenceSession(model, options)
+use(session)
+sys.stdout.flush()
+if os.fork() == 0:
+    os.closerange(3, 64)
+    files = [os.open(f"{model}.{it}", os.O_RDWR | os.O_CREAT) for it in range(3, 64)]
+    use(session)
+    print(all(os.write(it, b"x") and os.pread(it, 9, 0) == b"x" for it in files), flush=True)
+    os._exit(0)
+os.wait()
+""")
+
+    assert (outcome.stdout.split(), outcome.products) == ([ORK, ORK, "True"], 2)
+
+
+def test_one_run_inside_another_and_only_the_user_may_change_the_hook(bench, model):
+    script = """
+import os
+use(ort.InferenceSession(model))
+print(*(oct(os.stat(it).st_mode)[-3:] for it in os.environ["PYTHONPATH"].split(":")[:2]))
+"""
+    options = [*bench.daemon.options, "--backend", "cpu"]
+    inner = [CLIENT, "run", *options, "--", sys.executable, "-c", PRELUDE + script, model]
+
+    assert through_ork(options, inner).stdout.split() == [ORK, "700", "700"]
 
 
 def test_an_old_onnx_runtime_gets_one_line(run):
@@ -87,6 +139,20 @@ use(ort.InferenceSession(model))
 
     assert outcome.stdout.split() == [CPU, CPU]
     assert outcome.messages == ["ork: not in use: it needs ONNX Runtime 1.23 or later, not 1.22.1"]
+
+
+def test_kept_graphs_make_room_for_a_new_one(model, tmp_path):
+    script = """
+session = ort.InferenceSession(model)
+for rows in range(1, 9):
+    assert (session.run(None, {"x": numpy.ones((rows, 40), "f")})[0] == 40).all()
+"""
+    program = [sys.executable, "-c", PRELUDE + script, model]
+
+    with Daemon(tmp_path, "limits.per_user.graph_nodes = 5\nvulkan.enabled = false") as small:
+        outcome = through_ork([*small.options, "--backend", "cpu"], program)
+
+    assert (outcome.products, outcome.messages) == (8, [])
 
 
 def test_other_programs_see_their_own_sitecustomize_and_no_more_modules(run, tmp_path):

@@ -54,7 +54,9 @@ pub struct Session {
 pub fn lock() -> MutexGuard<'static, Session> {
     let mut session = SESSION.lock().unwrap_or_else(PoisonError::into_inner);
     if mem::take(&mut session.is_inherited) {
-        session.drop_handles();
+        // Dropping them would close descriptors, which the child may have closed and used again.
+        mem::forget((mem::take(&mut session.residents), session.exchange.take()));
+        session.refusals.clear();
         session.link.iter_mut().for_each(Link::mark_inherited);
     }
     session
@@ -139,10 +141,12 @@ impl Session {
     }
 
     fn compute_on(&mut self, client: &Client, run: Run) -> Result<()> {
+        let partitions = self.residents.len();
         let resident = match self.residents.entry(run.partition.id) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => entry.insert(Resident::send(client, run)?),
         };
+        resident.trim(partitions);
         if let Some(report) = resident.compute(client, &mut self.exchange, run)? {
             counts().add_call(&report);
         }

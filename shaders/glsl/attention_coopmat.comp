@@ -20,6 +20,7 @@ layout(constant_id = 8) const uint SUBGROUP = 32;
 layout(constant_id = 9) const uint CELLS = 32;
 // The mask's rows are whole chunks.
 layout(constant_id = 10) const bool IS_MASK_PACKED = false;
+layout(constant_id = 11) const bool IS_SOFTWARE = false;
 
 #define Left coopmat<float16_t, gl_ScopeSubgroup, SIDE, SIDE, gl_MatrixUseA>
 #define Right coopmat<float16_t, gl_ScopeSubgroup, SIDE, SIDE, gl_MatrixUseB>
@@ -40,7 +41,6 @@ const float SLACK = 2;
 shared uvec4 keys[CELLS * K_PITCH], values[CELLS * V_PITCH];
 // Queries come in through `weights`, and results leave through `scores`.
 shared uvec4 scores[TOKENS * SCORE_PITCH], weights[TOKENS * WEIGHT_PITCH];
-shared float factors[TOKENS];
 
 Left queries[K_MATRICES];
 Sums sums[V_MATRICES];
@@ -48,6 +48,13 @@ uvec4 next_keys[K_LOADS], next_values[V_LOADS], next_masks[OWN / 8];
 uint thread, own_row, lane, first_row, token, head, stream;
 vec4 masks[OWN / 4];
 float origin, total, slope;
+
+// lavapipe counts a subgroup's barrier as the workgroup's, so one that only some subgroups reach lets
+// the others run ahead. Its subgroups are single vectors, which need no barrier.
+void wait_for_subgroup() {
+    if (IS_SOFTWARE) subgroupMemoryBarrierShared();
+    else subgroupBarrier();
+}
 
 uvec4 narrowed(vec4 low, vec4 high) {
     return uvec4(packFloat2x16(f16vec2(low.xy)), packFloat2x16(f16vec2(low.zw)),
@@ -59,12 +66,14 @@ void load_queries() {
     UNROLLED(matrix, K_MATRICES) {
         UNROLLED(turn, SIDE / 8 / LANES) {
             uint chunk = turn * LANES + lane, column = matrix * SIDE + 8 * chunk, at = (start + min(column, D - 8)) / 4;
-            uvec4 halves = narrowed(uintBitsToFloat(CHUNKS_OF(Q)[at]) * job.scale, uintBitsToFloat(CHUNKS_OF(Q)[at + 1]) * job.scale);
+            vec4 quads[2] = {uintBitsToFloat(CHUNKS_OF(Q)[at]) * job.scale, uintBitsToFloat(CHUNKS_OF(Q)[at + 1]) * job.scale};
+            uvec4 halves;
+            UNROLLED(i, 4) halves[i] = f16_bits(quads[i / 2][i % 2 * 2]) | (f16_bits(quads[i / 2][i % 2 * 2 + 1]) << 16);
             weights[own_row * WEIGHT_PITCH + chunk] = column < D ? halves : uvec4(0);
         }
-        subgroupBarrier();
+        wait_for_subgroup();
         coopMatLoad(queries[matrix], weights, first_row * WEIGHT_PITCH, WEIGHT_PITCH, gl_CooperativeMatrixLayoutRowMajor);
-        subgroupBarrier();
+        wait_for_subgroup();
     }
 }
 
@@ -119,17 +128,18 @@ void score_keys() {
     UNROLLED(part, CELLS / SIDE) {
         coopMatStore(products[part], scores, first_row * SCORE_PITCH + part * SIDE / 4, SCORE_PITCH, gl_CooperativeMatrixLayoutRowMajor);
     }
-    subgroupBarrier();
+    wait_for_subgroup();
 }
 
 // Multiplies each row of the sums by its own factor.
 void scale_sums(float factor) {
-    factors[own_row] = factor;
-    subgroupBarrier();
+    wait_for_subgroup();
+    UNROLLED(turn, SIDE / 4 / LANES) scores[own_row * SCORE_PITCH + turn * LANES + lane] = uvec4(floatBitsToUint(factor));
+    wait_for_subgroup();
     Sums by_row;
-    coopMatLoad(by_row, factors, first_row, 0, gl_CooperativeMatrixLayoutColumnMajor);
+    coopMatLoad(by_row, scores, first_row * SCORE_PITCH, SCORE_PITCH, gl_CooperativeMatrixLayoutRowMajor);
     UNROLLED(matrix, V_MATRICES) sums[matrix] *= by_row;
-    subgroupBarrier();
+    wait_for_subgroup();
 }
 
 void weigh() {
@@ -157,7 +167,7 @@ void weigh() {
         total += dot(low + high, vec4(1));
         weights[own_row * WEIGHT_PITCH + lane * OWN / 8 + chunk] = narrowed(low, high);
     }
-    subgroupBarrier();
+    wait_for_subgroup();
 }
 
 void add_values() {
@@ -178,14 +188,14 @@ void write_rows() {
     float factor = final_factor(head, origin, total / WEIGHT_TOP) / WEIGHT_TOP, probe = total;
     UNROLLED(matrix, V_MATRICES) {
         coopMatStore(sums[matrix], scores, first_row * SCORE_PITCH, SCORE_PITCH, gl_CooperativeMatrixLayoutRowMajor);
-        subgroupBarrier();
+        wait_for_subgroup();
         UNROLLED(turn, SIDE / 4 / LANES) {
             uint quad = turn * LANES + lane, column = matrix * SIDE + 4 * quad;
             vec4 y = uintBitsToFloat(scores[own_row * SCORE_PITCH + quad]) * factor;
             probe += dot(y, vec4(1));
             if (token < job.tokens && column < E) CHUNKS_OF(Y)[(row_number(head, token, stream) * E + column) / 4] = floatBitsToUint(y);
         }
-        subgroupBarrier();
+        wait_for_subgroup();
     }
     if (!is_finite(probe)) atomicOr(WORDS(FLAGS)[0], FLAG_IMPRECISE);
 }

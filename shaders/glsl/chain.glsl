@@ -89,12 +89,23 @@ void normalise(uint kind, float epsilon) {
     UNROLLED(item, ITEMS) values[item] *= factor;
 }
 
-// A device's sine is accurate only within one turn. The first two parts of 2 pi have few bits, so
-// their multiples are exact.
+// A device's sine is accurate only within one turn. The first two parts of 2 pi have few bits, and so
+// have the two parts of the turns, so their products are exact.
 vec4 within_a_turn(vec4 angles) {
-    precise vec4 turns = roundEven(angles * 0.15915494);
-    precise vec4 rest = ((angles - turns * 6.28125) - turns * 0.00193023681640625) - turns * 5.0703631e-6;
+    precise vec4 turns = roundEven(angles * 0.15915494), most = 512 * roundEven(turns / 512), few = turns - most;
+    precise vec4 rest = (angles - most * 6.28125) - most * 0.00193023681640625;
+    rest = ((rest - few * 6.28125) - few * 0.00193023681640625) - turns * 5.0703631e-6;
     return rest;
+}
+
+// A device's quotient may be off in its last bits, which at large positions shows. So this corrects it
+// by the exact remainder, which it gets from halves of 12 bits.
+float divided(float a, float b) {
+    precise float quotient = a / b;
+    precise vec2 both = vec2(quotient, b), high = uintBitsToFloat(floatBitsToUint(both) & 0xfffff000u), low = both - high;
+    precise float rest = (((a - high.x * high.y) - high.x * low.y) - low.x * high.y) - low.x * low.y;
+    precise float corrected = quotient + rest / b;
+    return corrected;
 }
 
 // Its parameters are the first channel, the channels, heads, tokens, the ratio between frequencies,
@@ -120,12 +131,13 @@ void rotate(uint variant, uint operand, uint at) {
         vec4 others;
         UNROLLED(i, 4) {
             for (uint j = least; j < pair[i]; j++) angles[i] *= FLOAT(at + 4);
-            if ((variant & HAS_FACTORS) != 0) angles[i] /= uintBitsToFloat(WORDS(operand + 1)[pair[i]]);
+            if ((variant & HAS_FACTORS) != 0) angles[i] = divided(angles[i], uintBitsToFloat(WORDS(operand + 1)[pair[i]]));
             others[i] = turned[start + first + partners[i]];
         }
         precise vec4 scaled = angles * FLOAT(at + 5);
         if ((variant & HAS_YARN) != 0) {
-            vec4 ramp = (vec4(pair) - FLOAT(at + 8)) / max(FLOAT(at + 9) - FLOAT(at + 8), 0.001);
+            vec4 ramp;
+            UNROLLED(i, 4) ramp[i] = divided(pair[i] - FLOAT(at + 8), max(FLOAT(at + 9) - FLOAT(at + 8), 0.001));
             precise vec4 share = FLOAT(at + 7) * (1 - clamp(ramp, 0, 1));
             scaled = scaled * (1 - share) + angles * share;
         }

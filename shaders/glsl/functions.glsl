@@ -9,8 +9,7 @@ vec4 sigmoid(vec4 x) {
 
 // Unlike `min` and `max`, it keeps a NaN.
 vec4 bounded(vec4 x, float low, float high) {
-    x = mix(x, vec4(high), greaterThan(x, vec4(high)));
-    return mix(x, vec4(low), lessThan(x, vec4(low)));
+    return mix(max(min(x, high), low), x, greaterThan(floatBitsToUint(x) & 0x7fffffffu, uvec4(0x7f800000)));
 }
 
 // Some devices' `tanh` overflows, and one that is made of `exp` cancels near 0.
@@ -19,12 +18,24 @@ vec4 safe_tanh(vec4 x) {
     return mix(2 * sigmoid(2 * x) - 1, near_zero, lessThan(abs(x), vec4(0.06)));
 }
 
-// The share of a normal distribution below x, by formula 7.1.26 of Abramowitz and Stegun.
+// The share of a normal distribution below x. A Chebyshev fit keeps the tail's relative error under 2e-7.
 vec4 normal_share(vec4 x) {
-    vec4 z = abs(x) * 0.70710678, t = 1 / (1 + 0.3275911 * z);
-    vec4 series = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))));
-    vec4 tail = 0.5 * series * exp(-z * z);
+    const float SERIES[10] = {0.17087277, -0.82215223, 1.48851587, -1.13520398, 0.27886807,
+                              -0.18628806, 0.09678418, 0.37409196, 1.00002368, -1.26551223};
+    vec4 t = 1 / (1 + abs(x) * 0.35355339), sum = vec4(0);
+    UNROLLED(i, 10) sum = sum * t + SERIES[i];
+    vec4 tail = 0.5 * t * exp(sum - 0.5 * x * x);
     return mix(1 - tail, tail, lessThan(x, vec4(0)));
+}
+
+// A device may take a subnormal number for zero, so these two count one in units of 2^-149.
+bvec4 is_subnormal(vec4 x) {
+    return lessThan(floatBitsToUint(x) & 0x7fffffffu, uvec4(0x800000));
+}
+
+vec4 in_units(vec4 x) {
+    vec4 units = vec4(floatBitsToUint(x) & 0x7fffffu);
+    return mix(units, -units, lessThan(floatBitsToInt(x), ivec4(0)));
 }
 
 vec4 softplus(vec4 x) {
@@ -38,12 +49,13 @@ vec4 apply(uint function, vec4 x) {
     if (function == GELU_QUICK) return x * sigmoid(1.702 * x);
     if (function == GELU_ERF) return x * normal_share(x);
     if (function == SOFTPLUS) return softplus(x);
-    if (function == STEP) return vec4(greaterThan(x, vec4(0)));
+    if (function == STEP) return vec4(lessThan(floatBitsToUint(x) - 1, uvec4(0x7f800000)));
     if (function == RELU) return bounded(x, 0, -MINUS_INFINITY);
     if (function == SIGMOID) return sigmoid(x);
     if (function == TANH) return safe_tanh(x);
     if (function == EXP) return exp(x);
-    if (function == LOG) return log(x);
+    if (function == LOG) return mix(log(x), log(in_units(x)) - 103.27893, is_subnormal(x));
     if (function == NEGATE) return -x;
-    return function == SQUARE ? x * x : sqrt(x);
+    if (function == SQUARE) return x * x;
+    return mix(sqrt(x), sqrt(in_units(x)) * 3.7433921e-23, is_subnormal(x));
 }

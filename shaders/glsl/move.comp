@@ -7,7 +7,8 @@
 layout(local_size_x_id = 0) in;
 
 // COPY counts elements through each side's own sizes. TILE repeats x, and PAD shifts it.
-const uint COPY = 0, TILE = 1, PAD = 2, GATHER = 3, SCATTER = 4;
+// GATHER_OR_ZEROS gives zeros for an id of -1.
+const uint COPY = 0, TILE = 1, PAD = 2, GATHER = 3, SCATTER = 4, GATHER_OR_ZEROS = 5;
 layout(constant_id = 1) const uint MODE = COPY;
 layout(constant_id = 2) const uint X_TYPE = TYPE_F32;
 layout(constant_id = 3) const uint Y_TYPE = TYPE_F32;
@@ -25,6 +26,7 @@ layout(push_constant) uniform Job {
 
 uint checked_id(uvec4 position, uint limit) {
     uint id = WORDS(IDS)[job.id_start + offset_of(position % job.id_sizes, job.id_strides)];
+    if (MODE == GATHER_OR_ZEROS && int(id) == -1) return id;
     if (id >= limit) atomicOr(WORDS(FLAGS)[0], FLAG_INDEX);
     return min(id, limit - 1);
 }
@@ -36,11 +38,11 @@ void main() {
     if (MODE == COPY) from = position_of(number, job.x_sizes);
     if (MODE == TILE) from = to % job.x_sizes;
     if (MODE == PAD) from = to - job.id_sizes;
-    if (MODE == GATHER) from.y = checked_id(to, job.x_sizes.y);
+    if (MODE == GATHER || MODE == GATHER_OR_ZEROS) from.y = checked_id(to, job.x_sizes.y);
     if (MODE == SCATTER) to.y = checked_id(from, job.y_sizes.y);
 
     uint bits = 0;
-    if (MODE != PAD || all(lessThan(from, job.x_sizes))) {
+    if (MODE == PAD ? all(lessThan(from, job.x_sizes)) : MODE != GATHER_OR_ZEROS || int(from.y) != -1) {
         bits = load_bits(X, X_TYPE, job.x_start + offset_of(from, job.x_strides));
     }
     if (X_TYPE != Y_TYPE) bits = to_bits(Y_TYPE, from_bits(X_TYPE, bits));

@@ -65,11 +65,11 @@ void sum() {
     if (gl_LocalInvocationID.x == 0) WORDS(Y)[row] = floatBitsToUint(total);
 }
 
-// An integer that sorts as the float does. The order is total, so every place gets one index.
+// An integer that sorts as the float does, with NaN last. The order is total, so every place gets one index.
 int sort_key(uint column) {
     int bits = floatBitsToInt(x_at(column));
-    int key = bits ^ int(uint(bits >> 31) >> 1);
-    return MODE == SORT_DOWN ? ~key : key;
+    int key = bits < 0 ? -(bits & 0x7fffffff) : bits;
+    return is_nan(x_at(column)) ? 0x7fffffff : MODE == SORT_DOWN ? -key : key;
 }
 
 // Routers' rows are short, so each element just counts those that go before it.

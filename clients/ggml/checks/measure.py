@@ -14,6 +14,7 @@ import numpy as np
 
 import measure_conformance
 import measure_divergence
+import measure_gpu
 import measure_rpc
 import measure_whisper
 from comparison import TOLERANCE, worst_error
@@ -72,6 +73,12 @@ def loading(arguments: Arguments, scratch: Path) -> None:
 def memory(arguments: Arguments, scratch: Path) -> None:
     """The memory that the program and the daemon hold."""
     benchmark(arguments, scratch).memory()
+
+
+def gpu(arguments: Arguments, scratch: Path) -> None:
+    """Tokens a second on a GPU. PREFIX must have llama-bench, with ggml's Vulkan backend."""
+    program, model = arguments.prefix / "bin/llama-bench", model_file(arguments, scratch)
+    measure_gpu.measure(program, model, arguments.depths, arguments.rounds, scratch)
 
 
 def divergence(arguments: Arguments, scratch: Path) -> None:
@@ -179,6 +186,10 @@ def main() -> None:
         command.add_argument("--keep", type=Path, help="a folder to keep generated files in")
         if check is speed:
             command.add_argument("--depths", type=int, nargs="+", default=[0, 2048, 8192])
+    command = add(gpu, "prefix model")
+    command.add_argument("--keep", type=Path, help="a folder to keep generated files in")
+    command.add_argument("--depths", type=int, nargs="+", default=[0, 2048])
+    command.add_argument("--rounds", type=int, default=3)
     command = add(divergence, "prefix f16 model text")
     command.add_argument("--context", type=int, default=512)
     command.add_argument("--chunks", type=int, default=4)

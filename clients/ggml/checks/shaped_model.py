@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from random_model import RandomModel, Sizes
 
-QUANTISATIONS = ["Q8_0", "Q4_0", "Q4_K_M"]
+QUANTISATIONS = ["Q8_0", "Q4_0", "Q4_K_M", "F16"]
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,9 @@ def random_blocks(name: str, rows: int, columns: int, kind: Type) -> NDArray[np.
     weights, size = gguf.GGML_QUANT_SIZES[kind]
     count = rows * columns // weights
     generator = np.random.default_rng(zlib.crc32(name.encode()))
+    if kind == Type.F16:
+        sample_rows = generator.standard_normal((min(rows, 1021), columns)) / columns**0.5
+        return np.resize(sample_rows.astype(np.float16), (rows, columns)).view(np.uint8)
     words = generator.bit_generator.random_raw(-(-count * size // 8))
     blocks = words.view(np.uint8)[: count * size].reshape(count, size)
     halves = blocks.view(np.float16)
@@ -54,8 +57,8 @@ def random_blocks(name: str, rows: int, columns: int, kind: Type) -> NDArray[np.
 
 
 def matrix_type(quantisation: str, sizes: Sizes, name: str, layer: int) -> Type:
-    if quantisation == "Q8_0":
-        return Type.Q8_0
+    if quantisation in ["Q8_0", "F16"]:
+        return Type[quantisation]
     if name == "token_embd":
         return Type.Q6_K if sizes.width % 256 == 0 else Type.Q8_0
     if quantisation == "Q4_0":

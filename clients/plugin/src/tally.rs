@@ -59,7 +59,12 @@ impl Tally {
     /// Counts a graph that the daemon ran.
     pub fn count_call(&mut self, report: &GraphReport) {
         self.add("calls", "", 1);
-        self.add("banded_steps", "", i64::try_from(report.banded_steps).unwrap_or(0));
+        let GraphReport { steps, banded_steps, offloaded_steps, .. } = *report;
+        for (field, count) in
+            [("steps", steps), ("banded_steps", banded_steps), ("offloaded_steps", offloaded_steps)]
+        {
+            self.add(field, "", i64::try_from(count).unwrap_or(0));
+        }
         for work in &report.backends {
             let backend = work.backend.to_string();
             self.add("ops", &backend, work.products.cast_signed());

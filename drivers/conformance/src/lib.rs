@@ -4,12 +4,13 @@
 //! and is compared with the f64 reference. A wrong result panics. The suites return a [`Report`],
 //! whose count the caller asserts, so that a missing kernel cannot look like a pass.
 //!
-//! [`nodes`] does the same for attention and the other nodes that have no weight.
+//! [`nodes`] does the same for attention and products of views, and [`rows`] for row operators.
 
 mod case;
 mod harness;
 pub mod nodes;
 mod operands;
+pub mod rows;
 mod suites;
 
 pub use case::{Activations, Case};

@@ -1,13 +1,12 @@
 //! Every operator, on every instruction set that this machine has, against the f64 reference.
 //!
-//! The other files list cases. `case.rs` says what is checked of each.
+//! The cases are in `ork_conformance::rows` and `recurrences.rs`. `case.rs` says what is checked of each.
 
 mod allocations;
-mod arithmetic;
 mod case;
 mod guarded;
-mod movement;
 mod recurrences;
+mod rows;
 
 use ork_cpu_operators::Operators;
 

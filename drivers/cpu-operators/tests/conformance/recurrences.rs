@@ -7,11 +7,13 @@ use ork_driver_api::{BadIndex, Cancelled, Host, Inline};
 use ork_graph::DataType::F32;
 use ork_graph::Operator;
 
-use crate::case::{Form, PLAIN, Spacing, Suite};
+use crate::case::{OnCpu, Sets};
+use ork_conformance::rows::{Form, PLAIN, Spacing, Suite};
 
 #[test]
 fn convolutions() {
-    let suite = &mut Suite::new();
+    let sets = Sets::all();
+    let suite = &mut Suite::new(&sets);
     for width in [1, 3, 4, 9] {
         for (channels, tokens) in [(1, 1), (150, 1), (70, 2), (5, 20), (150, 83)] {
             for forms in suite.forms() {
@@ -70,7 +72,8 @@ fn variants(sizes: Sizes) -> Vec<(Form, bool)> {
 
 #[test]
 fn scans() {
-    let suite = &mut Suite::new();
+    let sets = Sets::all();
+    let suite = &mut Suite::new(&sets);
     for sizes in SIZES {
         for (form, has_one_decay) in variants(sizes) {
             let len = scan_inputs(suite, form, sizes, has_one_decay);
@@ -87,7 +90,8 @@ fn scans() {
 
 #[test]
 fn gated_deltas() {
-    let suite = &mut Suite::new();
+    let sets = Sets::all();
+    let suite = &mut Suite::new(&sets);
     for sizes in SIZES {
         for (form, has_one_decay) in variants(sizes) {
             let len = delta_inputs(suite, form, sizes, has_one_decay);
@@ -99,13 +103,14 @@ fn gated_deltas() {
 
 #[test]
 fn a_long_prompt_for_one_band_can_be_cancelled() {
-    let suite = &mut Suite::new();
+    let sets = Sets::all();
+    let suite = &mut Suite::new(&sets);
     let len = delta_inputs(suite, PLAIN, [32, 32, 1, 1, 12_000, 1], true);
     let (case, checkpoints) = (suite.finish(Operator::GatedDelta, PLAIN, &[len]), Cell::new(0));
     let cancel = || {
         checkpoints.set(checkpoints.get() + 1);
         Err(Cancelled)
     };
-    assert!(case.run_recurrence(Operators::best(), &Host::new(&Inline, &cancel)).is_none());
+    assert!(OnCpu(&case).run_recurrence(Operators::best(), &Host::new(&Inline, &cancel)).is_none());
     assert_eq!(checkpoints.get(), 1);
 }

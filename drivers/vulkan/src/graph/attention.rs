@@ -73,7 +73,7 @@ impl Builder<'_> {
         let (threads, block) = (MATRIX_SUBGROUPS * subgroup, MATRIX_SUBGROUPS * side);
         let pitch = |len: usize| (len.next_multiple_of(side) / 8) | 1;
         let chunks =
-            MATRIX_CELLS * (pitch(depth) + pitch(width)) + block * (3 * MATRIX_CELLS / 8 + 3);
+            MATRIX_CELLS * (pitch(depth) + pitch(width)) + block * (3 * MATRIX_CELLS / 8 + 2);
         let suits = tokens >= side
             && (side..=side * side / 8).contains(&subgroup)
             && depth.max(width) <= LONGEST_MATRIX_ROW
@@ -82,7 +82,8 @@ impl Builder<'_> {
             && self.has_packed_cache(operands)
             && self.is_in_chunks(q);
         let is_mask_packed = mask.is_some_and(|mask| self.is_in_chunks(&mask));
-        let constants = [side, subgroup, MATRIX_CELLS, is_mask_packed.into()];
+        let constants =
+            [side, subgroup, MATRIX_CELLS, is_mask_packed.into(), self.caps.is_software().into()];
         let splits = Splits { count: 1, cells: k.layout.sizes[1], parts: None };
         let mut launch =
             self.kernel(ork_shaders::ATTENTION_COOPMAT, threads, &constants, operands, splits);

@@ -16,6 +16,7 @@ enum Move {
     Pad { before: [usize; 4] },
     Gather { ids: View },
     Scatter { ids: View, copy: View },
+    GatherOrZeros { ids: View },
 }
 
 impl Builder<'_> {
@@ -54,7 +55,7 @@ impl Builder<'_> {
     /// The rows of a table that an `add_id` of these sizes adds.
     pub fn rows_by_id(&mut self, table: View, sizes: [usize; 4]) -> Built<View> {
         let (ids, rows) = (self.ids(&sizes[1..])?, self.scratch(DataType::F32, &sizes));
-        self.move_elements(Move::Gather { ids }, table, rows).map(|()| rows)
+        self.move_elements(Move::GatherOrZeros { ids }, table, rows).map(|()| rows)
     }
 
     /// A scatter's ids, and the dense copy of its rows. The host writes its own cache from that, and
@@ -75,6 +76,7 @@ impl Builder<'_> {
             Move::Pad { .. } => (2, None, None),
             Move::Gather { ids } => (3, Some(ids), None),
             Move::Scatter { ids, copy } => (4, Some(ids), Some(copy)),
+            Move::GatherOrZeros { ids } => (5, Some(ids), None),
         };
         // An id belongs to a whole row, so the ids' axes are the others' from 1 on.
         let by_row = |[a, b, c, _]: [usize; 4], first: usize| [first, a, b, c];

@@ -3,6 +3,7 @@
 mod conformance;
 mod decoding;
 mod limits;
+mod nodes;
 mod numbers;
 
 use std::io::Write;

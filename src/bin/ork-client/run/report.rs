@@ -26,8 +26,12 @@ pub struct Report {
     arithmetic: Counts,
     /// Rows of products that missed the precision, and were computed again.
     redone_rows: i64,
-    /// Steps of graphs that ran in bands of tokens.
+    /// Steps of graphs.
+    steps: i64,
+    /// Those that ran in bands of tokens.
     banded_steps: i64,
+    /// Those that ran in a GPU's own memory.
+    offloaded_steps: i64,
     /// The graphs' time on an RK3588, by their tokens. It is there if the daemon has an NPU.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     modelled: BTreeMap<usize, Modelled>,
@@ -79,7 +83,9 @@ impl Report {
         let counts = match field {
             "calls" => return Some(&mut self.calls),
             "redone_rows" => return Some(&mut self.redone_rows),
+            "steps" => return Some(&mut self.steps),
             "banded_steps" => return Some(&mut self.banded_steps),
+            "offloaded_steps" => return Some(&mut self.offloaded_steps),
             "ops" => &mut self.ops,
             "tactics" => &mut self.tactics,
             "declined" => &mut self.declined,
@@ -134,7 +140,9 @@ mod tests {
                 "tactics": {"full-k": 18},
                 "calls": 3,
                 "redone_rows": 5,
+                "steps": 0,
                 "banded_steps": 0,
+                "offloaded_steps": 0,
                 "declined": {"SIN": 3},
                 "arithmetic": {"cpu": 0, "npu": 4096, "vulkan": 0},
             })

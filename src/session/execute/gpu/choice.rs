@@ -17,10 +17,6 @@ use crate::session::execute::indices::Indices;
 use crate::session::execute::product::Product;
 use crate::session::program::Program;
 
-/// A run waits for shaders and copies of weights if the GPU saves it this much, which is about what
-/// they take. Otherwise they are made in the background.
-const WORTH_WAITING: Duration = Duration::from_millis(300);
-
 #[derive(Default)]
 pub struct Choice {
     /// [`Lane::changes`] when it was made.
@@ -42,7 +38,8 @@ pub struct Offload {
     pub outputs: Vec<View>,
     /// For each run, by estimate.
     pub saves: Duration,
-    pub may_wait: bool,
+    /// A node names the GPU.
+    pub is_named: bool,
     /// The GPU's memory that the graph needs up to its start, and up to its end.
     bytes: Range<usize>,
     pub recording: Option<Recording>,
@@ -140,11 +137,7 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
                 match &description.only_by_name {
                     Some(why) if !is_named => Err(Arc::new(why.clone())),
                     _ if !is_named && saves.is_zero() => Err(slower(on_gpu, on_host)),
-                    _ => Ok(Offload {
-                        saves,
-                        may_wait: is_named || saves > WORTH_WAITING,
-                        ..offload
-                    }),
+                    _ => Ok(Offload { saves, is_named, ..offload }),
                 }
             });
             match offload {
@@ -270,7 +263,7 @@ fn offload_of(
         shared_temporaries,
         outputs: outputs.into_values().collect(),
         saves: Duration::ZERO,
-        may_wait: false,
+        is_named: false,
         bytes: taken[0].bytes.start..taken[taken.len() - 1].bytes.end,
         recording: None,
         unsuited: None,

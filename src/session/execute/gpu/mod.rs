@@ -36,6 +36,8 @@ pub struct GpuSession {
     /// With the opening of the device that they belong to.
     mirrors: Option<(u64, Box<dyn Mirrors>)>,
     choices: HashMap<GraphId, Choice>,
+    /// What the offloads that were not ready would have saved, since the last one was recorded.
+    missed: Duration,
 }
 
 impl GpuSession {
@@ -105,6 +107,10 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
         let why = match (paused, lane.device()) {
             (_, Err(why)) => return Ok(Some(why)),
             (Some((why, _)), _) => Arc::clone(why),
+            // Of rows that go to one place the last must win, and shaders keep no order.
+            _ if offload.nodes.iter().any(|&node| indices.has_repeats(node)) => {
+                Decline::new("repeated-ids", "a scatter writes a row twice").into()
+            }
             (None, Ok(device)) => {
                 let Some(why) = self.record_and_replay((lane, &device), offload, indices)? else {
                     offload.unsuited = None;

@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use ork_driver_api::{
     Decline, DeviceCopy, Fault, Host, Mirrors, Pacer, Recording, Rounding, Supplies,
@@ -18,6 +19,10 @@ use crate::service::Service;
 use crate::session::execute::turns::NO_MEMORY;
 use crate::session::execute::{Halt, Run};
 use crate::store::{Copy, DeviceMemory, Weight};
+
+/// Shaders and copies of weights are made in the background, on one thread, so that a short request
+/// is not held up. Once that has cost a session this much, it waits and has all threads make them.
+const WORTH_WAITING: Duration = Duration::from_millis(100);
 
 struct Supplier<'s> {
     service: &'s Service,
@@ -36,7 +41,9 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
     ) -> Result<Result<Recording, Arc<Decline>>, Halt> {
         let Self { service, program, handles, .. } = *self;
         let graphs = device.driver.graphs().expect("it was asked for estimates");
-        let waiting_session = offload.may_wait.then_some(self.peer.id);
+        self.gpu.missed += offload.saves;
+        let may_wait = offload.is_named || self.gpu.missed > WORTH_WAITING;
+        let waiting_session = may_wait.then_some(self.peer.id);
         let (mut weights, mut pending) = (HashMap::new(), None);
         for &node in &offload.nodes {
             let Some(product) = program.graph.nodes[node].operator.product() else { continue };
@@ -64,7 +71,7 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
             (Supplier { service, graph: &program.graph, weights, memory }, Tables::of(program));
         let mut recording = None;
         let result = self.on_device((lane, device.opening), std::iter::empty(), |_, mut host| {
-            host.may_wait = offload.may_wait;
+            host.may_wait = may_wait;
             recording = Some(graphs.record(
                 &tables.with(program),
                 &offload.nodes,
@@ -74,6 +81,9 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
             )?);
             Ok(())
         });
+        if recording.is_some() {
+            self.gpu.missed = Duration::ZERO;
+        }
         let why = result.err().map(|setback| setback.into_decline()).transpose()?;
         Ok(recording.ok_or_else(|| why.flatten().unwrap_or_else(left_service)))
     }

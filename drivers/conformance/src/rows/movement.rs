@@ -1,10 +1,12 @@
 //! Cases for the operators that move elements. Every bit of their results must match.
 
+#![allow(missing_docs, reason = "each list's name says what it has")]
+
 use ork_driver_api::BadIndex;
 use ork_graph::DataType::{self, BF16, F16, F32, I8, I32, I64, Q4_0, Q8_0};
 use ork_graph::{Operator, Windows};
 
-use crate::case::{Form, PLAIN, Spacing, Suite};
+use super::{Form, PLAIN, Runner, Spacing, Suite};
 
 const UNQUANTISED: [DataType; 6] = [F32, F16, BF16, I8, I32, I64];
 
@@ -29,9 +31,8 @@ fn lengths(types: [DataType; 2]) -> [usize; 3] {
     if types.iter().any(|ty| ty.is_quantised()) { [32, 96, 1120] } else { [1, 37, 1101] }
 }
 
-#[test]
-fn copies_between_types() {
-    let suite = &mut Suite::new();
+pub fn copies_between_types(runner: &dyn Runner) {
+    let suite = &mut Suite::new(runner);
     for types in conversions() {
         for len in lengths(types) {
             for [x, y] in forms(suite, types) {
@@ -46,9 +47,8 @@ fn copies_between_types() {
     assert_eq!(suite.count, 252);
 }
 
-#[test]
-fn copies_between_shapes_and_spacings() {
-    let suite = &mut Suite::new();
+pub fn copies_between_shapes_and_spacings(runner: &dyn Runner) {
+    let suite = &mut Suite::new(runner);
     for (from, to) in [
         ([35, 18, 2, 1], [35, 18, 2, 1]),
         ([64, 32, 1, 1], [64, 32, 1, 1]),
@@ -71,9 +71,8 @@ fn copies_between_shapes_and_spacings() {
     assert_eq!(suite.count, 309);
 }
 
-#[test]
-fn rounding_of_special_values() {
-    let suite = &mut Suite::new();
+pub fn rounding_of_special_values(runner: &dyn Runner) {
+    let suite = &mut Suite::new(runner);
     // Ties for each type, the edges of f16, and what no type can hold.
     let values =
         [0.0, 1.000_488_281_25, 1.003_906_25, 1.011_718_75, 3e-8, 1e-6, 65520.0, 3e9, 1e39];
@@ -95,9 +94,9 @@ fn rounding_of_special_values() {
     assert_eq!(suite.count, 11);
 }
 
-#[test]
-fn gathers_and_scatters() {
-    let suite = &mut Suite::new();
+pub fn gathers_and_scatters(runner: &dyn Runner) {
+    let distinct = |_: &mut _, n: usize| ((5 * n + 1) % 6) as f64;
+    let suite = &mut Suite::new(runner);
     for types in conversions() {
         for len in lengths(types).into_iter().take(2) {
             for [x, y] in forms(suite, types) {
@@ -106,18 +105,23 @@ fn gathers_and_scatters() {
                 // Some ids repeat, and some rows get none.
                 suite.input(x, &[len, 5, 4, 2]).indices(&[5, 2], 0..6);
                 suite.check(Operator::Scatter, y, &[len, 6, 4, 2]);
+                suite.input(x, &[len, 5, 4, 2]).input_with(
+                    (I32, Spacing::Dense),
+                    &[5, 2],
+                    distinct,
+                );
+                suite.check(Operator::Scatter, y, &[len, 6, 4, 2]);
             }
         }
     }
     // A transposed V cache.
     suite.input(PLAIN, &[1, 2500]).indices(&[2500], 0..9000);
     suite.check(Operator::Scatter, (F16, Spacing::Dense), &[1, 9000]);
-    assert_eq!(suite.count, 337);
+    assert_eq!(suite.count, 505);
 }
 
-#[test]
-fn indices_out_of_range_are_refused() {
-    let suite = &mut Suite::new();
+pub fn indices_out_of_range_are_refused(runner: &dyn Runner) {
+    let suite = &mut Suite::new(runner);
     // The last would be in range if it were cut to 32 bits.
     for (ty, index) in [(I32, -1), (I32, 6), (I32, i32::MIN.into()), (I64, -1), (I64, 1 << 32)] {
         let ids = |_: &mut _, n| if n == 2 { index as f64 } else { 0.0 };
@@ -132,9 +136,8 @@ fn indices_out_of_range_are_refused() {
     assert_eq!(suite.count, 20);
 }
 
-#[test]
-fn concatenations() {
-    let suite = &mut Suite::new();
+pub fn concatenations(runner: &dyn Runner) {
+    let suite = &mut Suite::new(runner);
     for (ty, axis) in UNQUANTISED.into_iter().flat_map(|ty| (0..4).map(move |axis| (ty, axis))) {
         for [x, b] in forms(suite, [ty; 2]) {
             let [first, mut second, mut both] = [[9, 3, 2, 2]; 3];
@@ -150,9 +153,8 @@ fn concatenations() {
     assert_eq!(suite.count, 76);
 }
 
-#[test]
-fn repeats_and_padding() {
-    let suite = &mut Suite::new();
+pub fn repeats_and_padding(runner: &dyn Runner) {
+    let suite = &mut Suite::new(runner);
     for ty in UNQUANTISED {
         for tile in [[1, 2, 1, 2], [3, 1, 3, 1], [20, 4, 1, 1], [60, 2, 3, 2]] {
             for [x, y] in forms(suite, [ty; 2]) {
@@ -173,9 +175,8 @@ fn repeats_and_padding() {
     assert_eq!(suite.count, 88);
 }
 
-#[test]
-fn windows() {
-    let suite = &mut Suite::new();
+pub fn windows(runner: &dyn Runner) {
+    let suite = &mut Suite::new(runner);
     // The sizes of `x`, and a window's sizes, strides, dilations, zeros before and positions.
     for (x_sizes, [sizes, strides, dilations, before, counts]) in [
         // Speech: a row for each channel.

@@ -1,5 +1,7 @@
 //! Cases for the row operators that compute.
 
+#![allow(missing_docs, reason = "each list's name says what it has")]
+
 use ork_driver_api::BadIndex;
 use ork_graph::DataType::{F16, F32, I32};
 use ork_graph::SectionOrder::{Consecutive, Interleaved, Restarting};
@@ -7,7 +9,7 @@ use ork_graph::{
     Arithmetic, Function, Gate, Norm, Operator, Pairing, Rope, Sections, Softmax, Yarn,
 };
 
-use crate::case::{PLAIN, Spacing, Suite};
+use super::{PLAIN, Runner, Spacing, Suite};
 
 /// Rows that are less than a vector, ragged, whole vectors, and longer than a conversion's buffer.
 const SHAPES: [[usize; 4]; 5] =
@@ -33,9 +35,8 @@ fn in_all_shapes<const N: usize>(suite: &mut Suite, operator: Operator) {
     }
 }
 
-#[test]
-fn functions_of_one_element() {
-    let suite = &mut Suite::new();
+pub fn functions_of_one_element(runner: &dyn Runner) {
+    let suite = &mut Suite::new(runner);
     for function in FUNCTIONS {
         in_all_shapes::<2>(suite, Operator::Apply(function));
     }
@@ -46,9 +47,8 @@ fn functions_of_one_element() {
     assert_eq!(suite.count, 360);
 }
 
-#[test]
-fn functions_over_their_whole_range() {
-    let suite = &mut Suite::new();
+pub fn functions_over_their_whole_range(runner: &dyn Runner) {
+    let suite = &mut Suite::new(runner);
     let special = [0.0, 1e-40, 1e-30, 1.0, 20.0, 87.0, 88.72, 88.73, 150.0, 1e30, 3e38, INFINITY];
     for operator in FUNCTIONS.map(Operator::Apply) {
         for limit in [1e-3, 1.0, 12.0, 150.0] {
@@ -62,9 +62,8 @@ fn functions_over_their_whole_range() {
     assert_eq!(suite.count, 406);
 }
 
-#[test]
-fn gates() {
-    let suite = &mut Suite::new();
+pub fn gates(runner: &dyn Runner) {
+    let suite = &mut Suite::new(runner);
     let plain =
         [Function::Silu, Function::Gelu, Function::GeluErf, Function::Relu].map(Gate::Plain);
     let limited = [Gate::Shifted { alpha: 1.702, limit: 3.0 }, Gate::Clamped { limit: 2.0 }];
@@ -76,10 +75,9 @@ fn gates() {
     assert_eq!(suite.count, 126);
 }
 
-#[test]
-fn arithmetic_with_tiling() {
+pub fn arithmetic_with_tiling(runner: &dyn Runner) {
     use Arithmetic::{Add, Divide, Multiply, Subtract};
-    let suite = &mut Suite::new();
+    let suite = &mut Suite::new(runner);
     for operator in [Add, Subtract, Multiply, Divide].map(Operator::Arithmetic) {
         in_all_shapes::<3>(suite, operator);
         for (sizes, tile) in [
@@ -97,9 +95,8 @@ fn arithmetic_with_tiling() {
     assert_eq!(suite.count, 160);
 }
 
-#[test]
-fn added_rows_of_a_table() {
-    let suite = &mut Suite::new();
+pub fn added_rows_of_a_table(runner: &dyn Runner) {
+    let suite = &mut Suite::new(runner);
     for len in [1, 37, 1500] {
         for [x, table, y] in suite.forms() {
             suite.input(x, &[len, 3, 4]).input(table, &[len, 5]).indices(&[3, 4], -1..5);
@@ -114,9 +111,8 @@ fn added_rows_of_a_table() {
     assert_eq!(suite.count, 14);
 }
 
-#[test]
-fn norms_and_sums() {
-    let suite = &mut Suite::new();
+pub fn norms_and_sums(runner: &dyn Runner) {
+    let suite = &mut Suite::new(runner);
     for kind in [Norm::Rms, Norm::Layer, Norm::L2] {
         for epsilon in [1e-6, 10.0] {
             in_all_shapes::<2>(suite, Operator::Norm { kind, epsilon });
@@ -135,9 +131,8 @@ fn norms_and_sums() {
     assert_eq!(suite.count, 146);
 }
 
-#[test]
-fn softmax() {
-    let suite = &mut Suite::new();
+pub fn softmax(runner: &dyn Runner) {
+    let suite = &mut Suite::new(runner);
     for (has_mask, has_sinks, alibi) in
         [(false, false, 0.0), (true, false, 0.0), (false, true, 0.0), (true, true, 8.0)]
     {
@@ -173,7 +168,8 @@ fn softmax() {
     assert_eq!(suite.count, 84);
 }
 
-const ROPE: Rope = Rope {
+/// Qwen 3's.
+pub const ROPE: Rope = Rope {
     first: 0,
     channels: 128,
     pairing: Pairing::Halves,
@@ -185,9 +181,8 @@ const ROPE: Rope = Rope {
     sections: None,
 };
 
-#[test]
-fn rope() {
-    let suite = &mut Suite::new();
+pub fn rope(runner: &dyn Runner) {
+    let suite = &mut Suite::new(runner);
     let yarn = Some(Yarn { mix: 0.75, low: 8.0, high: 18.0 });
     let sections = |sizes, order| Some(Sections { sizes, order });
     for (len, rope) in [
@@ -219,25 +214,8 @@ fn rope() {
     assert_eq!(suite.count, 88);
 }
 
-#[test]
-fn rope_keeps_no_stale_angles() {
-    let suite = &mut Suite::new();
-    // A change of set would discard them anyway.
-    suite.sets.truncate(1);
-    let with_factors = Rope { has_factors: true, ..ROPE };
-    for rope in [ROPE, Rope { base: 1e4, ..ROPE }, with_factors, with_factors, ROPE] {
-        suite.input(PLAIN, &[128]).input_with((I32, Spacing::Dense), &[1], |_, _| 77.0);
-        if rope.has_factors {
-            suite.input_in(PLAIN, &[64], 1.0..8.0);
-        }
-        suite.check(Operator::Rope(rope), PLAIN, &[128]);
-    }
-    assert_eq!(suite.count, 5);
-}
-
-#[test]
-fn hadamard() {
-    let suite = &mut Suite::new();
+pub fn hadamard(runner: &dyn Runner) {
+    let suite = &mut Suite::new(runner);
     for len in [1, 2, 4, 8, 16, 64, 128, 4096] {
         for [x, y] in suite.forms() {
             suite.input(x, &[len, 3]).check(Operator::Hadamard, y, &[len, 3]);
@@ -246,9 +224,8 @@ fn hadamard() {
     assert_eq!(suite.count, 32);
 }
 
-#[test]
-fn sorts() {
-    let suite = &mut Suite::new();
+pub fn sorts(runner: &dyn Runner) {
+    let suite = &mut Suite::new(runner);
     let ties = [0.0, -0.0, 1.0, -1.0, INFINITY, -INFINITY, f64::NAN];
     for operator in [false, true].map(|descending| Operator::Argsort { descending }) {
         for (len, kept) in

@@ -42,7 +42,8 @@ shared uvec4 keys[CELLS * K_PITCH], values[CELLS * V_PITCH];
 // Queries come in through `weights`, and results leave through `scores`.
 shared uvec4 scores[TOKENS * SCORE_PITCH], weights[TOKENS * WEIGHT_PITCH];
 
-Left queries[K_MATRICES];
+// Large logits would show the rounding of a query to f16, so each is the sum of two.
+Left queries[2][K_MATRICES];
 Sums sums[V_MATRICES];
 uvec4 next_keys[K_LOADS], next_values[V_LOADS], next_masks[OWN / 8];
 uint thread, own_row, lane, first_row, token, head, stream;
@@ -63,16 +64,19 @@ uvec4 narrowed(vec4 low, vec4 high) {
 
 void load_queries() {
     uint start = start_of(job.q, min(token, job.tokens - 1), head, stream);
-    UNROLLED(matrix, K_MATRICES) {
+    UNROLLED(matrix, K_MATRICES) UNROLLED(term, 2) {
         UNROLLED(turn, SIDE / 8 / LANES) {
             uint chunk = turn * LANES + lane, column = matrix * SIDE + 8 * chunk, at = (start + min(column, D - 8)) / 4;
-            vec4 quads[2] = {uintBitsToFloat(CHUNKS_OF(Q)[at]) * job.scale, uintBitsToFloat(CHUNKS_OF(Q)[at + 1]) * job.scale};
-            uvec4 halves;
-            UNROLLED(i, 4) halves[i] = f16_bits(quads[i / 2][i % 2 * 2]) | (f16_bits(quads[i / 2][i % 2 * 2 + 1]) << 16);
-            weights[own_row * WEIGHT_PITCH + chunk] = column < D ? halves : uvec4(0);
+            vec4 quads[2];
+            UNROLLED(i, 2) {
+                precise vec4 whole = uintBitsToFloat(CHUNKS_OF(Q)[at + i]) * job.scale;
+                precise vec4 leading = uintBitsToFloat(floatBitsToUint(whole) & 0xffffe000u);
+                quads[i] = term == 0 ? leading : whole - leading;
+            }
+            weights[own_row * WEIGHT_PITCH + chunk] = column < D ? narrowed(quads[0], quads[1]) : uvec4(0);
         }
         wait_for_subgroup();
-        coopMatLoad(queries[matrix], weights, first_row * WEIGHT_PITCH, WEIGHT_PITCH, gl_CooperativeMatrixLayoutRowMajor);
+        coopMatLoad(queries[term][matrix], weights, first_row * WEIGHT_PITCH, WEIGHT_PITCH, gl_CooperativeMatrixLayoutRowMajor);
         wait_for_subgroup();
     }
 }
@@ -123,7 +127,7 @@ void score_keys() {
     UNROLLED(matrix, K_MATRICES) UNROLLED(part, CELLS / SIDE) {
         Right key;
         coopMatLoad(key, keys, part * SIDE * K_PITCH + matrix * SIDE / 8, K_PITCH, gl_CooperativeMatrixLayoutColumnMajor);
-        products[part] = coopMatMulAdd(queries[matrix], key, products[part]);
+        UNROLLED(term, 2) products[part] = coopMatMulAdd(queries[term][matrix], key, products[part]);
     }
     UNROLLED(part, CELLS / SIDE) {
         coopMatStore(products[part], scores, first_row * SCORE_PITCH + part * SIDE / 4, SCORE_PITCH, gl_CooperativeMatrixLayoutRowMajor);

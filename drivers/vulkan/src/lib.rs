@@ -7,6 +7,7 @@
 //! Vulkan is loaded at run time, and its absence is a [`Decline`].
 
 mod config;
+mod copying;
 mod cost;
 mod engine;
 mod gpu;
@@ -31,7 +32,6 @@ use ork_driver_api::{
     RunsGraphs, SelfTest, Shape, Task, WeightSource,
 };
 use ork_tensor::{Backend, OpKind};
-use parking_lot::Mutex;
 
 pub use crate::config::{Tier, Transfer, VulkanConfig};
 use crate::engine::Engine;
@@ -161,11 +161,4 @@ impl Driver for Vulkan {
 
 fn facts<const N: usize>(pairs: [(&str, String); N]) -> Facts {
     pairs.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
-}
-
-/// Calls `job` with each item, on the host's workers.
-fn for_each<T: Send>(host: &Host, items: impl IntoIterator<Item = T>, job: impl Fn(T) + Sync) {
-    let items: Vec<Mutex<Option<T>>> =
-        items.into_iter().map(|item| Mutex::new(Some(item))).collect();
-    host.workers.run(items.len(), &|index| items[index].lock().take().into_iter().for_each(&job));
 }

@@ -8,6 +8,7 @@ use std::time::Duration;
 use ash::vk;
 use ork_driver_api::{Fault, Host, Output, Task};
 
+use crate::copying::{SHARE_BYTES, share_out};
 use crate::gpu::{Buffer, Dispatch, Export, Lane, Lanes, word};
 use crate::jobs::{Job, SLICE_SECONDS, Source};
 use crate::kernel::JobSizes;
@@ -15,8 +16,6 @@ use crate::weights::PANEL_ROWS;
 
 /// Where any device can start a binding.
 const ALIGNMENT: usize = 256;
-/// A share of copying that is worth waking a worker for.
-const COPY_BYTES: usize = 128 << 10;
 
 /// A call that is overtaken keeps its last round in flight, and with it a lane's buffers. Every
 /// session may have such a call, so beyond this many they collect that round first.
@@ -248,7 +247,7 @@ fn stage(round: &[Placed], mut buffer: &mut [u8], host: &Host) {
             Source::WeightRows(ids) => out[..x.len()].copy_from_slice(bytemuck::cast_slice(ids)),
             Source::Activations { x, rows, form } => {
                 let pitch = job.source.pitch();
-                let count = COPY_BYTES.div_ceil(pitch);
+                let count = SHARE_BYTES.div_ceil(pitch);
                 let pieces = rows.chunks(count).zip(out.chunks_mut(count * pitch));
                 shares.extend(pieces.map(|(rows, out)| (x, *form, pitch, rows, out)));
             }
@@ -265,7 +264,7 @@ fn stage(round: &[Placed], mut buffer: &mut [u8], host: &Host) {
 fn collect(round: &[Placed], buffer: &[u8], tasks: &[Task], host: &Host) {
     let (mut shares, mut len) = (Vec::new(), 0);
     for Placed { job, y, .. } in round.iter().filter(|placed| !placed.exported) {
-        let count = COPY_BYTES.div_ceil(job.y_pitch());
+        let count = SHARE_BYTES.div_ceil(job.y_pitch());
         let pieces = job.rows.chunks(count).zip(buffer[y.clone()].chunks(count * job.y_pitch()));
         shares.extend(pieces.map(|(rows, results)| (job, &tasks[job.task].y, rows, results)));
         len += y.len();
@@ -277,15 +276,6 @@ fn collect(round: &[Placed], buffer: &[u8], tasks: &[Task], host: &Host) {
             out.copy_from_slice(&result[..out.len()]);
         }
     });
-}
-
-/// Copying of `len` bytes in all, on the workers if it is enough to wake them for.
-fn share_out<T: Send>(host: &Host, len: usize, shares: Vec<T>, copy: impl Fn(T) + Sync) {
-    if len <= 2 * COPY_BYTES {
-        shares.into_iter().for_each(copy)
-    } else {
-        crate::for_each(host, shares, copy)
-    }
 }
 
 /// Part of a row of Y, which is i32 or f32.

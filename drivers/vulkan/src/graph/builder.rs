@@ -18,13 +18,28 @@ const LONGEST_LAUNCH_SECONDS: f64 = 10.0 * SLICE_SECONDS;
 
 pub type Built<T = ()> = Result<T, Decline>;
 
+/// The temporaries that last for a whole run.
+#[derive(Clone, Copy)]
+pub enum Fixed {
+    /// The host fills it before each run. Its first word has the flags that shaders set.
+    Header,
+    /// Dense copies of the rows that scatters write. Each copy to the host takes microseconds, so
+    /// they all come back in one.
+    Scattered,
+}
+
+impl Fixed {
+    pub fn memory(self, graph: &CheckedGraph) -> Memory {
+        Memory::Temporary(graph.uses.len() + self as usize)
+    }
+}
+
 /// What some nodes have become.
 #[derive(Default)]
 pub struct Launches {
     /// In order, each with the index of its node.
     pub list: Vec<(usize, Launch)>,
-    /// The sizes of the temporaries that follow the graph's own. The first is the *header*, which
-    /// the host fills before each run. Its first word has the flags that shaders set.
+    /// The sizes of the temporaries that follow the graph's own. The first are the [`Fixed`] ones.
     pub scratch: Vec<usize>,
     /// Where the header has each range of the run's indices, in bytes.
     pub ids: HashMap<Range<usize>, usize>,
@@ -52,7 +67,7 @@ pub struct Builder<'a> {
 
 impl<'a> Builder<'a> {
     pub fn build(engine: &'a Engine, graph: &'a CheckedGraph, nodes: &[usize]) -> Built<Launches> {
-        let launches = Launches { scratch: vec![size_of::<u32>()], ..Launches::default() };
+        let launches = Launches { scratch: vec![size_of::<u32>(); 2], ..Launches::default() };
         let (caps, rates, routes) = (engine.caps(), *engine.rates.lock(), HashMap::new());
         let mut this = Self { engine, caps, rates, graph, node: 0, chain: None, routes, launches };
         let all = &graph.graph.nodes;
@@ -122,16 +137,20 @@ impl<'a> Builder<'a> {
         View { memory, offset: 0, layout }
     }
 
-    /// Room for some more words in the header.
-    pub fn add_to_header(&mut self, words: usize) -> usize {
-        let offset = self.launches.scratch[0].next_multiple_of(self.caps.alignment);
-        self.launches.scratch[0] = offset + 4 * words;
-        offset
+    /// Room at the end of a fixed temporary.
+    pub fn append(&mut self, fixed: Fixed, ty: DataType, sizes: &[usize]) -> View {
+        let (layout, len) = (Layout::dense(ty, sizes), &mut self.launches.scratch[fixed as usize]);
+        let offset = len.next_multiple_of(self.caps.alignment);
+        *len = offset + layout.span();
+        View { memory: fixed.memory(self.graph), offset, layout }
     }
 
-    pub fn header(&self, offset: usize, sizes: &[usize]) -> View {
-        let memory = Memory::Temporary(self.graph.uses.len());
-        View { memory, offset, layout: Layout::dense(DataType::I32, sizes) }
+    fn header(&self, offset: usize, sizes: &[usize]) -> View {
+        View {
+            memory: Fixed::Header.memory(self.graph),
+            offset,
+            layout: Layout::dense(DataType::I32, sizes),
+        }
     }
 
     /// Shaders only set bits in it, in any order, so that does not count as writing.
@@ -150,7 +169,8 @@ impl<'a> Builder<'a> {
             };
         };
         let known = self.launches.ids.get(&range).copied();
-        let offset = known.unwrap_or_else(|| self.add_to_header(range.len()));
+        let offset =
+            known.unwrap_or_else(|| self.append(Fixed::Header, DataType::I32, sizes).offset);
         self.launches.ids.insert(range, offset);
         Ok(self.header(offset, sizes))
     }

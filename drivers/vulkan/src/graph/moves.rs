@@ -2,7 +2,7 @@
 
 use ork_graph::{DataType, Node, Operator, View, Windows};
 
-use super::builder::{Builder, Built};
+use super::builder::{Builder, Built, Fixed};
 use super::launch::{Launch, Operand, folded, strides, type_code};
 
 /// An invocation for each element, with its own divisions, takes about this many words' time.
@@ -64,7 +64,8 @@ impl Builder<'_> {
         if self.graph.given_ids[self.node].is_none() {
             return Err(self.decline("computed-ids", "has ids that the graph computes"));
         }
-        let copy = self.scratch(node.output.layout.ty, &node.inputs[0].layout.sizes);
+        let copy =
+            self.append(Fixed::Scattered, node.output.layout.ty, &node.inputs[0].layout.sizes);
         self.launches.scattered.insert(self.node, copy);
         Ok((self.ids(&node.inputs[1].layout.sizes)?, copy))
     }

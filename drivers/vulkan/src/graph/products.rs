@@ -7,7 +7,7 @@ use ork_graph::DataType::{F32, I32};
 use ork_graph::{Node, Operator, View};
 use ork_tensor::Precision;
 
-use super::builder::{Builder, Built};
+use super::builder::{Builder, Built, Fixed};
 use super::chain::{Chain, Holding, Kind, Stage};
 use super::launch::{Launch, Operand, X_BINDING, Y_BINDING, folded, in_array, strides};
 use crate::gpu::word;
@@ -248,9 +248,9 @@ impl Builder<'_> {
     fn check(&mut self, product: &Product, rounding: Rounding, x: View, y: View) -> Built {
         self.node = product.node;
         let (groups, rows) = (product.panels.groups, y.layout.rows());
-        let offset = self.add_to_header(groups + 1);
-        self.launches.demands.push((product.node, offset, rounding));
-        let operands = [x, y, self.header(offset, &[groups + 1])].map(Operand::read);
+        let demands = self.append(Fixed::Header, F32, &[groups + 1]);
+        self.launches.demands.push((product.node, demands.offset, rounding));
+        let operands = [x, y, demands].map(Operand::read);
         let operands = operands.into_iter().chain([self.flags()]).map(Some);
         let of_x = [rows, groups, pitch(&x) / 16, rows / x.layout.rows()];
         self.launch(Launch {

@@ -6,14 +6,14 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use ork_driver_api::{CheckedGraph, Fault, Host, RecordedNode, Supplies};
-use ork_graph::{Memory, View};
+use ork_graph::{DataType, Memory, View};
 use ork_planner::{Crossing, crossings};
 
-use super::builder::Launches;
+use super::builder::{Fixed, Launches};
 use super::launch::{Launch, bytes_view};
 use super::mirrors::{Allocation, Piece, SessionMemory};
 use super::replay::{Exchange, Replay, Scatter, Slice};
-use super::schedule;
+use super::schedule::{self, PLACE_ALIGNMENT};
 use crate::engine::Engine;
 use crate::gpu::{BINDINGS, Binding, Command, PRODUCT_BINDINGS, PUSH_WORDS, Recorded, word};
 use crate::jobs::SLICE_SECONDS;
@@ -24,6 +24,13 @@ struct Places {
     arena: Arc<Allocation>,
     offsets: BTreeMap<Memory, usize>,
     pieces: BTreeMap<Memory, BTreeMap<usize, Arc<Piece>>>,
+}
+
+/// The views that come back to the host, and their places in the download buffer.
+#[derive(Default)]
+struct Downloads {
+    offsets: HashMap<View, usize>,
+    bytes: usize,
 }
 
 pub struct Recorder<'a> {
@@ -48,6 +55,15 @@ impl Places {
     }
 }
 
+impl Downloads {
+    fn add(&mut self, view: View) -> usize {
+        *self.offsets.entry(view).or_insert_with(|| {
+            let end = self.bytes + view.layout.span().next_multiple_of(PLACE_ALIGNMENT);
+            std::mem::replace(&mut self.bytes, end)
+        })
+    }
+}
+
 impl Recorder<'_> {
     pub fn record(
         self,
@@ -59,29 +75,26 @@ impl Recorder<'_> {
             lanes.pipelines.get(&Vec::from_iter(list.iter().map(|it| &it.1.program)), host)?;
         lanes.pipelines.save();
         let header = self.header(host)?;
-        let (waves, crossings) =
-            (schedule::waves(list), crossings(self.graph.graph, self.graph.uses, self.nodes));
+        let (waves, crossings) = (schedule::waves(list), self.crossings());
         let places = self.places(&waves, &crossings, memory)?;
 
-        // The flags come back first, and then each result.
-        let header_view = bytes_view(self.header_memory(), 0..4 * header.len());
+        // The flags come back first, then the scattered rows, and then each other result.
+        let [header_view, scattered] = [Fixed::Header, Fixed::Scattered]
+            .map(|it| bytes_view(it.memory(self.graph), 0..self.launches.scratch[it as usize]));
         let header_place = places.binding(&header_view, header_view.bytes());
-        let (mut results, mut download_bytes) = (vec![(header_place.range(4), 0)], 64);
-        let mut known = HashMap::new();
-        let exchanges = Vec::from_iter(crossings.iter().filter_map(|&crossing| {
-            self.exchange(crossing, &places, |view: View| {
-                *known.entry(view).or_insert_with(|| {
-                    let offset = download_bytes;
-                    results.push((places.binding(&view, view.bytes()), offset));
-                    download_bytes += view.layout.span().next_multiple_of(64);
-                    offset
-                })
-            })
-        }));
-        let download = memory.download(download_bytes, lanes, self.supplies)?;
-        let whole = download.binding(0..download_bytes);
-        let copies =
-            results.into_iter().map(|(from, to)| (from, whole.offset(to as u64).range(from.range)));
+        let mut downloads = Downloads::default();
+        downloads.add(bytes_view(header_view.memory, 0..4));
+        let scattered = downloads.add(scattered);
+        let exchange =
+            |&crossing: &Crossing| self.exchange(crossing, &places, &mut downloads, scattered);
+        let exchanges = Vec::from_iter(crossings.iter().map(exchange));
+        let download = memory.download(downloads.bytes, lanes, self.supplies)?;
+        let copies = downloads.offsets.iter().map(|(view, &offset)| {
+            (
+                places.binding(view, view.bytes()),
+                download.binding(offset..offset + view.layout.span()),
+            )
+        });
 
         let mut weights = BTreeMap::new();
         for &(node, _) in list.iter().filter(|(_, launch)| launch.panels.is_some()) {
@@ -112,13 +125,19 @@ impl Recorder<'_> {
         Ok((replay, nodes))
     }
 
-    fn header_memory(&self) -> Memory {
-        Memory::Temporary(self.graph.uses.len())
+    /// No shader reads 64-bit integers. Such indices reach it through the header.
+    fn crossings(&self) -> Vec<Crossing> {
+        let CheckedGraph { graph, uses, .. } = self.graph;
+        let mut all = crossings(graph, uses, self.nodes);
+        all.retain(
+            |crossing| !matches!(crossing, Crossing::Read(view) if view.layout.ty == DataType::I64),
+        );
+        all
     }
 
     /// The header, apart from a run's indices.
     fn header(&self, host: &Host) -> Result<Vec<u32>, Fault> {
-        let mut header = vec![0; self.launches.scratch[0] / 4];
+        let mut header = vec![0; self.launches.scratch[Fixed::Header as usize] / 4];
         for &(node, offset, rounding) in &self.launches.demands {
             let demands = self.supplies.demands(node, rounding, host)?;
             // The shader's squares stay within f32 if the greatest demand is 1.
@@ -143,8 +162,7 @@ impl Recorder<'_> {
         crossings: &[Crossing],
         memory: &mut SessionMemory,
     ) -> Result<Places, Fault> {
-        let (lanes, Launches { list, scratch, scattered, .. }) =
-            (&self.engine.lanes, &self.launches);
+        let (lanes, Launches { list, scratch, .. }) = (&self.engine.lanes, &self.launches);
         let mut shared = BTreeMap::<Memory, Vec<Range<usize>>>::new();
         for view in crossings.iter().map(|&crossing| crossing.view(self.graph.graph)) {
             shared.entry(view.memory).or_default().push(view.bytes());
@@ -156,7 +174,7 @@ impl Recorder<'_> {
             }
             _ => None,
         };
-        let lasting = (self.header_memory(), scattered.values().map(|copy| copy.memory));
+        let lasting = [Fixed::Header, Fixed::Scattered].map(|it| it.memory(self.graph));
         let (offsets, bytes) = schedule::places(list, waves, size, lasting);
         let arena = memory.arena(bytes, lanes, self.supplies)?;
         let pieces =
@@ -164,29 +182,31 @@ impl Recorder<'_> {
         Ok(Places { arena, offsets, pieces: pieces.collect::<Result<_, Fault>>()? })
     }
 
-    /// `download` has a view brought back, and says where it will be.
+    /// `scattered` is where the scattered rows are among the downloads.
     fn exchange(
         &self,
         crossing: Crossing,
         places: &Places,
-        mut download: impl FnMut(View) -> usize,
-    ) -> Option<(Arc<Piece>, Exchange)> {
+        downloads: &mut Downloads,
+        scattered: usize,
+    ) -> (Arc<Piece>, Exchange) {
         let exchange = match crossing {
             Crossing::Read(view) => Exchange::Read(view),
-            Crossing::Write(view) => Exchange::Write { view, offset: download(view) },
+            Crossing::Write(view) => Exchange::Write { view, offset: downloads.add(view) },
             Crossing::Scatter(index) => {
                 let (node, copy) =
                     (&self.graph.graph.nodes[index], self.launches.scattered[&index]);
                 Exchange::Scatter(Scatter {
                     y: node.output,
                     rows: copy.layout,
-                    offset: download(copy),
-                    ids: self.graph.given_ids[index].clone()?,
+                    offset: scattered + copy.offset,
+                    ids: self.graph.given_ids[index].clone().expect("others are declined"),
                     id_sizes: node.inputs[1].layout.sizes,
                 })
             }
         };
-        Some((places.piece(&crossing.view(self.graph.graph))?.clone(), exchange))
+        let piece = places.piece(&crossing.view(self.graph.graph));
+        (piece.expect("all shared memory is mirrored").clone(), exchange)
     }
 
     /// A shader needs a buffer at each binding, so those that it does not use get `spare`.

@@ -11,6 +11,7 @@ use ork_graph::{Layout, View};
 use super::launch::bytes_view;
 use super::mirrors::{Allocation, Piece, SessionMemory};
 use super::write_back::write_back;
+use crate::copying::{SHARE_BYTES, share_out};
 use crate::gpu::{Binding, Lane, Lanes, Recorded};
 use crate::weights::{Resident, cut};
 
@@ -219,14 +220,18 @@ impl Replay {
             own[*offset..][..4 * range.len()]
                 .copy_from_slice(bytemuck::cast_slice(&run.ids[range.clone()]));
         }
-        let mut targets = vec![self.header_place];
+        let (mut targets, mut shares) = (vec![self.header_place], Vec::new());
         for (piece, bytes) in batch {
-            let from = (run.bind)(&bytes_view(piece.memory, bytes.clone())).row_at([0; 3]);
-            let to = rest.split_off_mut(..bytes.len()).expect("there is room for all");
-            // SAFETY: the bytes are part of a view, for which the caller vouches.
-            unsafe { to.as_mut_ptr().copy_from_nonoverlapping(from, to.len()) };
             targets.push(piece.binding(bytes));
+            for bytes in cut(bytes.clone(), SHARE_BYTES) {
+                let to = rest.split_off_mut(..bytes.len()).expect("there is room for all");
+                shares.push(((run.bind)(&bytes_view(piece.memory, bytes)), to));
+            }
         }
+        // SAFETY: the bytes are part of a view, for which the caller vouches.
+        share_out(run.host, len, shares, |(from, to)| unsafe {
+            to.as_mut_ptr().copy_from_nonoverlapping(from.row_at([0; 3]), to.len());
+        });
         Ok(targets)
     }
 }

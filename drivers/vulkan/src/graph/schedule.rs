@@ -34,20 +34,20 @@ pub fn waves(launches: &[(usize, Launch)]) -> Vec<Range<usize>> {
 
 /// The offset in the arena of each memory that has a `size`, and the size of the arena.
 ///
-/// `first` is filled before the first wave, and each of `lasting` is read after the last.
+/// Those in `lasting` are needed before the first wave and after the last.
 pub fn places(
     launches: &[(usize, Launch)],
     waves: &[Range<usize>],
     size: impl Fn(Memory) -> Option<usize>,
-    (first, lasting): (Memory, impl Iterator<Item = Memory>),
+    lasting: [Memory; 2],
 ) -> (BTreeMap<Memory, usize>, usize) {
     let by_wave = waves.iter().enumerate().flat_map(|(number, wave)| {
         let operands = launches[wave.clone()].iter().flat_map(|(_, launch)| &launch.operands);
         operands.map(move |(_, operand)| (operand.view.memory, number))
     });
-    let at_end = lasting.chain([first]).map(|memory| (memory, waves.len()));
+    let [at_start, at_end] = [0, waves.len()].map(|wave| lasting.map(|memory| (memory, wave)));
     let mut lifetimes = BTreeMap::<Memory, Lifetime>::new();
-    for (memory, wave) in [(first, 0)].into_iter().chain(by_wave).chain(at_end) {
+    for (memory, wave) in at_start.into_iter().chain(by_wave).chain(at_end) {
         if let Some(bytes) = size(memory).map(|bytes| bytes.next_multiple_of(PLACE_ALIGNMENT)) {
             lifetimes.entry(memory).or_insert(Lifetime { bytes, first: wave, last: wave }).last =
                 wave;

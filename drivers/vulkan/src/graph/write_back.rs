@@ -2,16 +2,14 @@
 
 use std::sync::Arc;
 
-use ork_driver_api::{Host, Inline, Tensor};
+use ork_driver_api::Tensor;
 use ork_graph::{Layout, View};
 use ork_planner::ByteSet;
 
 use super::mirrors::Piece;
 use super::replay::{Exchange, Run};
+use crate::copying::{SHARE_BYTES, share_out};
 use crate::weights::cut;
-
-/// A share of copying that is worth waking a worker for.
-const SHARE_BYTES: usize = 1 << 20;
 
 /// # Safety
 /// As [`ork_driver_api::RunsGraphs::replay`].
@@ -69,14 +67,6 @@ fn are_apart<'t>(mut tensors: impl Iterator<Item = Tensor<'t>>) -> bool {
         seen.insert(start..start + tensor.layout().span());
         is_apart
     })
-}
-
-fn share_out<T: Send>(host: &Host, bytes: usize, items: Vec<T>, copy: impl Fn(T) + Sync) {
-    let mut host = *host;
-    if bytes <= SHARE_BYTES {
-        host.workers = &Inline;
-    }
-    crate::for_each(&host, items, copy);
 }
 
 /// Copies a row whose elements are spaced as in `layout`.

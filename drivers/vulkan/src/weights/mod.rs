@@ -48,7 +48,7 @@ impl Resident {
             host.checkpoint()?;
             write(lanes, resident.clone(), resident.binding(&range), |staged| {
                 let staged = staged.chunks_mut(panels.bytes(1));
-                crate::for_each(host, staged.zip(range.clone()), |(out, index)| {
+                crate::copying::for_each(host, staged.zip(range.clone()), |(out, index)| {
                     out.copy_from_slice(bytemuck::cast_slice(&pack::panel(weight, &panels, index)));
                 });
             })?;

@@ -48,7 +48,7 @@ Sums sums[V_MATRICES];
 uvec4 next_keys[K_LOADS], next_values[V_LOADS], next_masks[OWN / 8];
 uint thread, own_row, lane, first_row, token, head, stream;
 vec4 masks[OWN / 4];
-float origin, total, slope;
+float origin, total, slope, score_factor;
 
 // lavapipe counts a subgroup's barrier as the workgroup's, so one that only some subgroups reach lets
 // the others run ahead. Its subgroups are single vectors, which need no barrier.
@@ -62,18 +62,30 @@ uvec4 narrowed(vec4 low, vec4 high) {
                  packFloat2x16(f16vec2(high.xy)), packFloat2x16(f16vec2(high.zw)));
 }
 
-void load_queries() {
+// This invocation's eight elements of one matrix of queries, or the last of them in the row.
+vec4 query_quad(uint matrix, uint turn, uint quad) {
     uint start = start_of(job.q, min(token, job.tokens - 1), head, stream);
+    return uintBitsToFloat(CHUNKS_OF(Q)[(start + min(matrix * SIDE + 8 * (turn * LANES + lane), D - 8)) / 4 + quad]);
+}
+
+// Each query is scaled into the range of f16 by a power of two, which `score_factor` undoes.
+void load_queries() {
+    vec4 peaks = vec4(0);
+    UNROLLED(matrix, K_MATRICES) UNROLLED(turn, SIDE / 8 / LANES) UNROLLED(i, 2) peaks = max(peaks, abs(query_quad(matrix, turn, i)));
+    float peak = max(max(peaks.x, peaks.y), max(peaks.z, peaks.w));
+    UNROLLED(step, findMSB(LANES)) peak = max(peak, subgroupShuffleXor(peak, 1u << step));
+    float factor = f16_factor(magnitude_of(peak));
+    score_factor = job.scale / factor;
     UNROLLED(matrix, K_MATRICES) UNROLLED(term, 2) {
         UNROLLED(turn, SIDE / 8 / LANES) {
-            uint chunk = turn * LANES + lane, column = matrix * SIDE + 8 * chunk, at = (start + min(column, D - 8)) / 4;
             vec4 quads[2];
             UNROLLED(i, 2) {
-                precise vec4 whole = uintBitsToFloat(CHUNKS_OF(Q)[at + i]) * job.scale;
+                precise vec4 whole = query_quad(matrix, turn, i) * factor;
                 precise vec4 leading = uintBitsToFloat(floatBitsToUint(whole) & 0xffffe000u);
                 quads[i] = term == 0 ? leading : whole - leading;
             }
-            weights[own_row * WEIGHT_PITCH + chunk] = column < D ? narrowed(quads[0], quads[1]) : uvec4(0);
+            uint chunk = turn * LANES + lane;
+            weights[own_row * WEIGHT_PITCH + chunk] = matrix * SIDE + 8 * chunk < D ? narrowed(quads[0], quads[1]) : uvec4(0);
         }
         wait_for_subgroup();
         coopMatLoad(queries[term][matrix], weights, first_row * WEIGHT_PITCH, WEIGHT_PITCH, gl_CooperativeMatrixLayoutRowMajor);
@@ -150,11 +162,11 @@ void weigh() {
     vec4 logits[OWN / 4];
     float peak = MINUS_INFINITY;
     UNROLLED(quad, OWN / 4) {
-        vec4 products = uintBitsToFloat(scores[own_row * SCORE_PITCH + lane * OWN / 4 + quad]);
+        vec4 products = uintBitsToFloat(scores[own_row * SCORE_PITCH + lane * OWN / 4 + quad]) * score_factor;
         UNROLLED(i, 4) {
             logits[quad][i] = logit_of(products[i], masks[quad][i], slope);
             peak = max(peak, logits[quad][i]);
-            // A query or a score that is beyond f16 or f32 would be lost in a cap, or pass for a mask.
+            // A score that is not finite would be lost in a cap, or pass for a mask.
             if (masks[quad][i] != MINUS_INFINITY) total += is_finite(products[i]) ? 0 : -MINUS_INFINITY;
         }
     }

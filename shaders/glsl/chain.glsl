@@ -188,8 +188,8 @@ void scale_to_f16(uint operand, uint pitch) {
     vec4 peaks = vec4(0);
     UNROLLED(item, ITEMS) peaks = max(peaks, abs(zero_past_end(item, values[item])));
     float peak = reduce(max(max(peaks.x, peaks.y), max(peaks.z, peaks.w)), true);
-    uint magnitude = clamp(floatBitsToUint(peak) >> 23, 15u, 254u) << 23;
-    float factor = uintBitsToFloat(floatBitsToUint(16384.0) + floatBitsToUint(1.0) - magnitude);
+    uint magnitude = magnitude_of(peak);
+    float factor = f16_factor(magnitude);
     UNROLLED(item, ITEMS) UNROLLED(i, 2) {
         vec4 scaled = zero_past_end(item, values[item]) * factor;
         uint word = 2 * quad_of(item) + i, bits = f16_bits(scaled[2 * i]) | (f16_bits(scaled[2 * i + 1]) << 16);

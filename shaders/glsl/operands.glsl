@@ -59,6 +59,16 @@ uint f16_bits(float value) {
     return ((bits >> 16) & 0x8000u) | (is_nan(value) ? 0x7e00u : exponent > 112 ? normal : tiny);
 }
 
+// The bits of the power of two at or below a row's peak, and what scales that row into the range of f16.
+// See the driver's `range.rs`.
+uint magnitude_of(float peak) {
+    return clamp(floatBitsToUint(peak) >> 23, 15u, 254u) << 23;
+}
+
+float f16_factor(uint magnitude) {
+    return uintBitsToFloat(floatBitsToUint(16384.0) + floatBitsToUint(1.0) - magnitude);
+}
+
 uint to_bits(uint type, float value) {
     uint bits = floatBitsToUint(value);
     if (type == TYPE_F16) return f16_bits(value);

@@ -230,9 +230,9 @@ pub fn redone_rows(report: &OpReport) -> u64 {
 }
 
 /// Inputs on which some backend's first attempt is 10% wrong or more, or misses `high`.
-pub fn known_cases_keep_their_precision(client: &Client, options: Options, size: [usize; 2]) {
+pub fn known_cases(size: [usize; 2]) -> [(&'static str, Case); 11] {
     use WeightType::{F16, F32, Q8_0};
-    let cases = [
+    [
         ("an offset of 10", Case::offset(F32, size, 10.0)),
         ("an offset of 300", Case::offset(F32, size, 300.0)),
         ("an offset against f16", Case::offset(F16, size, 300.0)),
@@ -244,11 +244,15 @@ pub fn known_cases_keep_their_precision(client: &Client, options: Options, size:
         ("equal weights", Case::flat(Q8_0, size)),
         ("tiny values against f32", Case::tiny(F32, size)),
         ("tiny values against q8_0", Case::tiny(Q8_0, size)),
-    ];
-    for (name, case) in cases {
+    ]
+}
+
+pub fn known_cases_keep_their_precision(client: &Client, options: Options, size: [usize; 2]) {
+    for (name, case) in known_cases(size) {
         for precision in [Auto, High] {
             let (y, report) = case.multiply(client, options.precision(precision));
-            let limit = if precision == High || case.spec.ty == F32 { 0.002 } else { 0.06 };
+            let limit =
+                if precision == High || case.spec.ty == WeightType::F32 { 0.002 } else { 0.06 };
             let worst = case.errors(&y).into_iter().fold(0.0, f64::max);
             assert!(worst < limit, "{name} at {precision}: {worst}, {report:?}");
         }

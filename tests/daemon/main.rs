@@ -31,6 +31,7 @@ mod products;
 #[path = "../../fuzz/properties/mod.rs"]
 mod properties;
 mod quotas;
+mod random_prompts;
 mod raw;
 mod resources;
 mod seeded;

@@ -1,5 +1,8 @@
 //! Vulkan that is missing, broken, only in software, or lost in the middle of the work.
 
+mod graphs;
+mod paced;
+
 use std::ffi::OsString;
 use std::mem::offset_of;
 use std::process::Command;
@@ -161,9 +164,17 @@ fn a_software_device_serves_only_requests_that_name_it() {
 
 #[test]
 fn a_device_lost_on_the_second_fence_falls_back_and_returns() {
+    with_faulty_fences(
+        "vulkan::a_device_lost_on_the_second_fence_falls_back_and_returns",
+        lose_the_device,
+    );
+}
+
+/// Runs the body of the test with this name once for each way of losing the device.
+fn with_faulty_fences(name: &str, body: fn(OsString)) {
     // A library path only counts when a process starts, so the test runs itself again.
     if let Some(trigger) = env::var_os("TRIGGER").filter(|_| env::var_os("REAL_LOADER").is_some()) {
-        return lose_the_device(trigger);
+        return body(trigger);
     }
     if !has_llvmpipe() {
         return;
@@ -171,7 +182,7 @@ fn a_device_lost_on_the_second_fence_falls_back_and_returns() {
     let (real, loader) = (real_loader(), faulty_loader());
     for fault in ["lose", "stall"] {
         let output = Command::new(env::current_exe().unwrap())
-            .args(["--exact", "vulkan::a_device_lost_on_the_second_fence_falls_back_and_returns"])
+            .args(["--exact", name])
             .env("LD_LIBRARY_PATH", libraries(&loader))
             .envs([("FAULT", fault), ("REAL_LOADER", &real)])
             .env("TRIGGER", loader.path().join("trigger"))

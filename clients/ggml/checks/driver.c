@@ -124,6 +124,8 @@ static void load(const char *path) {
     loading.use_mmap = is_mapped;
     loading.use_mlock = is_locked;
 #endif
+    ggml_backend_dev_t no_devices[] = {NULL};
+    loading.devices = number_setting("gpus", true) ? NULL : no_devices;
     bool has_paused = !number_setting("pause", false);
     loading.progress_callback = pause_halfway;
     loading.progress_callback_user_data = &has_paused;

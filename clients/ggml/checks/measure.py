@@ -86,6 +86,8 @@ def divergence(arguments: Arguments, scratch: Path) -> None:
     ork: Words = ["--standalone", "--precision", arguments.precision]
     if arguments.npu:
         ork = [*ork, "--simulate", "rk3588", "--backend", "npu"]
+    elif arguments.gpu:
+        ork = [*ork, "--backend", "vulkan"]
     models, text = (arguments.f16, arguments.model), arguments.text.read_text()
     program = driver_program(arguments, scratch)
     measure_divergence.measure(program, *models, text, arguments.context, arguments.chunks, ork)
@@ -195,6 +197,7 @@ def main() -> None:
     command.add_argument("--chunks", type=int, default=4)
     command.add_argument("--precision", choices=["auto", "high"], default="auto")
     command.add_argument("--npu", action="store_true", help="run on the simulated NPU")
+    command.add_argument("--gpu", action="store_true", help="run on Vulkan")
     for check in [timeline, host_time]:
         command = add_modelled(check, "prefix model")
         command.add_argument("--prompts", type=int, nargs="+", default=[512, 4096])

@@ -37,7 +37,8 @@ def measure(
     program: Path, original: Path, model: Path, text: str, context: int, chunks: int, ork: Words
 ) -> None:
     with ExitStack() as stack:
-        exact = stack.enter_context(Driver(program, original, None, context=context, **EXACT))
+        on_cpu = Driver(program, original, None, context=context, gpus=False, **EXACT)
+        exact = stack.enter_context(on_cpu)
         sides = [
             stack.enter_context(Driver(program, model, options, context=context))
             for options in [None, ork]
@@ -56,6 +57,8 @@ def measure(
                 for driver, values in zip(sides, lists, strict=True):
                     values += divergences(reference, driver.decode(batch))
     assert_ran_whole(sides[1])
+    if offloaded := sides[1].outcome.report["offloaded_steps"]:
+        print(f"the GPU ran {offloaded} of {sides[1].outcome.report['steps']} steps in its memory")
     for name, (alone, through) in scores.items():
         error = np.std(np.subtract(through, alone)) / len(alone) ** 0.5 / np.mean(alone)
         print(

@@ -7,7 +7,6 @@ from statistics import median
 from harness import Daemon, Words, execute, through_ork
 
 ROWS: Words = ["-fa", 1, "-p", "511,512,513", "-b", 1024, "-ub", 1024, "-n", 64, "-r", 5, "-o", "json"]
-NO_VULKAN = {"GGML_VK_VISIBLE_DEVICES": ""}
 # By default llama.cpp uses NVIDIA's own cooperative matrices, where Ork has the standard ones.
 PEERS = {"standard matrices": {"GGML_VK_DISABLE_COOPMAT2": "1"}, "its default": {}}
 
@@ -33,7 +32,7 @@ def measure(program: Path, model: Path, depths: list[int], rounds: int, scratch:
     with Daemon(scratch) as daemon:
 
         def one_round() -> list[dict[str, float]]:
-            outcome = through_ork(daemon.options, command, **NO_VULKAN)
+            outcome = through_ork(daemon.options, command)
             peers = [rates(execute(command, True, **each).stdout) for each in PEERS.values()]
             share = outcome.report["offloaded_steps"] / outcome.report["steps"]
             print(f"the GPU ran {share:.1%} of the steps in its own memory", flush=True)
@@ -47,6 +46,6 @@ def measure(program: Path, model: Path, depths: list[int], rounds: int, scratch:
 
         tokens, before = 256, device_seconds(daemon)
         decoding: Words = [program, "-m", model, "-fa", 1, "-p", 0, "-n", tokens, "-r", 4, "-o", "json"]
-        (rate,) = rates(through_ork(daemon.options, decoding, **NO_VULKAN).stdout).values()
+        (rate,) = rates(through_ork(daemon.options, decoding).stdout).values()
         busy = (device_seconds(daemon) - before) / (4 * tokens + 1) * rate
         print(f"{model.stem}: the GPU is busy for {busy:.0%} of a token", flush=True)

@@ -3,6 +3,8 @@
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString, VariantNames};
 
+use crate::WeightType;
+
 /// A kind of device, in order of preference.
 #[derive(
     Clone,
@@ -59,6 +61,12 @@ pub enum Precision {
 }
 
 impl Precision {
+    /// What a product gets that asks for this. Whoever stores f32 weights wants all their bits.
+    #[must_use]
+    pub fn for_weights(self, ty: WeightType) -> Self {
+        if ty == WeightType::F32 { Self::High } else { self }
+    }
+
     /// The largest relative RMS error that this precision allows on random data.
     pub fn tolerance(self) -> f64 {
         match self {

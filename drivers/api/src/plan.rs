@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use ork_tensor::{ElementType, OpKind, Precision, WeightSpec, WeightType};
+use ork_tensor::{ElementType, OpKind, Precision, WeightSpec};
 
 use crate::{Claim, Rounding};
 
@@ -34,14 +34,13 @@ impl Shape {
         input: ElementType,
         precision: Precision,
     ) -> Self {
-        let no_choice =
-            weight.ty == WeightType::F32 || input == ElementType::I8 || op == OpKind::GetRows;
+        let no_choice = input == ElementType::I8 || op == OpKind::GetRows;
         Self {
             op,
             weight,
             m,
             input,
-            precision: if no_choice { Precision::High } else { precision },
+            precision: if no_choice { Precision::High } else { precision.for_weights(weight.ty) },
         }
     }
 

@@ -113,10 +113,15 @@ pub fn in_graph(
         let plain = Caps { f16_matrices: Vec::new(), ..caps.clone() };
         kernel = product(&plain, format, [m, n], together);
     }
-    if kernel.tile.method == Method::TernaryGemv {
-        kernel.tile.method = Method::Gemv;
+    let mut tile = kernel.tile;
+    if tile.method == Method::TernaryGemv {
+        tile.method = Method::Gemv;
     }
-    kernel
+    // With a core to itself, a workgroup is quicker if more invocations share its rows.
+    if m == 1 && together * kernel.workgroups(m, n)[1] <= caps.cores.unwrap_or(0) {
+        tile.workers[2] *= 2;
+    }
+    Kernel::new(caps, tile, format, m).unwrap_or(kernel)
 }
 
 /// Every tile that some kind of device uses for this format, and that this one can run.

@@ -27,7 +27,7 @@ pub struct Layer {
     /// The gains of a norm, which are too small to be worth a weight.
     gains: Region,
     /// All the keys, and then all the values. It outlasts a run, so it cannot be a temporary.
-    cache: Region,
+    pub cache: Region,
     positions: Region,
     mask: Region,
     pub x: Region,
@@ -56,11 +56,14 @@ impl Layer {
         }
         let mut gains = client.region(4 * width)?;
         gains.as_mut_slice::<f32>().fill(1.25);
+        // Only graphs write to the cache, so a GPU can keep its copy.
+        let mut cache = client.sparse_region(2 * 2 * kv * context)?;
+        cache.track_changes();
         Ok(Self {
             sizes,
             weights,
             gains,
-            cache: client.sparse_region(2 * 2 * kv * context)?,
+            cache,
             positions: client.region(4 * tokens)?,
             mask: client.region(2 * context * tokens)?,
             x: client.region(4 * width * tokens)?,

@@ -97,12 +97,15 @@ impl Builder<'_> {
     fn in_splits(&mut self, operands: &Operands) -> Built {
         let Operands { q, k, v, y, .. } = operands;
         let ([depth, tokens, heads, streams], width) = (q.layout.sizes, v.layout.sizes[0]);
-        let (cells, threads) = (k.layout.sizes[1], self.threads().min(128));
+        let (cells, threads) = (k.layout.sizes[1], self.threads());
         let (block, value_lanes) = (threads / 4, width.div_ceil(8).next_power_of_two());
         if value_lanes > threads || depth > 8 * threads {
             return Err(self.decline("row-too-long", "has heads that no workgroup can hold"));
         }
-        let most_heads = if self.caps.is_software() || depth > 256 { 2 } else { 4 };
+        // Heads that share their keys read them once, unless that leaves cores idle.
+        let blocks = heads * tokens * streams * cells.div_ceil(block);
+        let most_heads =
+            (blocks / (4 * self.caps.usable_cores())).clamp(1, if depth > 256 { 2 } else { 4 });
         let divides = |count: &usize| (heads / k.layout.sizes[2]).is_multiple_of(*count);
         let together = (1..=most_heads).rev().find(divides).unwrap_or(1);
         let unsplit = heads / together * tokens * streams;

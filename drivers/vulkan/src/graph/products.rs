@@ -91,7 +91,8 @@ impl Builder<'_> {
         {
             return Err(self.decline("too-large", "has more experts than one dispatch can bind"));
         }
-        let is_high = node.operator.product().is_some_and(|it| it.precision != Precision::Auto);
+        let asked = node.operator.product().expect("it is a product").precision;
+        let is_high = asked.for_weights(spec.ty) != Precision::Auto;
         let can_check = self.can_hold_rows(spec.k);
         if is_high && !can_check {
             return Err(self.decline("row-too-long", "has rows that no workgroup can hold"));

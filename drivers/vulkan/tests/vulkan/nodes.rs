@@ -10,7 +10,7 @@ use ork_conformance::rows::{Case, Runner};
 use ork_driver_api::{
     BadIndex, CheckedGraph, DeviceCopy, Driver, Fault, Host, Inline, Rounding, Supplies, Tensor,
 };
-use ork_graph::{DataType, Graph, Memory, Operator, RegionId, View};
+use ork_graph::{Graph, Memory, Operator, RegionId, View};
 use ork_planner::temporary_uses;
 use ork_vulkan::{Tier, Vulkan};
 
@@ -84,9 +84,10 @@ impl Device {
         (regions.pop().unwrap(), ran)
     }
 
-    fn summary(&self) -> String {
-        Vec::from_iter(self.outcomes.borrow().iter().map(|(name, count)| format!("{count} {name}")))
-            .join(", ")
+    /// A larger device holds longer rows, so it may run more.
+    fn assert_ran(&self, least: usize) {
+        let outcomes = self.outcomes.borrow();
+        assert!(outcomes.get("ran").copied().unwrap_or(0) >= least, "{outcomes:?}");
     }
 }
 
@@ -156,38 +157,56 @@ impl Subject for Device {
     }
 }
 
+/// The others have quantised or 8- or 64-bit operands, sections, or ids that are refused.
 fn check_rows(name: &str, list: fn(&dyn Runner)) {
     let Some(device) = Device::open(Tier::Coopmat) else { return };
     list(&device);
-    println!("OUTCOME {name:?} => {:?},", device.summary());
-    let _ = DataType::F32;
+    device.assert_ran(match name {
+        "added_rows_of_a_table" => 12,
+        "arithmetic_with_tiling" => 160,
+        "concatenations" => 52,
+        "copies_between_shapes_and_spacings" => 300,
+        "copies_between_types" => 108,
+        "functions_of_one_element" => 360,
+        "functions_over_their_whole_range" => 406,
+        "gates" => 126,
+        "gathers_and_scatters" => 146,
+        "hadamard" | "indices_out_of_range_are_refused" => 0,
+        "norms_and_sums" => 146,
+        "repeats_and_padding" => 64,
+        "rope" => 48,
+        "rounding_of_special_values" => 3,
+        "softmax" => 84,
+        "sorts" => 70,
+        "windows" => 32,
+        _ => panic!("{name} has no count"),
+    });
 }
 
 ork_conformance::row_tests!(check_rows);
 
+/// Each list, with the tiers that it runs on and how many runs those must not decline.
 macro_rules! attention_tests {
-    ($($list:ident: $expected:expr,)*) => {$(
+    ($($list:ident: $($tier:ident $least:literal),*;)*) => {$(
         #[test]
-        fn $list() {
-            let devices = Vec::from_iter([Tier::Coopmat, Tier::Portable].into_iter().filter_map(Device::open));
+        fn $list() {$(
+            let devices = Vec::from_iter(Device::open(Tier::$tier));
             ork_conformance::nodes::attention::$list(&devices);
-            for device in devices {
-                println!("OUTCOME {}: {:?},", stringify!($list), device.summary());
-            }
-        }
+            devices.iter().for_each(|device| device.assert_ran($least));
+        )*}
     )*};
 }
 
 attention_tests! {
-    every_pair_of_cache_types: "",
-    head_sizes: "",
-    groups_of_heads: "",
-    masks_with_each_option: "",
-    streams: "",
-    masked_cells_may_hold_anything: "",
-    long_contexts: "",
-    many_blocks: "",
-    long_prompts: "",
-    extreme_sizes_of_numbers: "",
-    random_mixtures: "",
+    every_pair_of_cache_types: Portable 36;
+    head_sizes: Coopmat 32;
+    groups_of_heads: Coopmat 48, Portable 48;
+    masks_with_each_option: Coopmat 168;
+    streams: Coopmat 12, Portable 12;
+    masked_cells_may_hold_anything: Coopmat 36, Portable 72;
+    long_contexts: Coopmat 30;
+    many_blocks: Coopmat 6;
+    long_prompts: Coopmat 4;
+    extreme_sizes_of_numbers: Coopmat 40, Portable 40;
+    random_mixtures: Portable 44;
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ork_driver_api::{
-    Decline, DeviceCopy, Fault, Host, Mirrors, Pacer, Recording, Rounding, Supplies,
+    Decline, DeviceCopy, Fault, Host, Mirrors, Pacer, Recording, Rounding, Supplies, WeightSource,
 };
 use ork_graph::Graph;
 use ork_guard::Standard;
@@ -96,10 +96,9 @@ impl Supplies for Supplier<'_> {
 
     fn demands(&self, node: usize, rounding: Rounding, host: &Host) -> Result<Vec<f64>, Fault> {
         let (weight, product) = (self.weights[&node].0, self.graph.nodes[node].operator.product());
-        let standard = Standard {
-            norms: &weight.norms,
-            precision: product.expect("it has a weight").precision,
-        };
+        let precision =
+            product.expect("it has a weight").precision.for_weights(weight.master.spec().ty);
+        let standard = Standard { norms: &weight.norms, precision };
         host.checkpoint()?;
         Ok(ork_guard::demands(
             &self.service.cpu,

@@ -234,17 +234,7 @@ impl<'a> Prompt<'a> {
     }
 }
 
-const ROPE: Operator = Operator::Rope(Rope {
-    first: 0,
-    channels: HEAD,
-    pairing: Pairing::Halves,
-    base: 10_000.0,
-    scale: 1.0,
-    magnitude: 1.0,
-    has_factors: false,
-    yarn: None,
-    sections: None,
-});
+const ROPE: Operator = Operator::Rope(Rope::plain(HEAD, Pairing::Halves, 10_000.0));
 
 /// One for each pair of widths. None uses the first channel, so a row with a huge one misses.
 pub fn weights(client: &Client) -> Vec<Weight> {

@@ -4,6 +4,7 @@ As in llama-perplexity, a text is cut into chunks and only the second half of ea
 last eighth of a chunk is decoded a token at a time and scored apart, as that takes other kernels.
 """
 
+import os
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -37,7 +38,8 @@ def measure(
     program: Path, original: Path, model: Path, text: str, context: int, chunks: int, ork: Words
 ) -> None:
     with ExitStack() as stack:
-        on_cpu = Driver(program, original, None, context=context, gpus=False, **EXACT)
+        cores = len(os.sched_getaffinity(0))
+        on_cpu = Driver(program, original, context=context, gpus=False, threads=cores, **EXACT)
         exact = stack.enter_context(on_cpu)
         sides = [
             stack.enter_context(Driver(program, model, options, context=context))

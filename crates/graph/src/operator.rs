@@ -344,6 +344,24 @@ impl Operator {
     }
 }
 
+impl Rope {
+    /// The first `channels` turn, with no scaling of any kind.
+    pub const fn plain(channels: usize, pairing: Pairing, base: f32) -> Self {
+        let (scale, magnitude, has_factors) = (1.0, 1.0, false);
+        Self {
+            first: 0,
+            channels,
+            pairing,
+            base,
+            scale,
+            magnitude,
+            has_factors,
+            yarn: None,
+            sections: None,
+        }
+    }
+}
+
 impl Windows {
     /// The positions on axes 0, 1 and 2 of the window in this row, and its place on axis 3.
     #[inline]

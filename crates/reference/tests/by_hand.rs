@@ -76,17 +76,7 @@ fn attention_skips_masked_cells_and_counts_sinks() {
 
 #[test]
 fn rope_and_gelu_give_known_values() {
-    let rope = Rope {
-        first: 0,
-        channels: 4,
-        pairing: Pairing::Halves,
-        base: 4.0,
-        scale: 1.0,
-        magnitude: 1.0,
-        has_factors: false,
-        yarn: None,
-        sections: None,
-    };
+    let rope = Rope::plain(4, Pairing::Halves, 4.0);
     let inputs = [(F32, &[4][..], &[1.0, 0.0, 0.0, 1.0][..]), (I32, &[1], &[2.0])];
     let expected = [2f64.cos(), -1f64.sin(), 2f64.sin(), 1f64.cos()];
     assert_close(run(Operator::Rope(rope), 1, &inputs, &[4]), &expected);

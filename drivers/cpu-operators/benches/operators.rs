@@ -124,17 +124,7 @@ fn cases(tokens: usize) -> Vec<Case> {
 }
 
 fn rope(pairing: Pairing) -> Operator {
-    Operator::Rope(Rope {
-        first: 0,
-        channels: 128,
-        pairing,
-        base: 1e6,
-        scale: 1.0,
-        magnitude: 1.0,
-        has_factors: false,
-        yarn: None,
-        sections: None,
-    })
+    Operator::Rope(Rope::plain(128, pairing, 1e6))
 }
 
 /// Memory for an operand. Indices count up, and floats are small and negative, as decays must be.

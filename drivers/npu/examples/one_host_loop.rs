@@ -41,17 +41,7 @@ const LOOPS: [(&str, fn()); 17] = [
     ("GATE", || operator(Operator::Gate(Gate::Plain(Function::Silu)), &[&[WIDTH], &[WIDTH]])),
 ];
 
-const ROPE: Rope = Rope {
-    first: 0,
-    channels: HEAD,
-    pairing: Pairing::Halves,
-    base: 1e6,
-    scale: 1.0,
-    magnitude: 1.0,
-    has_factors: false,
-    yarn: None,
-    sections: None,
-};
+const ROPE: Rope = Rope::plain(HEAD, Pairing::Halves, 1e6);
 
 fn main() {
     match std::env::args().nth(1) {

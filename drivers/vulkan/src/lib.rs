@@ -36,6 +36,7 @@ use ork_tensor::{Backend, OpKind};
 pub use crate::config::{Tier, Transfer, VulkanConfig};
 use crate::engine::Engine;
 pub use crate::engine::Tuning;
+pub use crate::graph::NoSupplies;
 pub use crate::kernel::{Method, Tile};
 use crate::plan::Work;
 pub use crate::probe::Probed;

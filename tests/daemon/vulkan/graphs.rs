@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::time::Duration;
-use std::{env, fs, thread};
+use std::{fs, thread};
 
 use fastrand::Rng;
 use ork_client::Backend::{Cpu, Vulkan as Gpu};
@@ -20,6 +20,8 @@ use crate::random_prompts::{Kind, Prompt, weights};
 use crate::support::{backend_status, connect, daemon_on, eventually, on};
 
 const SIZES: Sizes = Sizes { head: 64, heads: 4, kv_heads: 2, hidden: 320, context: 96, tokens: 1 };
+/// Each graph has shaders of its own to compile.
+const SEEDS: u64 = 15;
 /// A layer's weights take a little under this on the device.
 const LAYER_BYTES: usize = 900 << 10;
 
@@ -205,9 +207,8 @@ fn a_row_that_rounding_may_have_spoiled_sends_the_steps_to_the_host() {
 #[test]
 fn a_random_graph_gives_the_rows_that_the_cpu_does() {
     let Some((_daemon, client)) = fast_gpu() else { return };
-    let seeds = env::var("ORK_SEEDS").map_or(9, |count| count.parse().unwrap());
     let (weights, mut whole) = (weights(&client), 0);
-    for (seed, tokens) in (0..seeds).zip([1, 3, 21].into_iter().cycle()) {
+    for (seed, tokens) in (0..SEEDS).zip([1, 3, 21].into_iter().cycle()) {
         let kind = Kind { rng: Rng::with_seed(seed), tokens, has_outliers: false };
         let [mut gpu, mut cpu] =
             [Gpu, Cpu].map(|it| Prompt::new(&client, &weights, on(it), kind.clone()));
@@ -222,5 +223,5 @@ fn a_random_graph_gives_the_rows_that_the_cpu_does() {
         gpu.shared.compare(&mut cpu.shared, 0.01, seed);
         whole += u64::from(report.offloaded_steps == report.steps);
     }
-    assert!(whole > seeds / 2, "only {whole} of {seeds} ran whole");
+    assert!(whole > SEEDS / 2, "only {whole} of {SEEDS} ran whole");
 }

@@ -157,17 +157,7 @@ impl Layer {
 }
 
 fn rope(channels: usize) -> Operator {
-    Operator::Rope(Rope {
-        first: 0,
-        channels,
-        pairing: Pairing::Adjacent,
-        base: 10_000.0,
-        scale: 1.0,
-        magnitude: 1.0,
-        has_factors: false,
-        yarn: None,
-        sections: None,
-    })
+    Operator::Rope(Rope::plain(channels, Pairing::Adjacent, 10_000.0))
 }
 
 fn attention(head: usize, backend: Option<Backend>) -> Operator {

@@ -169,17 +169,7 @@ pub fn softmax(runner: &dyn Runner) {
 }
 
 /// Qwen 3's.
-pub const ROPE: Rope = Rope {
-    first: 0,
-    channels: 128,
-    pairing: Pairing::Halves,
-    base: 1e6,
-    scale: 1.0,
-    magnitude: 1.0,
-    has_factors: false,
-    yarn: None,
-    sections: None,
-};
+pub const ROPE: Rope = Rope::plain(128, Pairing::Halves, 1e6);
 
 pub fn rope(runner: &dyn Runner) {
     let suite = &mut Suite::new(runner);

@@ -7,6 +7,7 @@
 mod attention;
 mod builder;
 mod chain;
+mod known_answer;
 mod launch;
 mod mirrors;
 mod moves;
@@ -20,7 +21,7 @@ mod write_back;
 
 use std::any::Any;
 use std::collections::HashMap;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use ork_driver_api::{
@@ -32,6 +33,7 @@ use ork_tensor::WeightSpec;
 use parking_lot::Mutex;
 
 use self::builder::Builder;
+pub use self::known_answer::NoSupplies;
 use self::mirrors::SessionMemory;
 use self::record::Recorder;
 use self::replay::{Replay, Run};
@@ -41,7 +43,11 @@ use crate::plan::Work;
 /// A device's recordings, by their addresses. An idle session may hold its handles for days, and a
 /// lost device must be closed before that, so the device owns them.
 #[derive(Default)]
-pub struct Recordings(Arc<Table>);
+pub struct Recordings {
+    table: Arc<Table>,
+    /// The outcome of [`known_answer::check`], once it has run.
+    has_passed: OnceLock<bool>,
+}
 
 type Table = Mutex<HashMap<usize, Arc<Replay>>>;
 
@@ -90,11 +96,16 @@ impl RunsGraphs for Engine {
         mirrors: &mut dyn Mirrors,
         host: &Host,
     ) -> Result<Recording, Fault> {
-        let launches =
-            Builder::build(self, graph, nodes).map_err(|why| Fault::Unsuited(why.detail))?;
-        let recorder = Recorder { engine: self, graph, nodes, launches, supplies };
-        let (replay, nodes) = recorder.record(own(mirrors), host)?;
-        let (replay, table) = (Arc::new(replay), &self.recordings.0);
+        let passed = &self.recordings.has_passed;
+        if passed.get().is_none() {
+            let _ = passed.set(known_answer::check(self, host)?);
+        }
+        if passed.get() == Some(&false) {
+            return Err(Fault::Unsuited("the device got a graph with a known answer wrong".into()));
+        }
+        let (replay, nodes) =
+            Recorder::new(self, graph, nodes, supplies)?.record(own(mirrors), host)?;
+        let table = &self.recordings.table;
         let key = Arc::as_ptr(&replay).addr();
         table.lock().insert(key, replay);
         Ok(Recording { nodes, data: Box::new(Handle { table: Arc::downgrade(table), key }) })
@@ -108,7 +119,7 @@ impl RunsGraphs for Engine {
         mirrors: &mut dyn Mirrors,
         host: &Host,
     ) -> Result<Option<Duration>, Fault> {
-        let table = &self.recordings.0;
+        let table = &self.recordings.table;
         let handle = recording.data.downcast_ref::<Handle>();
         let handle = handle.filter(|handle| handle.table.as_ptr() == Arc::as_ptr(table));
         let replay = handle.and_then(|handle| table.lock().get(&handle.key).cloned());

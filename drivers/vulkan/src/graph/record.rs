@@ -9,7 +9,7 @@ use ork_driver_api::{CheckedGraph, Fault, Host, RecordedNode, Supplies};
 use ork_graph::{DataType, Memory, View};
 use ork_planner::{Crossing, crossings};
 
-use super::builder::{Fixed, Launches};
+use super::builder::{Builder, Fixed, Launches};
 use super::launch::{Launch, bytes_view};
 use super::mirrors::{Allocation, Piece, SessionMemory};
 use super::replay::{Exchange, Replay, Scatter, Slice};
@@ -34,11 +34,11 @@ struct Downloads {
 }
 
 pub struct Recorder<'a> {
-    pub engine: &'a Engine,
-    pub graph: &'a CheckedGraph<'a>,
-    pub nodes: &'a [usize],
-    pub launches: Launches,
-    pub supplies: &'a dyn Supplies,
+    engine: &'a Engine,
+    graph: &'a CheckedGraph<'a>,
+    nodes: &'a [usize],
+    launches: Launches,
+    supplies: &'a dyn Supplies,
 }
 
 impl Places {
@@ -64,12 +64,23 @@ impl Downloads {
     }
 }
 
-impl Recorder<'_> {
+impl<'a> Recorder<'a> {
+    pub fn new(
+        engine: &'a Engine,
+        graph: &'a CheckedGraph,
+        nodes: &'a [usize],
+        supplies: &'a dyn Supplies,
+    ) -> Result<Self, Fault> {
+        let launches =
+            Builder::build(engine, graph, nodes).map_err(|why| Fault::Unsuited(why.detail))?;
+        Ok(Self { engine, graph, nodes, launches, supplies })
+    }
+
     pub fn record(
         self,
         memory: &mut SessionMemory,
         host: &Host,
-    ) -> Result<(Replay, Vec<RecordedNode>), Fault> {
+    ) -> Result<(Arc<Replay>, Vec<RecordedNode>), Fault> {
         let (lanes, list) = (&self.engine.lanes, &self.launches.list);
         let pipelines =
             lanes.pipelines.get(&Vec::from_iter(list.iter().map(|it| &it.1.program)), host)?;
@@ -122,7 +133,7 @@ impl Recorder<'_> {
             weights: weights.into_values().map(Arc::downgrade).collect(),
             _buffers: buffers.chain([places.arena as _]).collect(),
         };
-        Ok((replay, nodes))
+        Ok((Arc::new(replay), nodes))
     }
 
     /// No shader reads 64-bit integers. Such indices reach it through the header.

@@ -17,10 +17,14 @@ use crate::weights::{Resident, cut};
 
 /// The most that one submission uploads, since a lane keeps its buffer for that.
 const UPLOAD_BYTES: usize = 16 << 20;
+const BATCHES_BETWEEN_CHECKPOINTS: usize = 8;
 /// Shorter rows are not worth listing one by one.
 const SHORTEST_LISTED_ROW: usize = 64;
 /// The flags of `shaders/glsl/operands.glsl`.
 const FLAG_INDEX: u32 = 1;
+
+/// Ranges of the host's memory, each with the piece that it goes to.
+type Uploads<'a> = Vec<(&'a Piece, Range<usize>)>;
 
 pub struct Replay {
     pub slices: Vec<Slice>,
@@ -127,11 +131,7 @@ impl Replay {
     }
 
     /// Notes what the mirrors will hold after the run, and returns what they must be given first.
-    fn update_mirrors(
-        &self,
-        ids: &[i32],
-        memory: &mut SessionMemory,
-    ) -> Vec<(&Piece, Range<usize>)> {
+    fn update_mirrors(&self, ids: &[i32], memory: &mut SessionMemory) -> Uploads<'_> {
         let mut missing = Vec::new();
         for (piece, exchange) in &self.exchanges {
             let (output, overwritten) = match exchange {
@@ -164,40 +164,42 @@ impl Replay {
     unsafe fn submit(
         &self,
         run: &Run,
-        missing: Vec<(&Piece, Range<usize>)>,
+        missing: Uploads,
         owner: Arc<dyn Any + Send + Sync>,
     ) -> Result<Option<Duration>, Fault> {
-        let submit = |fill: &dyn Fn(&mut Lane) -> Result<Vec<Binding>, Fault>,
-                      slice: Option<&Slice>| {
+        let start = |uploads: Option<&Uploads>, slice: Option<&Slice>| {
             let mut lane = run.lanes.take()?;
-            let targets = fill(&mut lane)?;
+            // SAFETY: passed on to the caller.
+            let targets = uploads.map(|it| unsafe { self.fill(&mut lane, it, run) }).transpose()?;
             lane.keep(owner.clone());
-            lane.submit_recorded(&targets, slice.map(|slice| &slice.commands))?;
-            let times =
-                lane.wait(Duration::from_secs_f64(slice.map_or(0.0, |slice| slice.seconds)))?;
+            lane.submit_recorded(&targets.unwrap_or_default(), slice.map(|slice| &slice.commands))?;
+            Ok::<_, Fault>(lane)
+        };
+        let finish = |mut lane: Lane, seconds: f64| {
+            let times = lane.wait(Duration::from_secs_f64(seconds))?;
             run.lanes.put_back(lane);
             Ok::<_, Fault>(times.first().copied())
         };
-        let pieces = missing
-            .into_iter()
-            .flat_map(|(piece, bytes)| cut(bytes, UPLOAD_BYTES).map(move |it| (piece, it)));
-        let (mut batch, mut len) = (Vec::new(), 0);
-        for (piece, bytes) in pieces {
-            if len + bytes.len() > UPLOAD_BYTES {
-                // SAFETY: passed on to the caller.
-                submit(&|lane| unsafe { self.fill(lane, &batch, run) }, None)?;
-                run.host.checkpoint()?;
-                (batch, len) = (Vec::new(), 0);
+        // The last of the uploads go with the first slice, so that a token is one submission.
+        let mut batches = batches(missing);
+        let mut last = batches.pop();
+        for group in batches.chunks(BATCHES_BETWEEN_CHECKPOINTS) {
+            // The host fills one buffer while the device empties the other.
+            let mut flying = None;
+            for batch in group.iter().map(Some).chain([None]) {
+                let next = batch.map(|batch| start(Some(batch), None)).transpose();
+                flying.map(|lane| finish(lane, 0.0)).transpose()?;
+                flying = next?;
             }
-            len += bytes.len();
-            batch.push((piece, bytes));
-        }
-        // SAFETY: as above.
-        let mut total =
-            submit(&|lane| unsafe { self.fill(lane, &batch, run) }, self.slices.first())?;
-        for slice in &self.slices[1..] {
             run.host.checkpoint()?;
-            total = total.zip(submit(&|_| Ok(Vec::new()), Some(slice))?).map(|(a, b)| a + b);
+        }
+        let mut total = Some(Duration::ZERO);
+        for slice in &self.slices {
+            if last.is_none() {
+                run.host.checkpoint()?;
+            }
+            let time = finish(start(last.take().as_ref(), Some(slice))?, slice.seconds)?;
+            total = total.zip(time).map(|(total, time)| total + time);
         }
         Ok(total)
     }
@@ -209,7 +211,7 @@ impl Replay {
     unsafe fn fill(
         &self,
         lane: &mut Lane,
-        batch: &[(&Piece, Range<usize>)],
+        batch: &Uploads,
         run: &Run,
     ) -> Result<Vec<Binding>, Fault> {
         let header: &[u8] = bytemuck::cast_slice(&self.header);
@@ -234,4 +236,20 @@ impl Replay {
         });
         Ok(targets)
     }
+}
+
+/// Cuts uploads into at least one batch, none of which passes [`UPLOAD_BYTES`].
+fn batches(uploads: Uploads) -> Vec<Uploads> {
+    let (mut batches, mut len) = (vec![Vec::new()], 0);
+    for (piece, whole) in uploads {
+        for bytes in cut(whole, UPLOAD_BYTES) {
+            if len + bytes.len() > UPLOAD_BYTES {
+                batches.push(Vec::new());
+                len = 0;
+            }
+            len += bytes.len();
+            batches.last_mut().expect("there is one").push((piece, bytes));
+        }
+    }
+    batches
 }

@@ -1,34 +1,15 @@
 //! The conformance cases of the nodes that have no weight, each as a graph of its own.
 
-use std::any::Any;
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
 
 use ork_conformance::nodes::{FP16_TOLERANCE, Subject};
 use ork_conformance::rows::{Case, Runner};
-use ork_driver_api::{
-    BadIndex, CheckedGraph, DeviceCopy, Driver, Fault, Host, Inline, Rounding, Supplies, Tensor,
-};
+use ork_driver_api::{BadIndex, CheckedGraph, Driver, Fault, Host, Inline, Tensor};
 use ork_graph::{Graph, Memory, Operator, RegionId, View};
 use ork_planner::temporary_uses;
-use ork_vulkan::{Tier, Vulkan};
-
-struct NoWeights;
-
-impl Supplies for NoWeights {
-    fn copy(&self, _: usize) -> &DeviceCopy {
-        unreachable!()
-    }
-
-    fn demands(&self, _: usize, _: Rounding, _: &Host) -> Result<Vec<f64>, Fault> {
-        unreachable!()
-    }
-
-    fn charge(&self, _: usize, _: bool) -> Result<Box<dyn Any + Send + Sync>, Fault> {
-        Ok(Box::new(()))
-    }
-}
+use ork_vulkan::{NoSupplies, Tier, Vulkan};
 
 /// A device, and how many cases it has run or declined for each reason.
 struct Device {
@@ -60,7 +41,7 @@ impl Device {
             |_| {
                 let mirrors = &mut *graphs.mirrors();
                 let recording =
-                    graphs.record(&checked, &nodes, &NoWeights, mirrors, &host).unwrap();
+                    graphs.record(&checked, &nodes, &NoSupplies, mirrors, &host).unwrap();
                 // SAFETY: the caller's regions hold the node's views.
                 match unsafe {
                     graphs.replay(&recording, ids.unwrap_or(&[]), &bind, mirrors, &host)

@@ -110,8 +110,10 @@ def through_ork(options: Words, program: Words, **variables: str) -> Outcome:
 class Daemon:
     """An `ork-daemon` whose socket and configuration are in `folder`."""
 
-    def __init__(self, folder: Path, configuration: str = "", flags: Sequence[str] = ()) -> None:
-        self.flags = flags
+    def __init__(
+        self, folder: Path, configuration: str = "", flags: Sequence[str] = (), quiet: bool = True
+    ) -> None:
+        self.flags, self.log = flags, subprocess.DEVNULL if quiet else None
         self.socket, self.configuration = folder / "ork.sock", folder / "ork.toml"
         self.options: Words = ["--socket", self.socket]
         self.configuration.write_text(configuration)
@@ -125,9 +127,7 @@ class Daemon:
 
     def start(self) -> None:
         options = [f"--config={self.configuration}", f"--socket={self.socket}", *self.flags]
-        self.process = subprocess.Popen(
-            [RELEASE / "ork-daemon", *options], stderr=subprocess.DEVNULL
-        )
+        self.process = subprocess.Popen([RELEASE / "ork-daemon", *options], stderr=self.log)
         status = [CLIENT, *self.options, "status"]
         wait_until(lambda: execute(status, check=False).returncode == 0, self.process)
 

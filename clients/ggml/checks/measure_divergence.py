@@ -39,7 +39,9 @@ def measure(
 ) -> None:
     with ExitStack() as stack:
         cores = len(os.sched_getaffinity(0))
-        on_cpu = Driver(program, original, context=context, gpus=False, threads=cores, **EXACT)
+        on_cpu = Driver(
+            program, original, None, context=context, gpus=False, threads=cores, **EXACT
+        )
         exact = stack.enter_context(on_cpu)
         sides = [
             stack.enter_context(Driver(program, model, options, context=context))

@@ -6,7 +6,22 @@ from statistics import median
 
 from harness import Daemon, Words, execute, through_ork
 
-ROWS: Words = ["-fa", 1, "-p", "511,512,513", "-b", 1024, "-ub", 1024, "-n", 64, "-r", 5, "-o", "json"]
+ROWS: Words = [
+    "-fa",
+    1,
+    "-p",
+    "511,512,513",
+    "-b",
+    1024,
+    "-ub",
+    1024,
+    "-n",
+    64,
+    "-r",
+    5,
+    "-o",
+    "json",
+]
 # By default llama.cpp uses NVIDIA's own cooperative matrices, where Ork has the standard ones.
 PEERS = {"standard matrices": {"GGML_VK_DISABLE_COOPMAT2": "1"}, "its default": {}}
 
@@ -40,12 +55,28 @@ def measure(program: Path, model: Path, depths: list[int], rounds: int, scratch:
 
         results = [one_round() for _ in range(1 + rounds)][1:]
         for row in results[0][0]:
-            ork, *peers = (median(each[row] for each in side) for side in zip(*results, strict=True))
+            ork, *peers = (
+                median(each[row] for each in side) for side in zip(*results, strict=True)
+            )
             ratios = (f"{ork / r:.2f}x {r:.0f} on {n}" for n, r in zip(PEERS, peers, strict=True))
             print(f"{model.stem}, {row}: {ork:.0f} tokens/s; {'; '.join(ratios)}")
 
         tokens, before = 256, device_seconds(daemon)
-        decoding: Words = [program, "-m", model, "-fa", 1, "-p", 0, "-n", tokens, "-r", 4, "-o", "json"]
+        decoding: Words = [
+            program,
+            "-m",
+            model,
+            "-fa",
+            1,
+            "-p",
+            0,
+            "-n",
+            tokens,
+            "-r",
+            4,
+            "-o",
+            "json",
+        ]
         (rate,) = rates(through_ork(daemon.options, decoding).stdout).values()
         busy = (device_seconds(daemon) - before) / (4 * tokens + 1) * rate
         print(f"{model.stem}: the GPU is busy for {busy:.0%} of a token", flush=True)

@@ -17,7 +17,8 @@ SPLIT = [families.qwen35, families.lfm2, families.mamba2]
 @pytest.fixture(scope="module")
 def gpu(tmp_path_factory):
     """The options of `ork-client run`. llama.cpp's own Vulkan backend is kept off the device."""
-    with Daemon(tmp_path_factory.mktemp("gpu")) as daemon, pytest.MonkeyPatch.context() as patch:
+    daemon = Daemon(tmp_path_factory.mktemp("gpu"), quiet=False)
+    with daemon, pytest.MonkeyPatch.context() as patch:
         patch.setenv("VK_DRIVER_FILES", "/dev/null")
         yield [*daemon.options, "--backend", "vulkan"]
 

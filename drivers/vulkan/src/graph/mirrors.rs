@@ -35,9 +35,12 @@ pub struct Piece {
     pub current: Mutex<ByteSet>,
 }
 
+/// A piece and its range, by which it can be passed over without a look at whether it still exists.
+type KnownPiece = (Range<usize>, Weak<Piece>);
+
 #[derive(Default)]
 pub struct SessionMemory {
-    pieces: BTreeMap<Memory, Vec<(Range<usize>, Weak<Piece>)>>,
+    pieces: BTreeMap<Memory, Vec<KnownPiece>>,
     arena: Weak<Allocation>,
     download: Weak<Allocation>,
 }

@@ -34,7 +34,8 @@ impl Device {
         let checked = CheckedGraph { graph, weights: &vec![None; nodes.len()], given_ids, uses };
         let bind = |view: &View| {
             let Memory::Region(RegionId(region)) = view.memory else { unreachable!() };
-            Tensor::new(starts[region as usize].wrapping_add(view.offset), view.layout)
+            let start = starts[usize::try_from(region).unwrap()];
+            Tensor::new(start.wrapping_add(view.offset), view.layout)
         };
         let outcome = graphs.estimate(&checked, &nodes).map_or_else(
             |why| why.clause,

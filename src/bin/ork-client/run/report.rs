@@ -13,7 +13,7 @@ type Counts = BTreeMap<String, i64>;
 pub struct Report {
     /// Products by backend.
     ops: Counts,
-    /// Products, and nodes of attention on the NPU, by tactic.
+    /// Products, and an accelerator's nodes of attention, by tactic.
     tactics: Counts,
     /// Runs of graphs.
     calls: i64,

@@ -78,7 +78,7 @@ def memory(arguments: Arguments, scratch: Path) -> None:
 def gpu(arguments: Arguments, scratch: Path) -> None:
     """Tokens a second on a GPU. PREFIX must have llama-bench, with ggml's Vulkan backend."""
     program, model = arguments.prefix / "bin/llama-bench", model_file(arguments, scratch)
-    measure_gpu.measure(program, model, arguments.depths, arguments.rounds, scratch)
+    measure_gpu.measure(program, model, arguments.depth, arguments.rounds, scratch)
 
 
 def divergence(arguments: Arguments, scratch: Path) -> None:
@@ -190,7 +190,7 @@ def main() -> None:
             command.add_argument("--depths", type=int, nargs="+", default=[0, 2048, 8192])
     command = add(gpu, "prefix model")
     command.add_argument("--keep", type=Path, help="a folder to keep generated files in")
-    command.add_argument("--depths", type=int, nargs="+", default=[0, 2048])
+    command.add_argument("--depth", type=int, default=2048)
     command.add_argument("--rounds", type=int, default=3)
     command = add(divergence, "prefix f16 model text")
     command.add_argument("--context", type=int, default=512)

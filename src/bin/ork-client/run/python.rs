@@ -2,8 +2,9 @@
 //! imports a module named `sitecustomize` as it starts, and that can ask on a script's behalf.
 
 use std::ffi::OsString;
-use std::fs::Permissions;
-use std::os::unix::fs::PermissionsExt;
+use std::fs::{DirBuilder, Permissions};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
 use tempfile::{Builder, TempDir};
@@ -18,9 +19,7 @@ pub struct Hook(TempDir);
 
 impl Hook {
     pub fn write() -> io::Result<Self> {
-        // Python runs whatever is in it, so nobody else may write there, whatever the umask.
-        let private = Permissions::from_mode(0o700);
-        let folder = Builder::new().prefix("ork-python-").permissions(private).tempdir()?;
+        let folder = private_folder().tempdir_in(lasting_folder(&env::temp_dir())?)?;
         MODULES
             .iter()
             .try_for_each(|(name, source)| fs::write(folder.path().join(name), source))?;
@@ -37,4 +36,35 @@ impl Hook {
         }
         path
     }
+}
+
+/// Python runs whatever is in the folder, so nobody else may write there, whatever the umask.
+fn private_folder() -> Builder<'static, 'static> {
+    let mut builder = Builder::new();
+    builder.prefix("ork-python-").permissions(Permissions::from_mode(0o700));
+    builder
+}
+
+/// A process that outlives the command still has the hook's path. So that nobody else can make that
+/// path again, it lies in a folder of this user's that stays.
+fn lasting_folder(shared: &Path) -> io::Result<PathBuf> {
+    let user = rustix::process::geteuid().as_raw();
+    let usual = shared.join(format!("ork-python-{user}"));
+    let _ = DirBuilder::new().mode(0o700).create(&usual);
+    let found = fs::symlink_metadata(&usual)?;
+    if found.is_dir() && found.uid() == user && found.mode() & 0o077 == 0 {
+        Ok(usual)
+    } else {
+        Ok(private_folder().tempdir_in(shared)?.keep())
+    }
+}
+
+#[test]
+fn a_folder_that_others_can_write_to_is_not_used() {
+    let shared = tempfile::tempdir().unwrap();
+    let usual = lasting_folder(shared.path()).unwrap();
+    assert_eq!(lasting_folder(shared.path()).unwrap(), usual);
+    fs::set_permissions(&usual, Permissions::from_mode(0o777)).unwrap();
+    let other = lasting_folder(shared.path()).unwrap();
+    assert!(other != usual && fs::metadata(other).unwrap().mode() & 0o777 == 0o700);
 }

@@ -5,17 +5,17 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ork_driver_api::{CheckedGraph, Decline, Driver, Recording, Residency, RunsGraphs, Shape};
+use ork_driver_api::{CheckedGraph, Decline, Recording, RunsGraphs};
 use ork_graph::{DataType, Memory, Operator, View};
 use ork_planner::{Crossing, Step, crossings, temporary_uses};
-use ork_tensor::{ElementType, OpKind, Precision, WeightSpec, WeightType};
 
 use crate::backend::Lane;
 use crate::router::SETTLE;
 use crate::session::execute::Run;
 use crate::session::execute::indices::Indices;
-use crate::session::execute::product::Product;
 use crate::session::program::Program;
+
+const SLOWER: &str = "graph-slower";
 
 #[derive(Default)]
 pub struct Choice {
@@ -54,6 +54,7 @@ pub struct Tables {
 }
 
 /// A step that the GPU could take.
+#[derive(Clone)]
 struct Candidate {
     on_gpu: Duration,
     /// The GPU's memory that the graph needs up to its start, and up to its end.
@@ -120,27 +121,24 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
         let tables = Tables::of(program);
         let room = room.or(description.copy_capacity).unwrap_or(usize::MAX);
         let (candidates, mut start) = (candidates(program, (lane, graphs), &tables, room), 0);
+        let weigh = |steps: Range<usize>| {
+            let taken: Vec<_> =
+                candidates[steps.clone()].iter().cloned().collect::<Result<_, _>>()?;
+            let (offload, copied) = offload_of(program, &tables, steps.clone(), &taken);
+            let kernels: Duration = taken.iter().map(|step| step.on_gpu).sum();
+            let on_gpu = kernels + graphs.transfer_time(copied);
+            let on_host: Duration = on_host[steps].iter().sum();
+            let (saves, is_named) =
+                (on_host.saturating_sub(on_gpu), offload.nodes.iter().any(is_named));
+            match &description.only_by_name {
+                Some(why) if !is_named => Err(Arc::new(why.clone())),
+                _ if !is_named && saves.is_zero() => Err(slower(on_gpu, on_host)),
+                _ => Ok(Offload { saves, is_named, ..offload }),
+            }
+        };
         for alike in candidates.chunk_by(|a, b| a.is_ok() == b.is_ok()) {
-            let steps = start..start + alike.len();
-            start = steps.end;
-            let offload = alike
-                .iter()
-                .map(|it| it.as_ref().map_err(Arc::clone))
-                .collect::<Result<Vec<_>, _>>();
-            let offload = offload.and_then(|taken| {
-                let (offload, crossing) = offload_of(program, &tables, steps.clone(), &taken);
-                let on_gpu = taken.iter().map(|it| it.on_gpu).sum::<Duration>()
-                    + graphs.transfer_time(crossing);
-                let (on_host, is_named) =
-                    (on_host[steps].iter().sum::<Duration>(), offload.nodes.iter().any(is_named));
-                let saves = on_host.saturating_sub(on_gpu);
-                match &description.only_by_name {
-                    Some(why) if !is_named => Err(Arc::new(why.clone())),
-                    _ if !is_named && saves.is_zero() => Err(slower(on_gpu, on_host)),
-                    _ => Ok(Offload { saves, is_named, ..offload }),
-                }
-            });
-            match offload {
+            start += alike.len();
+            match weigh(start - alike.len()..start) {
                 Ok(offload) => choice.offloads.push(offload),
                 // A run of steps that is too short to pay is the result of another decline.
                 Err(why) if choice.decline.as_ref().is_none_or(|it| it.clause == SLOWER) => {
@@ -150,43 +148,6 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
             }
         }
         choice
-    }
-
-    /// A product's shape, and how many calls of that shape it takes.
-    fn product_shape(&self, index: usize, indices: &Indices) -> Option<(Shape, u32)> {
-        let node = &self.program.graph.nodes[index];
-        let (weight, track) = self.handles.tracked_weight(node.operator.product()?.weight).ok()?;
-        let Product { shape, rows, .. } =
-            Product::new(index, node, weight, track, indices.of(index));
-        Some((shape, u32::try_from(rows.rows / rows.evenly_spaced).ok()?))
-    }
-
-    /// The time for a step whose products each go wherever is cheapest.
-    fn time_on_host(&mut self, step: &Step, indices: &Indices) -> Duration {
-        let (program, cpu) = (self.program, &self.service.cpu);
-        let time = |index: usize| {
-            let (node, cost) = (&program.graph.nodes[index], program.costs[index]);
-            if let Some((shape, calls)) = self.product_shape(index, indices) {
-                return Some(self.router.cheapest(&shape)? * calls);
-            } else if !matches!(node.operator, Operator::Attention(_) | Operator::MatmulViews) {
-                return Some(Duration::from_secs_f32(
-                    cost.time * 1e-9 / cpu.workers().threads() as f32,
-                ));
-            }
-            // It costs about what a product does with a weight of the cache's size.
-            let cache: usize =
-                node.inputs.iter().skip(1).take(2).map(|it| it.layout.elements()).sum();
-            let weight = WeightSpec::new(WeightType::F16, cache.div_ceil(256), 256).ok()?;
-            let shape = Shape::new(
-                OpKind::Matmul,
-                weight,
-                cost.work.div_ceil(cache),
-                ElementType::F32,
-                Precision::High,
-            );
-            Some(cpu.plan(&shape, Residency::Resident).ok()?.cost)
-        };
-        step.nodes().filter_map(time).sum()
     }
 }
 
@@ -234,7 +195,7 @@ fn offload_of(
     program: &Program,
     tables: &Tables,
     steps: Range<usize>,
-    taken: &[&Candidate],
+    taken: &[Candidate],
 ) -> (Offload, usize) {
     let nodes = Vec::from_iter(program.plan.steps[steps.clone()].iter().flat_map(Step::nodes));
     let (mut shared_temporaries, mut outputs, mut copied) =
@@ -270,8 +231,6 @@ fn offload_of(
     };
     (offload, scattered + copied.iter().map(|view| view.layout.span()).sum::<usize>())
 }
-
-const SLOWER: &str = "graph-slower";
 
 fn slower(on_gpu: Duration, on_host: Duration) -> Arc<Decline> {
     Decline::new(

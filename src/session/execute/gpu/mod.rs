@@ -4,6 +4,7 @@
 //! that is not ready, or fails, has changed nothing, so its steps then run one by one.
 
 mod choice;
+mod host_time;
 mod recording;
 
 use std::collections::HashMap;

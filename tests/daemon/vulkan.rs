@@ -49,7 +49,7 @@ fn libraries(folder: &TempDir) -> OsString {
 /// Whether there is a software device. If not, says that the test is skipped.
 fn has_llvmpipe() -> bool {
     let Err(why) = Vulkan::open(&llvmpipe(), None) else { return true };
-    skip(&why.detail);
+    skip(&format!("Vulkan: {}", why.detail));
     false
 }
 

@@ -89,6 +89,17 @@ impl<'a> Ranking<'a> {
 }
 
 impl<'a> Candidate<'a> {
+    /// The copy that its plan needs, if any. See [`find_copy`].
+    fn copy_of(
+        &self,
+        weight: &Arc<Weight>,
+        service: &Service,
+        waiting_session: Option<u64>,
+    ) -> Result<Option<Arc<Copy>>, Arc<Decline>> {
+        let Some(need) = self.plan.copy else { return Ok(None) };
+        find_copy(service, (self.lane, self.opening), need, weight, waiting_session).map(Some)
+    }
+
     /// The plan with a resident copy, and the one without if that is another.
     fn all(
         shape: &Shape,
@@ -181,12 +192,7 @@ impl<'a> Router<'a> {
                     continue;
                 }
                 (_, Some(_)) => Arc::clone(&candidate.slower),
-                (_, None) => match (candidate.plan.copy)
-                    .map(|need| {
-                        find_copy(service, (lane, candidate.opening), need, weight, waiting_session)
-                    })
-                    .transpose()
-                {
+                (_, None) => match candidate.copy_of(weight, service, waiting_session) {
                     Err(why) => why,
                     Ok(copy) => {
                         route = Some(Route { candidate: Rc::clone(candidate), copy });

@@ -9,13 +9,10 @@ use ash::vk;
 use ork_driver_api::{Fault, Host, Output, Task};
 
 use crate::copying::{SHARE_BYTES, share_out};
-use crate::gpu::{Buffer, Dispatch, Export, Lane, Lanes, word};
+use crate::gpu::{BINDING_ALIGNMENT, Buffer, Dispatch, Export, Lane, Lanes, word};
 use crate::jobs::{Job, SLICE_SECONDS, Source};
 use crate::kernel::JobSizes;
 use crate::weights::PANEL_ROWS;
-
-/// Where any device can start a binding.
-const ALIGNMENT: usize = 256;
 
 /// A call that is overtaken keeps its last round in flight, and with it a lane's buffers. Every
 /// session may have such a call, so beyond this many they collect that round first.
@@ -92,7 +89,7 @@ impl Transport<'_> {
             let Some(job) = jobs.next_if(|_| fits || round.is_empty()) else { break };
             let claim = |end: &mut usize, len: usize| {
                 let start = *end;
-                *end = (start + len).next_multiple_of(ALIGNMENT);
+                *end = (start + len).next_multiple_of(BINDING_ALIGNMENT);
                 start..start + len
             };
             let stages = shared.is_none();
@@ -241,7 +238,7 @@ fn stage(round: &[Placed], mut buffer: &mut [u8], host: &Host) {
     let mut shares = Vec::new();
     for Placed { job, x, .. } in round.iter().filter(|placed| placed.stages) {
         let (out, rest) =
-            buffer.split_at_mut(x.len().next_multiple_of(ALIGNMENT).min(buffer.len()));
+            buffer.split_at_mut(x.len().next_multiple_of(BINDING_ALIGNMENT).min(buffer.len()));
         buffer = rest;
         match &job.source {
             Source::WeightRows(ids) => out[..x.len()].copy_from_slice(bytemuck::cast_slice(ids)),

@@ -90,7 +90,7 @@ impl Session {
     /// as zeros can be without touching its pages.
     pub fn clear(&mut self, buffer: Range<usize>, byte: u8) -> bool {
         self.leave_parent();
-        self.regions.note_change(buffer.start);
+        self.regions.mark_variable(buffer.start);
         self.regions.note_write(buffer.clone());
         if self.weights.forget(buffer.clone()) {
             self.plans.clear();
@@ -120,7 +120,7 @@ impl Session {
             self.failure = Some(error);
             self.plans.clear();
         } else if self.weights.forget(addresses.clone()) {
-            self.regions.note_change(addresses.start);
+            self.regions.mark_variable(addresses.start);
             self.plans.clear();
         }
     }

@@ -83,7 +83,7 @@ impl Session {
     /// A packed copy of a leaf would go stale if a node wrote to that leaf, as training does.
     pub(super) fn note_variables(&mut self, nodes: &[Node]) -> Result<()> {
         for owner in nodes.iter().filter(|node| node.has_work()).map(|node| node.tensor.owner()) {
-            self.regions.note_change(owner.address());
+            self.regions.mark_variable(owner.address());
             if !owner.is_leaf() || buffers::role(owner) == Role::Scratch {
                 continue;
             }

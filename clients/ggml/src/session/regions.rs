@@ -26,7 +26,7 @@ pub struct Shared {
     /// A child has been forked since it got its memory.
     may_be_inherited: bool,
     /// It has been cleared, or a node has written to it, or a weight in it has been overwritten.
-    has_changed: bool,
+    is_variable: bool,
 }
 
 impl Shared {
@@ -60,8 +60,8 @@ impl Regions {
 
     fn add(&mut self, kind: Kind, region: Region) -> *mut u8 {
         let start = region.as_ptr();
-        let (registration, may_be_inherited, has_changed) = Default::default();
-        self.all.push(Shared { kind, region, registration, may_be_inherited, has_changed });
+        let (registration, may_be_inherited, is_variable) = Default::default();
+        self.all.push(Shared { kind, region, registration, may_be_inherited, is_variable });
         start
     }
 
@@ -82,8 +82,9 @@ impl Regions {
         }
     }
 
-    pub fn note_change(&mut self, address: usize) {
-        self.at(address).into_iter().for_each(|shared| shared.has_changed = true);
+    /// Notes that the region at this address holds more than weights.
+    pub fn mark_variable(&mut self, address: usize) {
+        self.at(address).into_iter().for_each(|shared| shared.is_variable = true);
     }
 
     /// The size of the region at this address, if it seems to hold only weights.
@@ -92,7 +93,7 @@ impl Regions {
     /// But programs clear their caches, and nodes write to the buffers of results.
     pub fn weights_bytes(&self, address: usize) -> Option<usize> {
         let shared = self.all.iter().find(|shared| shared.contains(address))?;
-        (shared.kind == Kind::Device && !shared.has_changed).then(|| shared.region.size())
+        (shared.kind == Kind::Device && !shared.is_variable).then(|| shared.region.size())
     }
 
     /// The region that an address lies in, if any, and its offset there.

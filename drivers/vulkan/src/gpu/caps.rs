@@ -11,6 +11,9 @@ use crate::{Tier, VulkanConfig};
 /// No system has smaller pages, so rounding a range out to this never leaves its mapping.
 pub const IMPORT_ALIGNMENT: usize = 4096;
 
+/// Any device can start a binding at a multiple of this.
+pub const BINDING_ALIGNMENT: usize = 256;
+
 /// The features and limits that the driver may use.
 #[derive(Clone, Debug, Default)]
 pub struct Caps {

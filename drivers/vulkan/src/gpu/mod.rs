@@ -16,7 +16,7 @@ use ork_driver_api::{Decline, Fault};
 use parking_lot::Mutex;
 
 pub use self::buffer::{Binding, Buffer, Place};
-pub use self::caps::{Caps, Matrix};
+pub use self::caps::{BINDING_ALIGNMENT, Caps, Matrix};
 pub use self::lane::{Dispatch, Export, Lane, Lanes};
 pub use self::pipelines::{BINDINGS, PRODUCT_BINDINGS, PUSH_WORDS, Pipelines, Program};
 pub use self::recorded::{Command, Recorded};

@@ -13,8 +13,7 @@ use ork_graph::Memory;
 use ork_planner::ByteSet;
 use parking_lot::Mutex;
 
-use super::schedule::PLACE_ALIGNMENT;
-use crate::gpu::{Binding, Buffer, Lanes, Place};
+use crate::gpu::{BINDING_ALIGNMENT, Binding, Buffer, Lanes, Place};
 
 /// Devices allow few buffers, so ranges share one as long as it stays this small.
 const SHARED_PIECE_BYTES: usize = 16 << 20;
@@ -35,7 +34,7 @@ pub struct Piece {
     pub current: Mutex<ByteSet>,
 }
 
-/// A piece and its range, by which it can be passed over without a look at whether it still exists.
+/// A piece with its range, so that a search upgrades only the pieces that it needs.
 type KnownPiece = (Range<usize>, Weak<Piece>);
 
 #[derive(Default)]
@@ -93,8 +92,8 @@ impl SessionMemory {
             {
                 return Ok((range.start, piece));
             }
-            let bytes = range.start - range.start % PLACE_ALIGNMENT
-                ..range.end.next_multiple_of(PLACE_ALIGNMENT);
+            let bytes = range.start - range.start % BINDING_ALIGNMENT
+                ..range.end.next_multiple_of(BINDING_ALIGNMENT);
             let allocation = Allocation::new(lanes, supplies, bytes.len(), Place::Device)?;
             let piece = Arc::new(Piece {
                 memory,
@@ -124,6 +123,14 @@ impl SessionMemory {
         }
     }
 
+    /// Every run looks through the list of pieces, so those that were freed must leave it.
+    pub fn unlist_freed_pieces(&mut self) {
+        self.pieces.retain(|_, pieces| {
+            pieces.retain(|(_, piece)| piece.strong_count() > 0);
+            !pieces.is_empty()
+        });
+    }
+
     /// Memory for temporaries. It starts as zeros, so that a graph which reads what it never wrote
     /// sees only its own client's numbers.
     pub fn arena(
@@ -132,10 +139,6 @@ impl SessionMemory {
         lanes: &Lanes,
         supplies: &dyn Supplies,
     ) -> Result<Arc<Allocation>, Fault> {
-        self.pieces.retain(|_, pieces| {
-            pieces.retain(|(_, piece)| piece.strong_count() > 0);
-            !pieces.is_empty()
-        });
         at_least(&mut self.arena, len, |len| {
             let arena = Arc::new(Allocation::new(lanes, supplies, len, Place::Device)?);
             let mut lane = lanes.take()?;
@@ -175,7 +178,7 @@ fn at_least(
 ) -> Result<Arc<Allocation>, Fault> {
     let enough = latest.upgrade().filter(|latest| latest.whole.range >= len as u64);
     let found =
-        enough.map_or_else(|| allocate((len + len / 4).next_multiple_of(PLACE_ALIGNMENT)), Ok)?;
+        enough.map_or_else(|| allocate((len + len / 4).next_multiple_of(BINDING_ALIGNMENT)), Ok)?;
     *latest = Arc::downgrade(&found);
     Ok(found)
 }

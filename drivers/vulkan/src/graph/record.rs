@@ -13,9 +13,11 @@ use super::builder::{Builder, Fixed, Launches};
 use super::launch::{Launch, bytes_view};
 use super::mirrors::{Allocation, Piece, SessionMemory};
 use super::replay::{Exchange, Replay, Scatter, Slice};
-use super::schedule::{self, PLACE_ALIGNMENT};
+use super::schedule;
 use crate::engine::Engine;
-use crate::gpu::{BINDINGS, Binding, Command, PRODUCT_BINDINGS, PUSH_WORDS, Recorded, word};
+use crate::gpu::{
+    BINDING_ALIGNMENT, BINDINGS, Binding, Command, PRODUCT_BINDINGS, PUSH_WORDS, Recorded, word,
+};
 use crate::jobs::SLICE_SECONDS;
 use crate::weights::Resident;
 
@@ -58,7 +60,7 @@ impl Places {
 impl Downloads {
     fn add(&mut self, view: View) -> usize {
         *self.offsets.entry(view).or_insert_with(|| {
-            let end = self.bytes + view.layout.span().next_multiple_of(PLACE_ALIGNMENT);
+            let end = self.bytes + view.layout.span().next_multiple_of(BINDING_ALIGNMENT);
             std::mem::replace(&mut self.bytes, end)
         })
     }
@@ -187,6 +189,7 @@ impl<'a> Recorder<'a> {
         };
         let lasting = [Fixed::Header, Fixed::Scattered].map(|it| it.memory(self.graph));
         let (offsets, bytes) = schedule::places(list, waves, size, lasting);
+        memory.unlist_freed_pieces();
         let arena = memory.arena(bytes, lanes, self.supplies)?;
         let pieces =
             shared.into_iter().map(|it| Ok((it.0, memory.pieces(it, lanes, self.supplies)?)));

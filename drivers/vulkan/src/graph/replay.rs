@@ -20,7 +20,7 @@ const UPLOAD_BYTES: usize = 16 << 20;
 const BATCHES_BETWEEN_CHECKPOINTS: usize = 8;
 /// Shorter rows are not worth listing one by one.
 const SHORTEST_LISTED_ROW: usize = 64;
-/// The flags of `shaders/glsl/operands.glsl`.
+/// As in `shaders/glsl/operands.glsl`. The only other flag there is for rounding.
 const FLAG_INDEX: u32 = 1;
 
 /// Ranges of the host's memory, each with the piece that it goes to.

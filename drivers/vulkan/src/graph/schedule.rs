@@ -7,9 +7,8 @@ use ork_graph::Memory;
 use ork_planner::{Lifetime, pack};
 
 use super::launch::{Launch, Operand};
+use crate::gpu::BINDING_ALIGNMENT;
 
-/// Any device can start a binding at a multiple of this.
-pub const PLACE_ALIGNMENT: usize = 256;
 /// Each launch that joins a wave is compared with all the others.
 const LONGEST_WAVE: usize = 32;
 
@@ -48,7 +47,7 @@ pub fn places(
     let [at_start, at_end] = [0, waves.len()].map(|wave| lasting.map(|memory| (memory, wave)));
     let mut lifetimes = BTreeMap::<Memory, Lifetime>::new();
     for (memory, wave) in at_start.into_iter().chain(by_wave).chain(at_end) {
-        if let Some(bytes) = size(memory).map(|bytes| bytes.next_multiple_of(PLACE_ALIGNMENT)) {
+        if let Some(bytes) = size(memory).map(|bytes| bytes.next_multiple_of(BINDING_ALIGNMENT)) {
             lifetimes.entry(memory).or_insert(Lifetime { bytes, first: wave, last: wave }).last =
                 wave;
         }

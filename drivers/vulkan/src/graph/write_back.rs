@@ -26,7 +26,8 @@ pub unsafe fn write_back(exchanges: &[(Arc<Piece>, Exchange)], results: &[u8], r
             }
         }
     }
-    // Scatters have the rows of their own time, so they go first, and in order if they overlap.
+    // A later node may overwrite a scattered row, and the scatter's copy does not show that. So
+    // scatters go first, and in order if they overlap.
     let bytes = scatters.iter().map(|(scatter, _)| scatter.rows.span()).sum();
     let bytes =
         if bytes > SHARE_BYTES && are_apart(scatters.iter().map(|it| it.1)) { bytes } else { 0 };

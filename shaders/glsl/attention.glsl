@@ -9,7 +9,9 @@ layout(constant_id = 4) const bool HAS_MASK = false;
 layout(constant_id = 5) const bool HAS_SINKS = false;
 layout(constant_id = 6) const bool HAS_CAP = false;
 
-// A split of the cache leaves each row as E sums, the largest logit, and the sum of the weights.
+// A split of the cache leaves each row as E sums, the logit that its weights are measured from, and the
+// sum of the weights. Two spare words keep the next part on a whole chunk.
+const uint PART_WORDS = E + 4;
 const uint Q = 0, K = 1, V = 2, Y = 3, MASK = 4, SINKS = 5, FLAGS = 6, PARTS = 7;
 
 layout(push_constant) uniform Job {

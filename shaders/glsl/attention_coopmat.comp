@@ -1,7 +1,7 @@
 #version 450
 // Attention for many tokens, on the device's matrix units, with keys and values that are whole chunks
-// of f16. Each subgroup has one matrix's height of tokens of one head. They share a block of cells,
-// while the next is on its way into registers.
+// of f16. Each subgroup has one matrix's height of tokens of one head. They go through one split of the
+// cache, and share a block of cells while the next is on its way into registers.
 
 #extension GL_KHR_cooperative_matrix : require
 #extension GL_KHR_memory_scope_semantics : require
@@ -46,7 +46,7 @@ shared uvec4 scores[TOKENS * SCORE_PITCH], weights[TOKENS * WEIGHT_PITCH];
 Left queries[2][K_MATRICES];
 Sums sums[V_MATRICES];
 uvec4 next_keys[K_LOADS], next_values[V_LOADS], next_masks[OWN / 8];
-uint thread, own_row, lane, first_row, token, head, stream;
+uint thread, own_row, lane, first_row, token, head, stream, split;
 vec4 masks[OWN / 4];
 float origin, total, slope, score_factor;
 
@@ -201,7 +201,8 @@ void add_values() {
 // A masked value that is NaN spoils the sums too. The host then repeats the run by other means.
 void write_rows() {
     UNROLLED(step, findMSB(LANES)) total += subgroupShuffleXor(total, 1u << step);
-    float factor = final_factor(head, origin, total / WEIGHT_TOP) / WEIGHT_TOP, probe = total;
+    float factor = (job.splits > 1 ? 1 : final_factor(head, origin, total / WEIGHT_TOP)) / WEIGHT_TOP, probe = total;
+    uint row = row_number(head, token, stream), part = (row * job.splits + split) * PART_WORDS;
     UNROLLED(matrix, V_MATRICES) {
         coopMatStore(sums[matrix], scores, first_row * SCORE_PITCH, SCORE_PITCH, gl_CooperativeMatrixLayoutRowMajor);
         wait_for_subgroup();
@@ -209,9 +210,15 @@ void write_rows() {
             uint quad = turn * LANES + lane, column = matrix * SIDE + 4 * quad;
             vec4 y = uintBitsToFloat(scores[own_row * SCORE_PITCH + quad]) * factor;
             probe += dot(y, vec4(1));
-            if (token < job.tokens && column < E) CHUNKS_OF(Y)[(row_number(head, token, stream) * E + column) / 4] = floatBitsToUint(y);
+            if (token < job.tokens && column < E) {
+                if (job.splits > 1) CHUNKS_OF(PARTS)[(part + column) / 4] = floatBitsToUint(y);
+                else CHUNKS_OF(Y)[(row * E + column) / 4] = floatBitsToUint(y);
+            }
         }
         wait_for_subgroup();
+    }
+    if (job.splits > 1 && token < job.tokens && lane == 0) {
+        CHUNKS_OF(PARTS)[(part + E) / 4] = floatBitsToUint(vec4(origin, total / WEIGHT_TOP, 0, 0));
     }
     if (!is_finite(probe)) atomicOr(WORDS(FLAGS)[0], FLAG_IMPRECISE);
 }
@@ -221,17 +228,19 @@ void main() {
     own_row = thread / LANES;
     lane = thread % LANES;
     first_row = gl_SubgroupID * SIDE;
-    head = gl_WorkGroupID.x;
+    head = gl_WorkGroupID.x % job.heads;
+    split = gl_WorkGroupID.x / job.heads;
     token = gl_WorkGroupID.y * TOKENS + own_row;
     stream = gl_WorkGroupID.z;
     slope = alibi_slope(job.alibi, head, job.heads);
     origin = MINUS_INFINITY;
     total = 0;
     UNROLLED(matrix, V_MATRICES) sums[matrix] = Sums(0);
-    request(0);
+    uint start = split * job.cells_per_split, end = min(start + job.cells_per_split, job.cells);
+    request(start);
     load_queries();
 
-    LOOP(first, 0, job.cells) {
+    LOOP(first, start, end) {
         share();
         bool is_visible = false;
         UNROLLED(quad, OWN / 4) {
@@ -249,6 +258,6 @@ void main() {
             add_values();
         }
         barrier();
-    } NEXT(first, CELLS, job.cells)
+    } NEXT(first, CELLS, end)
     write_rows();
 }

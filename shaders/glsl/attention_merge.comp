@@ -12,7 +12,7 @@ const uint LANES = THREADS, AT_ONCE = 8;
 shared float factors[THREADS];
 
 float part_word(uint row, uint split, uint word) {
-    return uintBitsToFloat(WORDS(PARTS)[(row * job.splits + min(split, job.splits - 1)) * (E + 2) + word]);
+    return uintBitsToFloat(WORDS(PARTS)[(row * job.splits + min(split, job.splits - 1)) * PART_WORDS + word]);
 }
 
 void main() {

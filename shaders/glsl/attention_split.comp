@@ -134,7 +134,7 @@ void write_head(uint head, uint split) {
     barrier();
     float total = 0;
     UNROLLED(slice, V_SLICES) total += scores[0][slice * V_LANES];
-    uint row = row_number(first_head + head, token, stream), part = (row * job.splits + split) * (E + 2);
+    uint row = row_number(first_head + head, token, stream), part = (row * job.splits + split) * PART_WORDS;
     UNROLLED(turn, (E + THREADS - 1) / THREADS) {
         uint column = min(turn * THREADS + gl_LocalInvocationID.x, E - 1);
         float sum = 0;

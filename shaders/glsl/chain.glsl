@@ -167,11 +167,11 @@ void store_f16(uint operand, uint start) {
     }
 }
 
-// Its parameters are the stride and number of the rows of the output, and how many of the chain's
-// rows make one of those. Its operands are the output, the ids, and a dense copy for the host.
+// Its parameters are the stride and number of the rows that the device stores, and how many of the
+// chain's rows make one of those. Its operands are the output, the ids, and a dense copy for the host.
 void scatter_f16(uint operand, uint at) {
-    uint parts = PARAMETER(at + 2), id = min(WORDS(operand + 1)[row / parts], PARAMETER(at + 1) - 1);
-    store_f16(operand, id * PARAMETER(at) + row % parts * ROW_LENGTH);
+    uint parts = PARAMETER(at + 2), id = WORDS(operand + 1)[row / parts];
+    if (id < PARAMETER(at + 1)) store_f16(operand, id * PARAMETER(at) + row % parts * ROW_LENGTH);
     store_f16(operand + 2, row * ROW_LENGTH);
 }
 

@@ -13,7 +13,8 @@ layout(constant_id = 1) const uint MODE = COPY;
 layout(constant_id = 2) const uint X_TYPE = TYPE_F32;
 layout(constant_id = 3) const uint Y_TYPE = TYPE_F32;
 
-// A scatter also writes its rows to a dense copy for the host.
+// A scatter also writes its rows to a dense copy for the host. Its Y may be only the first rows of the
+// output, and the host has checked its ids.
 const uint X = 0, Y = 1, IDS = 2, FLAGS = 3, DENSE_COPY = 4;
 
 // Strides and starts are in elements.
@@ -24,8 +25,12 @@ layout(push_constant) uniform Job {
     uint x_start, y_start, id_start, count;
 } job;
 
+uint id_at(uvec4 position) {
+    return WORDS(IDS)[job.id_start + offset_of(position % job.id_sizes, job.id_strides)];
+}
+
 uint checked_id(uvec4 position, uint limit) {
-    uint id = WORDS(IDS)[job.id_start + offset_of(position % job.id_sizes, job.id_strides)];
+    uint id = id_at(position);
     if (MODE == GATHER_OR_ZEROS && int(id) == -1) return id;
     if (id >= limit) atomicOr(WORDS(FLAGS)[0], FLAG_INDEX);
     return min(id, limit - 1);
@@ -39,13 +44,13 @@ void main() {
     if (MODE == TILE) from = to % job.x_sizes;
     if (MODE == PAD) from = to - job.id_sizes;
     if (MODE == GATHER || MODE == GATHER_OR_ZEROS) from.y = checked_id(to, job.x_sizes.y);
-    if (MODE == SCATTER) to.y = checked_id(from, job.y_sizes.y);
+    if (MODE == SCATTER) to.y = id_at(from);
 
     uint bits = 0;
     if (MODE == PAD ? all(lessThan(from, job.x_sizes)) : MODE != GATHER_OR_ZEROS || int(from.y) != -1) {
         bits = load_bits(X, X_TYPE, job.x_start + offset_of(from, job.x_strides));
     }
     if (X_TYPE != Y_TYPE) bits = to_bits(Y_TYPE, from_bits(X_TYPE, bits));
-    store_bits(Y, Y_TYPE, job.y_start + offset_of(to, job.y_strides), bits);
+    if (to.y < job.y_sizes.y) store_bits(Y, Y_TYPE, job.y_start + offset_of(to, job.y_strides), bits);
     if (MODE == SCATTER) store_bits(DENSE_COPY, Y_TYPE, number, bits);
 }

@@ -33,6 +33,8 @@ pub static CHECK: &[u8] = include_bytes!("../spv/check.spv");
 pub static CHAIN: &[u8] = include_bytes!("../spv/chain.spv");
 /// Copies, gathers and scatters elements of any type.
 pub static MOVE: &[u8] = include_bytes!("../spv/move.spv");
+/// Copies plain memory.
+pub static COPY_CHUNKS: &[u8] = include_bytes!("../spv/copy_chunks.spv");
 /// The windows of a convolution or a pool.
 pub static WINDOWS: &[u8] = include_bytes!("../spv/windows.spv");
 /// Softmax, sums and sorts.
@@ -43,5 +45,5 @@ pub static VIEWS: &[u8] = include_bytes!("../spv/views.spv");
 pub static ATTENTION_COOPMAT: &[u8] = include_bytes!("../spv/attention_coopmat.spv");
 /// Attention over one split of the cache, for plain Vulkan 1.1.
 pub static ATTENTION_SPLIT: &[u8] = include_bytes!("../spv/attention_split.spv");
-/// Adds up the splits of [`ATTENTION_SPLIT`].
+/// Adds up the splits of either kernel of attention.
 pub static ATTENTION_MERGE: &[u8] = include_bytes!("../spv/attention_merge.spv");

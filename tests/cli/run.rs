@@ -43,12 +43,12 @@ fn run(shell: &Shell, line: &str, variables: &[(&str, &str)]) -> (String, String
 fn options_that_would_only_hinder_ork_are_left_out() {
     let shell = Shell::with_daemon();
     let (printed, said) = run(&shell, "sh ./llama-server --device none -nkvo -t 4", &[]);
-    assert_eq!(printed, "-t 4||");
+    assert_eq!(printed, "-t 4||0");
     assert_has(&said, "leaving out `--device none`");
     assert_has(&said, "leaving out `-nkvo`");
 
     let (printed, said) = run(&shell, "sh ./llama-server -nkvo 0", &[("LLAMA_ARG_DEVICE", "none")]);
-    assert_eq!(printed, "-nkvo 0||");
+    assert_eq!(printed, "-nkvo 0||0");
     assert_has(&said, "leaving out `LLAMA_ARG_DEVICE=none`");
 }
 

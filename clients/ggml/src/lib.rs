@@ -10,6 +10,7 @@ mod backend;
 mod buffers;
 mod claims;
 mod device;
+mod faster_gpu;
 mod fork;
 mod notices;
 mod session;
@@ -27,7 +28,7 @@ use crate::abi::{CpuDevice, Handle, Host, Registry};
 use crate::device::Objects;
 use crate::notices::say;
 use crate::session::Session;
-use crate::settings::Settings;
+use crate::settings::{OtherGpus, Settings};
 
 /// Everything that the plug-in keeps. It lasts as long as the process, as ggml expects.
 struct Plugin {
@@ -54,6 +55,10 @@ impl Plugin {
             !operators.is_empty(),
             "the daemon is too old to run graphs: restart or upgrade it"
         );
+        if settings.other_gpus == OtherGpus::HiddenUnlessFaster && settings.route.backend.is_none()
+        {
+            faster_gpu::check(&registry, &client)?;
+        }
         let session = Mutex::new(Session::new(client)?);
         fork::watch()?;
         Ok(Self {
@@ -86,7 +91,7 @@ pub extern "C" fn ggml_backend_score() -> c_int {
 #[unsafe(no_mangle)]
 pub extern "C" fn ggml_backend_init() -> Handle {
     let Some(Plugin { registry, objects, settings, .. }) = &*PLUGIN else { return null() };
-    if !settings.other_gpus {
+    if settings.other_gpus != OtherGpus::Visible {
         registry.remove_other_gpus(objects.registry);
     }
     objects.registry

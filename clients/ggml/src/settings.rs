@@ -9,20 +9,27 @@ pub struct Settings {
     pub route: Route,
     /// Claim only the nodes that the daemon runs, so that ggml's test-backend-ops tests only those.
     pub strict_claims: bool,
-    /// Leave the program's other GPU backends on its list.
-    pub other_gpus: bool,
+    pub other_gpus: OtherGpus,
+}
+
+/// What becomes of the GPUs that the program's other backends drive.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum OtherGpus {
+    Visible,
+    Hidden,
+    HiddenUnlessFaster,
 }
 
 impl Settings {
     pub fn from_environment() -> Result<Self> {
         Ok(Self {
             route: Route::from_environment("ORK_GGML")?,
-            strict_claims: is_on("ORK_GGML_ALL_OPERANDS"),
-            other_gpus: is_on("ORK_GGML_OTHER_GPUS"),
+            strict_claims: env::var("ORK_GGML_ALL_OPERANDS").as_deref() == Ok("1"),
+            other_gpus: match env::var("ORK_GGML_OTHER_GPUS").as_deref() {
+                Ok("1") => OtherGpus::Visible,
+                Ok("0") => OtherGpus::Hidden,
+                _ => OtherGpus::HiddenUnlessFaster,
+            },
         })
     }
-}
-
-fn is_on(variable: &str) -> bool {
-    env::var_os(variable).is_some_and(|value| value == "1")
 }

@@ -43,7 +43,8 @@ pub trait RunsGraphs: Sync {
     /// Runs a recording, and returns the device's own time if it has a clock. `ids` are the run's
     /// checked indices, and `bind` gives the host's address of a view.
     ///
-    /// [`Fault::NotReady`] means that a weight's copy has been dropped since.
+    /// [`Fault::NotReady`] means that a weight's copy or a mirror has been dropped since, so the
+    /// nodes must be recorded again.
     ///
     /// # Safety
     /// Each view of the nodes that lies in a region, or in a temporary that other nodes use too, is

@@ -7,10 +7,10 @@ use std::{fs, thread};
 use fastrand::Rng;
 use ork_client::Backend::{Cpu, Vulkan as Gpu};
 use ork_client::graph::DataType::F32;
-use ork_client::graph::{Graph, Operator};
+use ork_client::graph::{Graph, Node, Operator};
 use ork_client::{Client, GraphReport, Options, Precision, PreparedGraph, f16};
 use ork_daemon::{Daemon, Devices};
-use ork_vulkan::Vulkan;
+use ork_vulkan::{Transfer, Vulkan, VulkanConfig};
 
 use super::paced::Paced;
 use super::{has_llvmpipe, llvmpipe, once, with_faulty_fences};
@@ -26,8 +26,13 @@ const SEEDS: u64 = 15;
 const LAYER_BYTES: usize = 900 << 10;
 
 fn daemon(time: Duration, capacity: usize) -> Option<(Daemon, Client)> {
+    daemon_with(Transfer::Auto, time, capacity)
+}
+
+fn daemon_with(transfer: Transfer, time: Duration, capacity: usize) -> Option<(Daemon, Client)> {
     let open = move || {
-        Ok(Arc::new(Paced { vulkan: Vulkan::open(&llvmpipe(), None)?, time, capacity }) as _)
+        let vulkan = Vulkan::open(&VulkanConfig { transfer, ..llvmpipe() }, None)?;
+        Ok(Arc::new(Paced { vulkan, time, capacity }) as _)
     };
     let daemon = has_llvmpipe().then(|| daemon_on(Devices::none().with(Gpu, open), ""))?;
     let client = connect(&daemon);
@@ -49,6 +54,18 @@ struct Way(Graph, PreparedGraph);
 impl Way {
     fn new(client: &Client, layer: &Layer, options: Options) -> Self {
         let graph = layer.graph(options);
+        let prepared = client.prepare(&graph).unwrap();
+        Self(graph, prepared)
+    }
+
+    /// Attention reads only the first cells of the cache, as it does in llama.cpp.
+    fn within(client: &Client, layer: &Layer, cells: usize) -> Self {
+        let mut graph = layer.graph(on(Gpu));
+        let is_attention = |node: &&mut Node| matches!(node.operator, Operator::Attention(_));
+        let inputs = &mut graph.nodes.iter_mut().find(is_attention).unwrap().inputs;
+        for (input, axis) in [(1, 1), (2, 1), (3, 0)] {
+            inputs[input] = inputs[input].part(axis, 0..cells);
+        }
         let prepared = client.prepare(&graph).unwrap();
         Self(graph, prepared)
     }
@@ -89,6 +106,45 @@ fn the_cache_stays_right_whoever_writes_it() {
         assert_eq!(next(&other, &mut layer).offloaded_steps, 7);
         layer.cache.as_mut_slice::<f16>().iter_mut().for_each(|value| *value = -*value);
         assert_eq!(next(&gpu, &mut layer).offloaded_steps, 7);
+    }
+}
+
+#[test]
+fn on_shared_memory_only_the_cells_in_use_are_mirrored() {
+    const CELL_BYTES: usize = 2 * 2 * SIZES.kv_heads * SIZES.head;
+    let Some((_daemon, client)) = fast_gpu() else { return };
+    let mut layer = known_layer::layer(&client, Sizes { context: 16_384, ..SIZES });
+    let [short, middling, long] = [32, 2048, 4096].map(|cells| Way::within(&client, &layer, cells));
+    let mut bytes_after = |way: &Way, position| {
+        assert_eq!(way.check(&mut layer, position).offloaded_steps, 7);
+        backend_status(&client, Gpu).copy_bytes
+    };
+    let least = bytes_after(&short, 0);
+    assert!(least < LAYER_BYTES + 1024 * CELL_BYTES, "{least}");
+    bytes_after(&middling, 1);
+    let most = bytes_after(&long, 2);
+    assert!((4000..5000).contains(&((most - least) / CELL_BYTES)), "{least}, {most}");
+    // The short graph now shares the long one's mirror, but does not store a row that far in.
+    for (way, position) in [(&short, 3), (&long, 60), (&short, 50), (&short, 9000), (&long, 61)] {
+        assert!(bytes_after(way, position) <= most);
+    }
+}
+
+#[test]
+fn with_memory_of_its_own_the_gpu_sends_every_new_row_back() {
+    let Some((_daemon, client)) = daemon_with(Transfer::Staged, Duration::ZERO, usize::MAX) else {
+        return;
+    };
+    // The longer prompt has enough rows to be sent while attention runs.
+    for tokens in [1, 260] {
+        let sizes = Sizes { head: 128, heads: 2, hidden: 64, context: 264, tokens, ..SIZES };
+        let mut layer = known_layer::layer(&client, sizes);
+        assert_eq!(Way::new(&client, &layer, on(Gpu)).check(&mut layer, 3).offloaded_steps, 7);
+        let from_gpu =
+            Vec::from_iter(layer.cache.as_mut_slice::<f16>().iter().map(|it| it.to_f32()));
+        client.prepare(&layer.graph(high().backend(Cpu))).unwrap().run(&layer.regions()).unwrap();
+        let cache = layer.cache.as_mut_slice::<f16>();
+        assert!(cache.iter().zip(from_gpu).all(|(cpu, gpu)| (cpu.to_f32() - gpu).abs() < 0.02));
     }
 }
 

@@ -14,7 +14,7 @@ pub use cpu::{AbortCallback, CpuBackend, CpuDevice, Repacked};
 pub use graph::{Graph, Node};
 pub use host::{Host, Usage};
 pub use layout::{Layout, Slot};
-pub use registry::Registry;
+pub use registry::{Gpu, Registry};
 pub use tensor::Tensor;
 
 /// An object that is only ever handled by address: a registry, device, buffer type or graph.

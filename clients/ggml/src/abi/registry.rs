@@ -13,12 +13,21 @@ functions!(Functions {
     fn ggml_backend_dev_count() -> usize;
     fn ggml_backend_dev_get(usize) -> Handle;
     fn ggml_backend_dev_name(Handle) -> *const c_char;
+    fn ggml_backend_dev_description(Handle) -> *const c_char;
     fn ggml_backend_dev_type(Handle) -> c_int;
     fn ggml_backend_dev_backend_reg(Handle) -> Handle;
     fn ggml_backend_unload(Handle);
 });
 
 pub struct Registry(Functions);
+
+/// A GPU that one of the program's other backends drives.
+pub struct Gpu {
+    /// The backend's name and a number, such as `CUDA0`.
+    pub name: String,
+    pub description: String,
+    pub is_integrated: bool,
+}
 
 impl Registry {
     pub fn find() -> Result<Self> {
@@ -27,6 +36,19 @@ impl Registry {
 
     pub(super) fn cpu(&self) -> Option<Handle> {
         self.devices_of(&[CPU]).next()
+    }
+
+    pub fn gpus(&self) -> Vec<Gpu> {
+        // SAFETY: a listed device is live, and its name and description are C strings.
+        let describe = |device| unsafe {
+            let text = |text| CStr::from_ptr(text).to_string_lossy().into_owned();
+            Gpu {
+                name: text((self.0.ggml_backend_dev_name)(device)),
+                description: text((self.0.ggml_backend_dev_description)(device)),
+                is_integrated: (self.0.ggml_backend_dev_type)(device) == INTEGRATED_GPU,
+            }
+        };
+        self.devices_of(&[GPU, INTEGRATED_GPU]).map(describe).collect()
     }
 
     /// Takes every backend that has a GPU off the list, except `kept`.

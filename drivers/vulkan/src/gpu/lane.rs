@@ -66,6 +66,25 @@ impl Lanes {
         idle.map_or_else(|| Lane::new(self), Ok)
     }
 
+    /// Has `submit` start a job, and waits for its end. `owner` keeps the job's buffers alive.
+    pub fn run_job(
+        &self,
+        owner: Arc<dyn Any + Send + Sync>,
+        submit: impl FnOnce(&mut Lane) -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
+        let mut lane = self.take()?;
+        lane.keep(owner);
+        submit(&mut lane)?;
+        self.finish(lane, Duration::MAX).map(drop)
+    }
+
+    /// Waits for a lane's job as [`Lane::wait`] does, and takes the lane back.
+    pub fn finish(&self, mut lane: Lane, expected: Duration) -> Result<Vec<Duration>, Fault> {
+        let times = lane.wait(expected)?;
+        self.put_back(lane);
+        Ok(times)
+    }
+
     pub fn put_back(&self, lane: Lane) {
         let mut idle = self.idle.lock();
         if idle.len() < IDLE_LANES {

@@ -18,7 +18,8 @@ pub enum Command {
     },
     /// Later dispatches wait for earlier ones.
     Barrier,
-    /// Copies what the dispatches have written, for the host to read. Each pair is from and to.
+    /// Makes these copies, and lets the host read them and all that the dispatches have written. Each
+    /// pair is from and to.
     Download(Vec<(Binding, Binding)>),
 }
 
@@ -62,7 +63,7 @@ impl Recorded {
                 Command::Download(copies) => {
                     commands.barrier(Stage::COMPUTE_SHADER, Stage::TRANSFER);
                     copies.iter().for_each(|&(from, to)| commands.copy(from, to));
-                    commands.barrier(Stage::TRANSFER, Stage::HOST);
+                    commands.barrier(Stage::TRANSFER | Stage::COMPUTE_SHADER, Stage::HOST);
                 }
             }
         }

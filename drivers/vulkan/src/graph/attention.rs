@@ -12,6 +12,11 @@ const MATRIX_CELLS: usize = 32;
 const MATRIX_SUBGROUPS: usize = 4;
 /// Its registers hold a row of queries and a row of sums.
 const LONGEST_MATRIX_ROW: usize = 256;
+const MATRIX_WORKGROUPS_PER_CORE: usize = 4;
+/// A split with fewer cells than this would save less than adding it to the others takes.
+const FEWEST_MATRIX_CELLS: usize = 512;
+/// The words that follow a split's sums. See `attention.glsl`.
+const PART_TAIL: usize = 4;
 /// The kernel that adds up splits has an invocation for each.
 const MOST_SPLITS: usize = 64;
 
@@ -43,9 +48,9 @@ impl Builder<'_> {
         self.launches.tactics.insert(self.node, TACTIC);
         self.write_plain(node.output, F32, |this, y| {
             let operands = Operands { q, k, v, y, mask, sinks, parameters };
-            match this.on_matrices(&operands) {
-                Some(launch) => this.launch(launch),
-                None => this.in_splits(&operands),
+            match this.matrix_side(&operands) {
+                Some(side) => this.on_matrices(&operands, side),
+                None => this.in_f32(&operands),
             }
         })
     }
@@ -64,10 +69,10 @@ impl Builder<'_> {
         [k, v].iter().all(|cache| cache.layout.ty == F16 && self.is_in_chunks(cache))
     }
 
-    /// The launch of `attention_coopmat.comp`, if it suits the device and the operands.
-    fn on_matrices(&self, operands: &Operands) -> Option<Launch> {
-        let Operands { q, k, v, mask, .. } = operands;
-        let ([depth, tokens, heads, streams], width) = (q.layout.sizes, v.layout.sizes[0]);
+    /// The side of the matrices for `attention_coopmat.comp`, if that suits the device and the operands.
+    fn matrix_side(&self, operands: &Operands) -> Option<usize> {
+        let Operands { q, v, .. } = operands;
+        let ([depth, tokens, ..], width) = (q.layout.sizes, v.layout.sizes[0]);
         let square = self.caps.f16_matrices.iter().find(|it| it.m == it.n && it.n == it.k)?;
         let (side, subgroup) = (square.m, self.caps.subgroup);
         let (threads, block) = (MATRIX_SUBGROUPS * subgroup, MATRIX_SUBGROUPS * side);
@@ -81,21 +86,59 @@ impl Builder<'_> {
             && 16 * chunks <= self.caps.shared_bytes
             && self.has_packed_cache(operands)
             && self.is_in_chunks(q);
-        let is_mask_packed = mask.is_some_and(|mask| self.is_in_chunks(&mask));
-        let constants =
-            [side, subgroup, MATRIX_CELLS, is_mask_packed.into(), self.caps.is_software().into()];
-        let splits = Splits { count: 1, cells: k.layout.sizes[1], parts: None };
+        suits.then_some(side)
+    }
+
+    /// A prompt of 512 tokens gives each core of a large GPU one small workgroup, which mostly waits
+    /// for memory. So a long cache is split here too.
+    fn on_matrices(&mut self, operands: &Operands, side: usize) -> Built {
+        let ([_, tokens, heads, streams], cells) =
+            (operands.q.layout.sizes, operands.k.layout.sizes[1]);
+        let blocks = tokens.div_ceil(MATRIX_SUBGROUPS * side);
+        let wanted =
+            MATRIX_WORKGROUPS_PER_CORE * self.caps.usable_cores() / (heads * blocks * streams);
+        let splits = self.splits(operands, wanted.min(cells / FEWEST_MATRIX_CELLS), MATRIX_CELLS);
+        let is_mask_packed = operands.mask.is_some_and(|mask| self.is_in_chunks(&mask));
+        let (subgroup, is_software) = (self.caps.subgroup, self.caps.is_software());
+        let constants = [side, subgroup, MATRIX_CELLS, is_mask_packed.into(), is_software.into()];
+        let threads = MATRIX_SUBGROUPS * subgroup;
         let mut launch =
             self.kernel(ork_shaders::ATTENTION_COOPMAT, threads, &constants, operands, splits);
         launch.program.fixed_subgroups = true;
-        let (workgroups, seconds) =
-            ([heads, tokens.div_ceil(block), streams], 2.0 * work(operands) * self.rates.gemm[0]);
-        suits.then_some(Launch { workgroups, seconds, ..launch })
+        let seconds = 2.0 * work(operands) * self.rates.gemm[0];
+        self.launch(Launch {
+            workgroups: [heads * splits.count, blocks, streams],
+            seconds,
+            ..launch
+        })?;
+        self.merge(operands, splits)
+    }
+
+    /// About as many splits as `wanted`, each of whole blocks of cells.
+    fn splits(
+        &mut self,
+        Operands { k, v, y, .. }: &Operands,
+        wanted: usize,
+        block: usize,
+    ) -> Splits {
+        let (cells, width) = (k.layout.sizes[1], v.layout.sizes[0]);
+        let each = cells.div_ceil(wanted.clamp(1, MOST_SPLITS)).next_multiple_of(block);
+        let count = cells.div_ceil(each);
+        let parts =
+            (count > 1).then(|| self.scratch(F32, &[width + PART_TAIL, count, y.layout.rows()]));
+        Splits { count, cells: each, parts }
+    }
+
+    fn merge(&mut self, operands: &Operands, splits: Splits) -> Built {
+        let Some(parts) = splits.parts else { return Ok(()) };
+        let launch = self.kernel(ork_shaders::ATTENTION_MERGE, MOST_SPLITS, &[], operands, splits);
+        let seconds = self.traffic_seconds(parts.layout.elements());
+        self.launch(Launch { workgroups: folded(operands.y.layout.rows()), seconds, ..launch })
     }
 
     /// `attention_split.comp`. With few tokens, the cache is split to give every core some work.
-    fn in_splits(&mut self, operands: &Operands) -> Built {
-        let Operands { q, k, v, y, .. } = operands;
+    fn in_f32(&mut self, operands: &Operands) -> Built {
+        let Operands { q, k, v, .. } = operands;
         let ([depth, tokens, heads, streams], width) = (q.layout.sizes, v.layout.sizes[0]);
         let (cells, threads) = (k.layout.sizes[1], self.threads());
         let (block, value_lanes) = (threads / 4, width.div_ceil(8).next_power_of_two());
@@ -109,11 +152,7 @@ impl Builder<'_> {
         let divides = |count: &usize| (heads / k.layout.sizes[2]).is_multiple_of(*count);
         let together = (1..=most_heads).rev().find(divides).unwrap_or(1);
         let unsplit = heads / together * tokens * streams;
-        let wanted = (4 * self.caps.usable_cores() / unsplit).clamp(1, MOST_SPLITS);
-        let each = cells.div_ceil(wanted).next_multiple_of(block);
-        let count = cells.div_ceil(each);
-        let parts = (count > 1).then(|| self.scratch(F32, &[width + 2, count, y.layout.rows()]));
-        let splits = Splits { count, cells: each, parts };
+        let splits = self.splits(operands, 4 * self.caps.usable_cores() / unsplit, block);
 
         let is_packed = self.has_packed_cache(operands).into();
         let constants = [together, block, value_lanes, type_code(k)?, type_code(v)?, is_packed];
@@ -122,14 +161,11 @@ impl Builder<'_> {
         let reading = self.traffic_seconds((k.layout.elements() + v.layout.elements()) / 2);
         let seconds = reading.max(work(operands) * self.rates.gemv[0]);
         self.launch(Launch {
-            workgroups: [heads / together * count, tokens, streams],
+            workgroups: [heads / together * splits.count, tokens, streams],
             seconds,
             ..launch
         })?;
-        let Some(parts) = parts else { return Ok(()) };
-        let launch = self.kernel(ork_shaders::ATTENTION_MERGE, MOST_SPLITS, &[], operands, splits);
-        let seconds = self.traffic_seconds(parts.layout.elements());
-        self.launch(Launch { workgroups: folded(y.layout.rows()), seconds, ..launch })
+        self.merge(operands, splits)
     }
 
     /// What `attention.glsl` gives every kernel, followed by a kernel's own constants.

@@ -5,9 +5,11 @@ use std::ops::Range;
 
 use ork_driver_api::{CheckedGraph, Decline, Rounding};
 use ork_graph::{DataType, Layout, Memory, Node, Operator, View};
+use ork_planner::ByteSet;
 
 use super::chain::Chain;
 use super::launch::{Launch, MOST_WORKGROUPS, Operand};
+use super::scatter::{Targets, bytes_in_use};
 use crate::cost::Rates;
 use crate::engine::Engine;
 use crate::gpu::Caps;
@@ -23,9 +25,10 @@ pub type Built<T = ()> = Result<T, Decline>;
 pub enum Fixed {
     /// The host fills it before each run. Its first word has the flags that shaders set.
     Header,
-    /// Dense copies of the rows that scatters write. Each copy to the host takes microseconds, so
-    /// they all come back in one.
+    /// The rows that scatters write, end to end, on a GPU with memory of its own.
     Scattered,
+    /// The same rows, where the host can read them.
+    ForHost,
 }
 
 impl Fixed {
@@ -45,8 +48,10 @@ pub struct Launches {
     pub ids: HashMap<Range<usize>, usize>,
     /// Where it has the demands of a node, and for what rounding. See `shaders/glsl/check.comp`.
     pub demands: Vec<(usize, usize, Rounding)>,
-    /// For each scatter, the dense copy of the rows that it writes.
-    pub scattered: HashMap<usize, View>,
+    /// By node.
+    pub scatters: HashMap<usize, Targets>,
+    /// How many bytes of [`Fixed::Scattered`] the launches copy to [`Fixed::ForHost`].
+    pub sent_early: usize,
     pub tactics: HashMap<usize, &'static str>,
 }
 
@@ -62,14 +67,18 @@ pub struct Builder<'a> {
     /// By ids, experts and rows in a tile: the tiles of `routes.comp`, and how many launches
     /// are known to have left those ids alone.
     pub routes: HashMap<(View, usize, usize), (View, usize)>,
+    /// See [`bytes_in_use`].
+    pub in_use: HashMap<Memory, ByteSet>,
     pub launches: Launches,
 }
 
 impl<'a> Builder<'a> {
     pub fn build(engine: &'a Engine, graph: &'a CheckedGraph, nodes: &[usize]) -> Built<Launches> {
-        let launches = Launches { scratch: vec![size_of::<u32>(); 2], ..Launches::default() };
+        let launches = Launches { scratch: vec![size_of::<u32>(); 3], ..Launches::default() };
         let (caps, rates, routes) = (engine.caps(), *engine.rates.lock(), HashMap::new());
-        let mut this = Self { engine, caps, rates, graph, node: 0, chain: None, routes, launches };
+        let in_use = bytes_in_use(graph.graph, nodes);
+        let mut this =
+            Self { engine, caps, rates, graph, node: 0, chain: None, routes, in_use, launches };
         let all = &graph.graph.nodes;
         // A product's result overlaps none of its own inputs, so these have the very same X.
         let share_x = |&a: &usize, &b: &usize| {
@@ -97,6 +106,9 @@ impl<'a> Builder<'a> {
             Op::Apply(_) | Op::Gate(_) | Op::Rope(_) | Op::AddId => return self.row_operator(node),
             Op::Copy | Op::Scatter if self.write_from_chain(node)? => return Ok(()),
             _ => self.end_chain()?,
+        }
+        if matches!(node.operator, Op::Attention(_) | Op::MatmulViews) {
+            self.send_scattered_rows()?;
         }
         match node.operator {
             Op::GetRows(_) => self.weight_rows(node),
@@ -127,6 +139,10 @@ impl<'a> Builder<'a> {
     pub fn decline(&self, clause: &'static str, cause: &str) -> Decline {
         let Node { operator, output, .. } = &self.graph.graph.nodes[self.node];
         Decline::new(clause, format!("{} of {} {cause}", operator.name(), output.layout))
+    }
+
+    pub fn shares_host_memory(&self) -> bool {
+        !self.engine.lanes.staged
     }
 
     /// A new temporary.

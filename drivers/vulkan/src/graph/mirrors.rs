@@ -1,12 +1,12 @@
 //! The device's copies of the host's memory, and the other buffers that a session's graphs share.
 //!
-//! Recordings own these buffers, so each is freed with the last that uses it.
+//! Recordings own these buffers, so each is freed with the last that uses it. A piece of a mirror is
+//! also freed as soon as a larger one replaces it, or a growing cache would be held many times over.
 
 use std::any::Any;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Arc, Weak};
-use std::time::Duration;
 
 use ork_driver_api::{Fault, Mirrors, Supplies};
 use ork_graph::Memory;
@@ -17,6 +17,8 @@ use crate::gpu::{BINDING_ALIGNMENT, Binding, Buffer, Lanes, Place};
 
 /// Devices allow few buffers, so ranges share one as long as it stays this small.
 const SHARED_PIECE_BYTES: usize = 16 << 20;
+/// The most unused bytes between two ranges that share a buffer.
+const LONGEST_GAP: usize = 256 << 10;
 
 /// A buffer that counts against the daemon's limits.
 pub struct Allocation {
@@ -28,14 +30,24 @@ pub struct Allocation {
 /// The mirror of one range of the host's memory. Pieces may overlap.
 pub struct Piece {
     pub memory: Memory,
-    bytes: Range<usize>,
-    allocation: Allocation,
+    extent: Extent,
+    whole: Binding,
+    /// Empty once a larger piece has replaced it.
+    allocation: Mutex<Option<Arc<Allocation>>>,
     /// The bytes that are the same here as on the host.
     pub current: Mutex<ByteSet>,
 }
 
-/// A piece with its range, so that a search upgrades only the pieces that it needs.
-type KnownPiece = (Range<usize>, Weak<Piece>);
+/// What a piece offers, or must offer.
+#[derive(Clone)]
+pub struct Extent {
+    pub bytes: Range<usize>,
+    /// The host can read the piece in place.
+    pub is_mapped: bool,
+}
+
+/// A piece with its extent, so that a search upgrades only the pieces that it needs.
+type KnownPiece = (Extent, Weak<Piece>);
 
 #[derive(Default)]
 pub struct SessionMemory {
@@ -57,54 +69,84 @@ impl Allocation {
     }
 
     pub fn binding(&self, bytes: Range<usize>) -> Binding {
-        assert!(!bytes.is_empty() && bytes.end as u64 <= self.whole.range);
-        self.whole.offset(bytes.start as u64).range(bytes.len() as u64)
+        part_of(self.whole, bytes)
+    }
+}
+
+impl Extent {
+    fn covers(&self, other: &Self) -> bool {
+        self.bytes.start <= other.bytes.start
+            && other.bytes.end <= self.bytes.end
+            && (self.is_mapped || !other.is_mapped)
+    }
+
+    /// Takes in a range that starts no earlier, if they overlap or are small and close.
+    fn try_to_join(&mut self, next: &Self) -> bool {
+        let (own, other) = (&self.bytes, &next.bytes);
+        let joins = other.start < own.end
+            || other.start - own.end <= LONGEST_GAP && other.end - own.start <= SHARED_PIECE_BYTES;
+        if joins {
+            self.bytes.end = self.bytes.end.max(other.end);
+            self.is_mapped |= next.is_mapped;
+        }
+        joins
     }
 }
 
 impl Piece {
-    /// Where some of the host's bytes are.
+    /// Where one of the host's bytes is in its buffer.
+    pub fn offset_of(&self, byte: usize) -> usize {
+        byte - self.extent.bytes.start
+    }
+
+    /// Where some of the host's bytes are. The result is valid while [`Piece::allocation`] is held.
     pub fn binding(&self, bytes: &Range<usize>) -> Binding {
-        self.allocation.binding(bytes.start - self.bytes.start..bytes.end - self.bytes.start)
+        part_of(self.whole, self.offset_of(bytes.start)..self.offset_of(bytes.end))
+    }
+
+    pub fn allocation(&self) -> Option<Arc<Allocation>> {
+        self.allocation.lock().clone()
     }
 }
 
 impl SessionMemory {
-    /// The pieces for these ranges of a memory, each by the first byte that it serves.
+    /// The pieces for these parts of a memory, each by the first byte that it serves.
     pub fn pieces(
         &mut self,
-        (memory, mut ranges): (Memory, Vec<Range<usize>>),
+        (memory, mut needs): (Memory, Vec<Extent>),
         lanes: &Lanes,
         supplies: &dyn Supplies,
     ) -> Result<BTreeMap<usize, Arc<Piece>>, Fault> {
-        ranges.sort_unstable_by_key(|range| range.start);
-        ranges.dedup_by(|next, last| {
-            let joins = next.start < last.end || next.end - last.start <= SHARED_PIECE_BYTES;
-            last.end = last.end.max(if joins { next.end } else { 0 });
-            joins
-        });
+        for need in &mut needs {
+            need.bytes.start -= need.bytes.start % BINDING_ALIGNMENT;
+        }
+        needs.sort_unstable_by_key(|need| need.bytes.start);
+        needs.dedup_by(|next, last| last.try_to_join(next));
         let known = self.pieces.entry(memory).or_default();
-        let piece = |range: Range<usize>| {
-            let covers =
-                |bytes: &Range<usize>| bytes.start <= range.start && range.end <= bytes.end;
-            if let Some(piece) =
-                known.iter().filter(|it| covers(&it.0)).find_map(|it| it.1.upgrade())
-            {
-                return Ok((range.start, piece));
+        let piece = |mut need: Extent| {
+            let start = need.bytes.start;
+            let mut suitable = known.iter().filter(|(extent, _)| extent.covers(&need));
+            if let Some(piece) = suitable.find_map(|(_, piece)| piece.upgrade()) {
+                return Ok((start, piece));
             }
-            let bytes = range.start - range.start % BINDING_ALIGNMENT
-                ..range.end.next_multiple_of(BINDING_ALIGNMENT);
-            let allocation = Allocation::new(lanes, supplies, bytes.len(), Place::Device)?;
+            need.bytes.end = need.bytes.end.next_multiple_of(BINDING_ALIGNMENT);
+            let replaced = known.extract_if(.., |(extent, _)| need.covers(extent));
+            for piece in replaced.filter_map(|(_, piece)| piece.upgrade()) {
+                *piece.allocation.lock() = None;
+            }
+            let place = if need.is_mapped { Place::Download } else { Place::Device };
+            let allocation = Allocation::new(lanes, supplies, need.bytes.len(), place)?;
             let piece = Arc::new(Piece {
                 memory,
-                bytes: bytes.clone(),
-                allocation,
+                extent: need.clone(),
+                whole: allocation.whole,
+                allocation: Mutex::new(Some(Arc::new(allocation))),
                 current: Mutex::default(),
             });
-            known.push((bytes, Arc::downgrade(&piece)));
-            Ok((range.start, piece))
+            known.push((need, Arc::downgrade(&piece)));
+            Ok((start, piece))
         };
-        ranges.into_iter().map(piece).collect()
+        needs.into_iter().map(piece).collect()
     }
 
     /// Notes that the host's bytes are about to change, and only `writer` will have the new ones.
@@ -115,7 +157,8 @@ impl SessionMemory {
         writer: Option<&Piece>,
     ) {
         let all = self.pieces.get(&memory).into_iter().flatten();
-        let touched = all.filter(|(own, _)| own.start < bytes.end && bytes.start < own.end);
+        let touched =
+            all.filter(|(own, _)| own.bytes.start < bytes.end && bytes.start < own.bytes.end);
         for piece in touched.filter_map(|(_, piece)| piece.upgrade()) {
             if writer.is_none_or(|writer| !std::ptr::eq(writer, &*piece)) {
                 piece.current.lock().remove(bytes);
@@ -141,11 +184,7 @@ impl SessionMemory {
     ) -> Result<Arc<Allocation>, Fault> {
         at_least(&mut self.arena, len, |len| {
             let arena = Arc::new(Allocation::new(lanes, supplies, len, Place::Device)?);
-            let mut lane = lanes.take()?;
-            lane.keep(arena.clone());
-            lane.submit_clear(arena.whole)?;
-            lane.wait(Duration::MAX)?;
-            lanes.put_back(lane);
+            lanes.run_job(arena.clone(), |lane| lane.submit_clear(arena.whole))?;
             Ok(arena)
         })
     }
@@ -167,6 +206,11 @@ impl Mirrors for SessionMemory {
     fn forget(&mut self, memory: Memory, bytes: Range<usize>) {
         self.forget_elsewhere(memory, &bytes, None);
     }
+}
+
+fn part_of(whole: Binding, bytes: Range<usize>) -> Binding {
+    assert!(!bytes.is_empty() && bytes.end as u64 <= whole.range);
+    whole.offset(bytes.start as u64).range(bytes.len() as u64)
 }
 
 /// The latest buffer if that is large enough. A new one has a quarter to spare, so that graphs which

@@ -15,6 +15,7 @@ mod products;
 mod record;
 mod replay;
 mod rows;
+mod scatter;
 mod schedule;
 mod whole_rows;
 mod write_back;

@@ -2,7 +2,7 @@
 
 use ork_graph::{DataType, Node, Operator, View, Windows};
 
-use super::builder::{Builder, Built, Fixed};
+use super::builder::{Builder, Built};
 use super::launch::{Launch, Operand, folded, strides, type_code};
 
 /// An invocation for each element, with its own divisions, takes about this many words' time.
@@ -37,8 +37,8 @@ impl Builder<'_> {
                 self.move_elements(Move::Gather { ids }, x, y)
             }
             Operator::Scatter => {
-                let (ids, copy) = self.scatter_operands(node)?;
-                self.move_elements(Move::Scatter { ids, copy }, x, y)
+                let (ids, targets) = self.scatter_operands(node)?;
+                self.move_elements(Move::Scatter { ids, copy: targets.dense }, x, targets.stored)
             }
             _ => Err(self.decline("operator", "has no shader")),
         }
@@ -56,18 +56,6 @@ impl Builder<'_> {
     pub fn rows_by_id(&mut self, table: View, sizes: [usize; 4]) -> Built<View> {
         let (ids, rows) = (self.ids(&sizes[1..])?, self.scratch(DataType::F32, &sizes));
         self.move_elements(Move::GatherOrZeros { ids }, table, rows).map(|()| rows)
-    }
-
-    /// A scatter's ids, and the dense copy of its rows. The host writes its own cache from that, and
-    /// must know where.
-    pub fn scatter_operands(&mut self, node: &Node) -> Built<(View, View)> {
-        if self.graph.given_ids[self.node].is_none() {
-            return Err(self.decline("computed-ids", "has ids that the graph computes"));
-        }
-        let copy =
-            self.append(Fixed::Scattered, node.output.layout.ty, &node.inputs[0].layout.sizes);
-        self.launches.scattered.insert(self.node, copy);
-        Ok((self.ids(&node.inputs[1].layout.sizes)?, copy))
     }
 
     fn move_elements(&mut self, mode: Move, x: View, y: View) -> Built {

@@ -1,6 +1,5 @@
 //! Gives launches their memory and pipelines, and records them.
 
-use std::any::Any;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
@@ -11,8 +10,9 @@ use ork_planner::{Crossing, crossings};
 
 use super::builder::{Builder, Fixed, Launches};
 use super::launch::{Launch, bytes_view};
-use super::mirrors::{Allocation, Piece, SessionMemory};
+use super::mirrors::{Allocation, Extent, Piece, SessionMemory};
 use super::replay::{Exchange, Replay, Scatter, Slice};
+use super::scatter::Targets;
 use super::schedule;
 use crate::engine::Engine;
 use crate::gpu::{
@@ -21,18 +21,19 @@ use crate::gpu::{
 use crate::jobs::SLICE_SECONDS;
 use crate::weights::Resident;
 
+/// The download buffer starts with the flags. [`Fixed::ForHost`] follows.
+const FOR_HOST_OFFSET: usize = BINDING_ALIGNMENT;
+
 /// Where every view of some launches is on the device.
 struct Places {
     arena: Arc<Allocation>,
     offsets: BTreeMap<Memory, usize>,
     pieces: BTreeMap<Memory, BTreeMap<usize, Arc<Piece>>>,
-}
-
-/// The views that come back to the host, and their places in the download buffer.
-#[derive(Default)]
-struct Downloads {
-    offsets: HashMap<View, usize>,
-    bytes: usize,
+    download: Arc<Allocation>,
+    /// The memory of [`Fixed::ForHost`].
+    for_host: Memory,
+    /// The results that are copied to the download buffer, each with its offset there.
+    downloads: HashMap<View, usize>,
 }
 
 pub struct Recorder<'a> {
@@ -50,19 +51,12 @@ impl Places {
 
     /// A view's bytes, or those around it that are bound.
     fn binding(&self, view: &View, bytes: Range<usize>) -> Binding {
-        self.piece(view).map(|piece| piece.binding(&bytes)).unwrap_or_else(|| {
-            let offset = self.offsets[&view.memory];
-            self.arena.binding(offset + bytes.start..offset + bytes.end)
-        })
-    }
-}
-
-impl Downloads {
-    fn add(&mut self, view: View) -> usize {
-        *self.offsets.entry(view).or_insert_with(|| {
-            let end = self.bytes + view.layout.span().next_multiple_of(BINDING_ALIGNMENT);
-            std::mem::replace(&mut self.bytes, end)
-        })
+        let (buffer, offset) = match self.piece(view) {
+            Some(piece) => return piece.binding(&bytes),
+            None if view.memory == self.for_host => (&self.download, FOR_HOST_OFFSET),
+            None => (&self.arena, self.offsets[&view.memory]),
+        };
+        buffer.binding(offset + bytes.start..offset + bytes.end)
     }
 }
 
@@ -91,23 +85,9 @@ impl<'a> Recorder<'a> {
         let (waves, crossings) = (schedule::waves(list), self.crossings());
         let places = self.places(&waves, &crossings, memory)?;
 
-        // The flags come back first, then the scattered rows, and then each other result.
-        let [header_view, scattered] = [Fixed::Header, Fixed::Scattered]
-            .map(|it| bytes_view(it.memory(self.graph), 0..self.launches.scratch[it as usize]));
+        let header_view = self.fixed(Fixed::Header, 0);
         let header_place = places.binding(&header_view, header_view.bytes());
-        let mut downloads = Downloads::default();
-        downloads.add(bytes_view(header_view.memory, 0..4));
-        let scattered = downloads.add(scattered);
-        let exchange =
-            |&crossing: &Crossing| self.exchange(crossing, &places, &mut downloads, scattered);
-        let exchanges = Vec::from_iter(crossings.iter().map(exchange));
-        let download = memory.download(downloads.bytes, lanes, self.supplies)?;
-        let copies = downloads.offsets.iter().map(|(view, &offset)| {
-            (
-                places.binding(view, view.bytes()),
-                download.binding(offset..offset + view.layout.span()),
-            )
-        });
+        let exchanges = Vec::from_iter(crossings.iter().map(|&it| self.exchange(it, &places)));
 
         let mut weights = BTreeMap::new();
         for &(node, _) in list.iter().filter(|(_, launch)| launch.panels.is_some()) {
@@ -121,21 +101,34 @@ impl<'a> Recorder<'a> {
             let (pipeline, workgroups) = (pipelines[index], launch.workgroups.map(word));
             Command::Dispatch { pipeline, buffers, push, workgroups }
         };
-        let slices = self.slices(&waves, command, Command::Download(copies.collect()))?;
+        let slices = self.slices(&waves, command, self.final_copies(&places))?;
         let nodes = self.recorded_nodes(&places);
         let pieces = places.pieces.into_values().flat_map(BTreeMap::into_values);
-        let buffers = pieces.map(|piece| piece as Arc<dyn Any + Send + Sync>);
         let replay = Replay {
             slices,
             header,
             header_place,
             ids: Vec::from_iter(self.launches.ids),
             exchanges,
-            download,
+            pieces: pieces.collect(),
+            download: places.download,
             weights: weights.into_values().map(Arc::downgrade).collect(),
-            _buffers: buffers.chain([places.arena as _]).collect(),
+            _arena: places.arena,
         };
         Ok((Arc::new(replay), nodes))
+    }
+
+    /// A fixed temporary, from one of its bytes on.
+    fn fixed(&self, fixed: Fixed, start: usize) -> View {
+        bytes_view(fixed.memory(self.graph), start..self.launches.scratch[fixed as usize])
+    }
+
+    /// The part of a crossing that the device holds.
+    fn mirrored(&self, crossing: Crossing) -> View {
+        match crossing {
+            Crossing::Scatter(node) => self.launches.scatters[&node].stored,
+            _ => crossing.view(self.graph.graph),
+        }
     }
 
     /// No shader reads 64-bit integers. Such indices reach it through the header.
@@ -176,13 +169,24 @@ impl<'a> Recorder<'a> {
         memory: &mut SessionMemory,
     ) -> Result<Places, Fault> {
         let (lanes, Launches { list, scratch, .. }) = (&self.engine.lanes, &self.launches);
-        let mut shared = BTreeMap::<Memory, Vec<Range<usize>>>::new();
-        for view in crossings.iter().map(|&crossing| crossing.view(self.graph.graph)) {
-            shared.entry(view.memory).or_default().push(view.bytes());
+        let (mut shared, mut downloads) = (BTreeMap::<Memory, Vec<Extent>>::new(), HashMap::new());
+        let mut download_bytes = FOR_HOST_OFFSET + scratch[Fixed::ForHost as usize];
+        for &crossing in crossings {
+            // Where the GPU shares the host's memory, the host reads a result where it is.
+            let (view, is_result) =
+                (self.mirrored(crossing), matches!(crossing, Crossing::Write(_)));
+            let extent = Extent { bytes: view.bytes(), is_mapped: is_result && !lanes.staged };
+            shared.entry(view.memory).or_default().push(extent);
+            if is_result && lanes.staged && !downloads.contains_key(&view) {
+                let offset = download_bytes.next_multiple_of(BINDING_ALIGNMENT);
+                downloads.insert(view, offset);
+                download_bytes = offset + view.layout.span();
+            }
         }
+        let for_host = Fixed::ForHost.memory(self.graph);
         let own = &self.graph.graph.temporaries;
         let size = |memory: Memory| match memory {
-            Memory::Temporary(index) if !shared.contains_key(&memory) => {
+            Memory::Temporary(index) if !shared.contains_key(&memory) && memory != for_host => {
                 own.get(index).or_else(|| scratch.get(index - own.len())).copied()
             }
             _ => None,
@@ -193,34 +197,47 @@ impl<'a> Recorder<'a> {
         let arena = memory.arena(bytes, lanes, self.supplies)?;
         let pieces =
             shared.into_iter().map(|it| Ok((it.0, memory.pieces(it, lanes, self.supplies)?)));
-        Ok(Places { arena, offsets, pieces: pieces.collect::<Result<_, Fault>>()? })
+        let pieces = pieces.collect::<Result<_, Fault>>()?;
+        let download = memory.download(download_bytes, lanes, self.supplies)?;
+        Ok(Places { arena, offsets, pieces, download, for_host, downloads })
     }
 
-    /// `scattered` is where the scattered rows are among the downloads.
-    fn exchange(
-        &self,
-        crossing: Crossing,
-        places: &Places,
-        downloads: &mut Downloads,
-        scattered: usize,
-    ) -> (Arc<Piece>, Exchange) {
+    fn exchange(&self, crossing: Crossing, places: &Places) -> (Arc<Piece>, Exchange) {
+        let piece = places.piece(&self.mirrored(crossing)).expect("all shared memory is mirrored");
         let exchange = match crossing {
             Crossing::Read(view) => Exchange::Read(view),
-            Crossing::Write(view) => Exchange::Write { view, offset: downloads.add(view) },
+            Crossing::Write(view) => {
+                Exchange::Write { view, download_offset: places.downloads.get(&view).copied() }
+            }
             Crossing::Scatter(index) => {
-                let (node, copy) =
-                    (&self.graph.graph.nodes[index], self.launches.scattered[&index]);
+                let node = &self.graph.graph.nodes[index];
+                let Targets { stored, dense } = self.launches.scatters[&index];
                 Exchange::Scatter(Scatter {
                     y: node.output,
-                    rows: copy.layout,
-                    offset: scattered + copy.offset,
+                    stored_end: stored.bytes().end,
+                    rows: dense.layout,
+                    download_offset: FOR_HOST_OFFSET + dense.offset,
                     ids: self.graph.given_ids[index].clone().expect("others are declined"),
                     id_sizes: node.inputs[1].layout.sizes,
                 })
             }
         };
-        let piece = places.piece(&crossing.view(self.graph.graph));
-        (piece.expect("all shared memory is mirrored").clone(), exchange)
+        (piece.clone(), exchange)
+    }
+
+    /// The command that brings back the flags, the results, and the scattered rows that are still to come.
+    fn final_copies(&self, places: &Places) -> Command {
+        let flags = bytes_view(Fixed::Header.memory(self.graph), 0..size_of::<u32>());
+        let mut copies = Vec::from_iter(places.downloads.clone().into_iter().chain([(flags, 0)]));
+        let Launches { sent_early, scratch, .. } = &self.launches;
+        if self.engine.lanes.staged && *sent_early < scratch[Fixed::Scattered as usize] {
+            copies.push((self.fixed(Fixed::Scattered, *sent_early), FOR_HOST_OFFSET + sent_early));
+        }
+        let bindings = |(view, offset): (View, usize)| {
+            let target = places.download.binding(offset..offset + view.layout.span());
+            (places.binding(&view, view.bytes()), target)
+        };
+        Command::Download(copies.into_iter().map(bindings).collect())
     }
 
     /// A shader needs a buffer at each binding, so those that it does not use get `spare`.

@@ -10,6 +10,7 @@ use ork_graph::{Layout, View};
 
 use super::launch::bytes_view;
 use super::mirrors::{Allocation, Piece, SessionMemory};
+use super::scatter::has_tracked_rows;
 use super::write_back::write_back;
 use crate::copying::{SHARE_BYTES, share_out};
 use crate::gpu::{Binding, Lane, Lanes, Recorded};
@@ -18,8 +19,6 @@ use crate::weights::{Resident, cut};
 /// The most that one submission uploads, since a lane keeps its buffer for that.
 const UPLOAD_BYTES: usize = 16 << 20;
 const BATCHES_BETWEEN_CHECKPOINTS: usize = 8;
-/// Shorter rows are not worth listing one by one.
-const SHORTEST_LISTED_ROW: usize = 64;
 /// As in `shaders/glsl/operands.glsl`. The only other flag there is for rounding.
 const FLAG_INDEX: u32 = 1;
 
@@ -34,9 +33,10 @@ pub struct Replay {
     pub ids: Vec<(Range<usize>, usize)>,
     /// In the order of the nodes.
     pub exchanges: Vec<(Arc<Piece>, Exchange)>,
+    pub pieces: Vec<Arc<Piece>>,
     pub download: Arc<Allocation>,
     pub weights: Vec<Weak<Resident>>,
-    pub _buffers: Vec<Arc<dyn Any + Send + Sync>>,
+    pub _arena: Arc<Allocation>,
 }
 
 /// The commands of one submission.
@@ -45,18 +45,24 @@ pub struct Slice {
     pub seconds: f64,
 }
 
-/// A use of the host's memory. Offsets are in the download buffer.
+/// A use of the host's memory.
 pub enum Exchange {
     Read(View),
-    Write { view: View, offset: usize },
+    /// Without an offset, the host reads the result in the mirror.
+    Write {
+        view: View,
+        download_offset: Option<usize>,
+    },
     Scatter(Scatter),
 }
 
 /// A cache is far larger than a run's new rows, so only a dense copy of those comes back.
 pub struct Scatter {
     pub y: View,
+    /// Where the part of `y` that the device stores ends.
+    pub stored_end: usize,
     pub rows: Layout,
-    pub offset: usize,
+    pub download_offset: usize,
     /// Among the run's indices.
     pub ids: Range<usize>,
     pub id_sizes: [usize; 4],
@@ -80,20 +86,20 @@ impl Scatter {
         })
     }
 
-    /// The bytes that it overwrites, in few ranges. None are listed if the rows are short or have gaps.
-    fn written(&self, ids: &[i32]) -> Vec<Range<usize>> {
+    /// The bytes that it overwrites, in few ranges, unless its rows are not tracked.
+    fn written(&self, ids: &[i32]) -> Option<Vec<Range<usize>>> {
         let (View { offset, layout, .. }, len) = (self.y, self.rows.strides[1]);
-        if !layout.has_dense_rows() || len < SHORTEST_LISTED_ROW {
-            return Vec::new();
+        if !has_tracked_rows(&self.y) {
+            return None;
         }
         let starts = self.destinations(ids).map(|position| offset + layout.row_offset(position));
         let mut rows = Vec::from_iter(starts.map(|start| start..start + len));
         rows.dedup_by(|next, last| {
-            let follows = next.start == last.end;
+            let follows = next.start == last.end && last.end != self.stored_end;
             last.end += if follows { len } else { 0 };
             follows
         });
-        rows
+        Some(rows)
     }
 }
 
@@ -108,51 +114,60 @@ impl Replay {
         let weights: Option<Vec<_>> = self.weights.iter().map(Weak::upgrade).collect();
         let weights =
             weights.ok_or_else(|| Fault::NotReady("a weight's copy has been dropped".into()))?;
+        let mirrors: Option<Vec<_>> = self.pieces.iter().map(|piece| piece.allocation()).collect();
+        let mirrors =
+            mirrors.ok_or_else(|| Fault::NotReady("a larger mirror has replaced one".into()))?;
         let missing = self.update_mirrors(run.ids, memory);
+        let owner = Arc::new((self.clone(), weights, mirrors));
         // SAFETY: passed on to the caller.
-        let result = unsafe { self.submit(run, missing, Arc::new((self.clone(), weights))) }
-            .and_then(|time| {
-                let mut download = self.download.buffer.lock();
-                let results = download.downloaded()?;
-                match bytemuck::pod_read_unaligned(&results[..4]) {
-                    0 => Ok(()),
-                    FLAG_INDEX => Err("an index is -1 or out of range"),
-                    _ => Err("rounding may have spoiled a row"),
-                }
-                .map_err(|cause| Fault::Unsuited(cause.into()))?;
-                // SAFETY: as above.
-                unsafe { write_back(&self.exchanges, results, run) };
-                Ok(time)
-            });
+        let result = unsafe { self.submit(run, missing, owner) }.and_then(|time| {
+            self.check_flags()?;
+            // SAFETY: as above.
+            unsafe { write_back(&self.exchanges, &self.download, run) }.map(|()| time)
+        });
         if result.is_err() {
             self.exchanges.iter().for_each(|(piece, _)| *piece.current.lock() = Default::default());
         }
         result
     }
 
+    fn check_flags(&self) -> Result<(), Fault> {
+        match bytemuck::pod_read_unaligned(&self.download.buffer.lock().downloaded()?[..4]) {
+            0 => Ok(()),
+            FLAG_INDEX => Err(Fault::Unsuited("an index is -1 or out of range".into())),
+            _ => Err(Fault::Unsuited("rounding may have spoiled a row".into())),
+        }
+    }
+
     /// Notes what the mirrors will hold after the run, and returns what they must be given first.
     fn update_mirrors(&self, ids: &[i32], memory: &mut SessionMemory) -> Uploads<'_> {
         let mut missing = Vec::new();
         for (piece, exchange) in &self.exchanges {
-            let (output, overwritten) = match exchange {
+            let (output, exact_bytes, stored_end) = match exchange {
                 Exchange::Read(view) => {
                     let mut current = piece.current.lock();
-                    for gap in ork_planner::ranges(*view)
-                        .flat_map(|it| current.gaps(&it))
-                        .collect::<Vec<_>>()
-                    {
+                    let gaps =
+                        Vec::from_iter(ork_planner::ranges(*view).flat_map(|it| current.gaps(&it)));
+                    for gap in gaps {
                         current.insert(gap.clone());
                         missing.push((&**piece, gap));
                     }
                     continue;
                 }
                 Exchange::Write { view, .. } => {
-                    (view, Vec::from_iter(view.layout.is_dense().then(|| view.bytes())))
+                    (view, view.layout.is_dense().then(|| vec![view.bytes()]), usize::MAX)
                 }
-                Exchange::Scatter(scatter) => (&scatter.y, scatter.written(ids)),
+                Exchange::Scatter(it) => (&it.y, it.written(ids), it.stored_end),
             };
-            memory.forget_elsewhere(output.memory, &output.bytes(), Some(piece));
-            overwritten.into_iter().for_each(|bytes| piece.current.lock().insert(bytes));
+            let Some(exact_bytes) = exact_bytes else {
+                memory.forget_elsewhere(output.memory, &output.bytes(), Some(piece));
+                continue;
+            };
+            for bytes in exact_bytes {
+                let holder = Some(&**piece).filter(|_| bytes.end <= stored_end);
+                memory.forget_elsewhere(output.memory, &bytes, holder);
+                holder.inspect(|piece| piece.current.lock().insert(bytes));
+            }
         }
         missing
     }
@@ -175,9 +190,8 @@ impl Replay {
             lane.submit_recorded(&targets.unwrap_or_default(), slice.map(|slice| &slice.commands))?;
             Ok::<_, Fault>(lane)
         };
-        let finish = |mut lane: Lane, seconds: f64| {
-            let times = lane.wait(Duration::from_secs_f64(seconds))?;
-            run.lanes.put_back(lane);
+        let finish = |lane: Lane, seconds: f64| {
+            let times = run.lanes.finish(lane, Duration::from_secs_f64(seconds))?;
             Ok::<_, Fault>(times.first().copied())
         };
         // The last of the uploads go with the first slice, so that a token is one submission.

@@ -6,6 +6,7 @@ use ork_graph::{Arithmetic, Gate, Node, Operator, Pairing, Rope, View, Yarn};
 use super::builder::{Builder, Built};
 use super::chain::{Kind, Stage};
 use super::launch::{Operand, bits};
+use super::scatter::Targets;
 
 impl Builder<'_> {
     pub fn row_operator(&mut self, node: &Node) -> Built {
@@ -125,10 +126,10 @@ impl Builder<'_> {
         };
         let value = self.chain.as_ref().and_then(|chain| chain.value());
         let rows = value.filter(is_same_elements).unwrap_or(x);
-        let (ids, copy) = self.scatter_operands(node)?;
-        let mut stage = Stage::on_rows(Kind::ScatterF16, Operand::write(y));
-        stage.operands.extend([Operand::read(ids), Operand::write(copy)]);
-        stage.parameters.extend([y.layout.sizes[1], len / rows.layout.sizes[0]]);
+        let (ids, Targets { stored, dense }) = self.scatter_operands(node)?;
+        let mut stage = Stage::on_rows(Kind::ScatterF16, Operand::write(stored));
+        stage.operands.extend([Operand::read(ids), Operand::write(dense)]);
+        stage.parameters.extend([stored.layout.sizes[1], len / rows.layout.sizes[0]]);
         self.extend_chain(rows, 1, &[stage]).map(|()| true)
     }
 }

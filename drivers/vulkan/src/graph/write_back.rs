@@ -1,27 +1,52 @@
-//! Copies what a run has written from the download buffer to the host's memory.
+//! Copies what a run has written to the client's memory.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
-use ork_driver_api::Tensor;
+use ork_driver_api::{Fault, Tensor};
 use ork_graph::{Layout, View};
 use ork_planner::ByteSet;
 
-use super::mirrors::Piece;
+use super::mirrors::{Allocation, Piece};
 use super::replay::{Exchange, Run};
 use crate::copying::{SHARE_BYTES, share_out};
 use crate::weights::cut;
 
+/// If this fails, it has written nothing.
+///
 /// # Safety
 /// As [`ork_driver_api::RunsGraphs::replay`].
-pub unsafe fn write_back(exchanges: &[(Arc<Piece>, Exchange)], results: &[u8], run: &Run) {
+pub unsafe fn write_back(
+    exchanges: &[(Arc<Piece>, Exchange)],
+    download: &Allocation,
+    run: &Run,
+) -> Result<(), Fault> {
+    let read_in_place = exchanges.iter().filter_map(|(piece, exchange)| match exchange {
+        Exchange::Write { download_offset: None, .. } => {
+            Some((Arc::as_ptr(piece), piece.allocation()?))
+        }
+        _ => None,
+    });
+    let read_in_place = HashMap::<_, _>::from_iter(read_in_place);
+    let mut locks =
+        Vec::from_iter(read_in_place.iter().map(|(&piece, it)| (piece, it.buffer.lock())));
+    let mirrors = locks.iter_mut().map(|(piece, buffer)| Ok((*piece, buffer.downloaded()?)));
+    let mirrors: HashMap<_, _> = mirrors.collect::<Result<_, Fault>>()?;
+    let mut download = download.buffer.lock();
+    let results = download.downloaded()?;
+
     let (mut scatters, mut writes, ids) = (Vec::new(), Vec::new(), run.ids);
-    for (_, exchange) in exchanges {
+    for (piece, exchange) in exchanges {
         match exchange {
             Exchange::Read(_) => {}
             Exchange::Scatter(scatter) => scatters.push((scatter, (run.bind)(&scatter.y))),
-            Exchange::Write { view, offset } => {
+            Exchange::Write { view, download_offset } => {
+                let result = match download_offset {
+                    Some(offset) => &results[*offset..],
+                    None => &mirrors[&Arc::as_ptr(piece)][piece.offset_of(view.offset)..],
+                };
                 writes.extend(
-                    shares(*view).map(|it| (offset + it.offset - view.offset, (run.bind)(&it))),
+                    shares(*view).map(|it| (&result[it.offset - view.offset..], (run.bind)(&it))),
                 );
             }
         }
@@ -32,7 +57,7 @@ pub unsafe fn write_back(exchanges: &[(Arc<Piece>, Exchange)], results: &[u8], r
     let bytes =
         if bytes > SHARE_BYTES && are_apart(scatters.iter().map(|it| it.1)) { bytes } else { 0 };
     share_out(run.host, bytes, scatters, |(scatter, y)| {
-        let rows = results[scatter.offset..].chunks(scatter.rows.strides[1]);
+        let rows = results[scatter.download_offset..].chunks(scatter.rows.strides[1]);
         for (position, row) in scatter.destinations(ids).zip(rows) {
             // SAFETY: the ids have been checked, and the caller vouches for the view.
             unsafe { write_row(row, &scatter.rows, &y, position) };
@@ -40,15 +65,14 @@ pub unsafe fn write_back(exchanges: &[(Arc<Piece>, Exchange)], results: &[u8], r
     });
     // These have the final values, so any that overlap agree.
     let bytes = writes.iter().map(|(_, y)| y.layout().span()).sum();
-    share_out(run.host, bytes, writes, |(offset, y)| {
+    share_out(run.host, bytes, writes, |(result, y)| {
         let layout = y.layout();
         for position in (0..layout.rows()).map(|row| layout.row_position(row)) {
             // SAFETY: the caller vouches for the view.
-            unsafe {
-                write_row(&results[offset + layout.row_offset(position)..], layout, &y, position)
-            };
+            unsafe { write_row(&result[layout.row_offset(position)..], layout, &y, position) };
         }
     });
+    Ok(())
 }
 
 /// Cuts a dense view into single long rows.

@@ -9,7 +9,6 @@ mod pack;
 use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Duration;
 
 use ork_driver_api::{Fault, Host, WeightSource};
 
@@ -97,13 +96,10 @@ fn write(
     target: Binding,
     fill: impl FnOnce(&mut [u8]),
 ) -> Result<(), Fault> {
-    let mut lane = lanes.take()?;
-    fill(lane.upload(usize::try_from(target.range).expect("it was made from a usize"))?);
-    lane.keep(owner);
-    lane.submit_recorded(&[target], None)?;
-    lane.wait(Duration::MAX)?;
-    lanes.put_back(lane);
-    Ok(())
+    lanes.run_job(owner, |lane| {
+        fill(lane.upload(usize::try_from(target.range).expect("it was made from a usize"))?);
+        lane.submit_recorded(&[target], None)
+    })
 }
 
 /// Cuts a range into pieces of `size`, and a shorter last one.

@@ -20,6 +20,8 @@ pub struct Offloading {
     unsets_device: bool,
     /// The user chooses among the devices, so the plug-in must not hide the others.
     names_devices: bool,
+    /// An option that keeps work from a GPU was left out, so the plug-in must hide even a fast one.
+    avoids_gpus: bool,
 }
 
 impl Offloading {
@@ -38,7 +40,7 @@ impl Offloading {
             } else if is_llama && CACHE_ON_HOST.contains(&option) && !value.starts_with(['0', '1'])
             {
                 let why = "Ork's KV cache is in system memory already";
-                offloading.notices.push(format!("leaving out `{option}`: {why}"));
+                offloading.leave_out(option, why);
             } else {
                 offloading.note(option, value);
                 offloading.arguments.push(word.clone());
@@ -65,8 +67,8 @@ impl Offloading {
         if self.unsets_device {
             command.env_remove(DEVICE_VARIABLE);
         }
-        if self.names_devices {
-            command.env("ORK_GGML_OTHER_GPUS", "1");
+        if self.names_devices || self.avoids_gpus {
+            command.env("ORK_GGML_OTHER_GPUS", if self.names_devices { "1" } else { "0" });
         }
     }
 
@@ -86,6 +88,11 @@ impl Offloading {
     fn leave_out_no_device(&mut self, setting: &str) {
         let why =
             "llama.cpp takes Ork for a GPU, so it would leave Ork unused. Other GPUs stay unused";
+        self.leave_out(setting, why);
+    }
+
+    fn leave_out(&mut self, setting: &str, why: &str) {
+        self.avoids_gpus = true;
         self.notices.push(format!("leaving out `{setting}`: {why}"));
     }
 

@@ -31,6 +31,13 @@ const PAUSE: Duration = Duration::from_secs(1);
 /// How long a graph keeps to less of the GPU's memory after it has been refused some.
 const SHORTAGE: Duration = Duration::from_secs(60);
 
+/// What came of an attempt to run an offload.
+enum Outcome {
+    Ran,
+    /// Nothing has changed, so its steps can run one by one.
+    Declined(Arc<Decline>),
+}
+
 /// What a session keeps between runs.
 #[derive(Default)]
 pub struct GpuSession {
@@ -81,11 +88,11 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
             self.steps(next..offload.steps.start, indices)?;
             next = offload.steps.start;
             match self.try_offload(lane, offload, indices)? {
-                None => next = offload.steps.end,
-                Some(why) if why.clause == NO_MEMORY => {
+                Outcome::Ran => next = offload.steps.end,
+                Outcome::Declined(why) if why.clause == NO_MEMORY => {
                     room = room.or(Some(offload.smaller_room()))
                 }
-                Some(_) => {}
+                Outcome::Declined(_) => {}
             }
             Ok(())
         });
@@ -97,25 +104,26 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
         result.and_then(|()| self.steps(next..count, indices))
     }
 
-    /// Returns why the offload has not run, if it has not.
     fn try_offload(
         &mut self,
         lane: &'a Lane,
         offload: &mut Offload,
         indices: &Indices,
-    ) -> Result<Option<Arc<Decline>>, Halt> {
+    ) -> Result<Outcome, Halt> {
         let paused = offload.unsuited.as_ref().filter(|(_, until)| Instant::now() < *until);
         let why = match (paused, lane.device()) {
-            (_, Err(why)) => return Ok(Some(why)),
+            (_, Err(why)) => return Ok(Outcome::Declined(why)),
             (Some((why, _)), _) => Arc::clone(why),
             // Of rows that go to one place the last must win, and shaders keep no order.
             _ if offload.nodes.iter().any(|&node| indices.has_repeats(node)) => {
                 Decline::new("repeated-ids", "a scatter writes a row twice").into()
             }
             (None, Ok(device)) => {
-                let Some(why) = self.record_and_replay((lane, &device), offload, indices)? else {
+                let Outcome::Declined(why) =
+                    self.record_and_replay((lane, &device), offload, indices)?
+                else {
                     offload.unsuited = None;
-                    return Ok(None);
+                    return Ok(Outcome::Ran);
                 };
                 if [NOT_READY, COPY_PENDING].contains(&why.clause) {
                     offload.recording = None;
@@ -128,7 +136,7 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
             }
         };
         lane.counters.lock().declined(&why);
-        Ok(Some(why))
+        Ok(Outcome::Declined(why))
     }
 
     fn record_and_replay(
@@ -136,17 +144,22 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
         (lane, device): (&'a Lane, &Device),
         offload: &mut Offload,
         indices: &Indices,
-    ) -> Result<Option<Arc<Decline>>, Halt> {
+    ) -> Result<Outcome, Halt> {
         self.turns.leave_cpu();
         let graphs = device.driver.graphs().expect("it was asked for estimates");
         let kept = self.gpu.mirrors.take().filter(|(opening, _)| *opening == device.opening);
         let mut mirrors = kept.map_or_else(|| graphs.mirrors(), |(_, mirrors)| mirrors);
         let mut attempt = || {
-            if offload.recording.is_none() {
-                match self.record((lane, device), offload, &mut *mirrors)? {
-                    Ok(recording) => offload.recording = Some(recording),
-                    Err(why) => return Ok(Some(why)),
+            if offload.recording.is_some() {
+                match self.replay((lane, device), offload, &mut *mirrors, indices)? {
+                    // Something that the recording uses has been dropped.
+                    Outcome::Declined(why) if why.clause == NOT_READY => offload.recording = None,
+                    outcome => return Ok(outcome),
                 }
+            }
+            match self.record((lane, device), offload, &mut *mirrors)? {
+                Ok(recording) => offload.recording = Some(recording),
+                Err(why) => return Ok(Outcome::Declined(why)),
             }
             self.replay((lane, device), offload, &mut *mirrors, indices)
         };
@@ -161,7 +174,7 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
         offload: &Offload,
         mirrors: &mut dyn Mirrors,
         indices: &Indices,
-    ) -> Result<Option<Arc<Decline>>, Halt> {
+    ) -> Result<Outcome, Halt> {
         let recording = offload.recording.as_ref().expect("it has been recorded");
         self.turns
             .begin_step(self.program.plan.commit.is_some_and(|it| offload.steps.contains(&it)))?;
@@ -182,9 +195,11 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
             Ok(busy) => {
                 self.count_offload(lane, offload, recording, [busy, device_time.unwrap_or(busy)])?
             }
-            Err(setback) => return Ok(Some(setback.into_decline()?.unwrap_or_else(left_service))),
+            Err(setback) => {
+                return Ok(Outcome::Declined(setback.into_decline()?.unwrap_or_else(left_service)));
+            }
         }
-        Ok(None)
+        Ok(Outcome::Ran)
     }
 
     /// Nodes share the times by their estimates.

@@ -7,12 +7,12 @@ use super::builder::{Builder, Built};
 use super::launch::{Launch, Operand, bits, folded, strides, type_code};
 
 const TACTIC: &str = "vulkan-attention";
-/// The cells that the kernel on cooperative matrices takes at a time, and its subgroups.
+/// The cells that the kernel on cooperative matrices takes at a time.
 const MATRIX_CELLS: usize = 32;
-const MATRIX_SUBGROUPS: usize = 4;
 /// Its registers hold a row of queries and a row of sums.
 const LONGEST_MATRIX_ROW: usize = 256;
-const MATRIX_WORKGROUPS_PER_CORE: usize = 4;
+/// A core needs about this many of its subgroups to stay busy while they wait for memory.
+const MATRIX_SUBGROUPS_PER_CORE: usize = 16;
 /// A split with fewer cells than this would save less than adding it to the others takes.
 const FEWEST_MATRIX_CELLS: usize = 512;
 /// The words that follow a split's sums. See `attention.glsl`.
@@ -29,6 +29,12 @@ struct Operands {
     mask: Option<View>,
     sinks: Option<View>,
     parameters: Attention,
+}
+
+/// A workgroup of the kernel on cooperative matrices. Each subgroup has `side` tokens.
+struct MatrixWorkgroup {
+    side: usize,
+    subgroups: usize,
 }
 
 /// How the cells are shared out among workgroups.
@@ -48,8 +54,8 @@ impl Builder<'_> {
         self.launches.tactics.insert(self.node, TACTIC);
         self.write_plain(node.output, F32, |this, y| {
             let operands = Operands { q, k, v, y, mask, sinks, parameters };
-            match this.matrix_side(&operands) {
-                Some(side) => this.on_matrices(&operands, side),
+            match this.matrix_workgroup(&operands) {
+                Some(workgroup) => this.on_matrices(&operands, workgroup),
                 None => this.in_f32(&operands),
             }
         })
@@ -69,39 +75,47 @@ impl Builder<'_> {
         [k, v].iter().all(|cache| cache.layout.ty == F16 && self.is_in_chunks(cache))
     }
 
-    /// The side of the matrices for `attention_coopmat.comp`, if that suits the device and the operands.
-    fn matrix_side(&self, operands: &Operands) -> Option<usize> {
-        let Operands { q, v, .. } = operands;
+    /// The workgroup for `attention_coopmat.comp`, if that suits the device and the operands.
+    fn matrix_workgroup(&self, operands: &Operands) -> Option<MatrixWorkgroup> {
+        let Operands { q, k, v, .. } = operands;
         let ([depth, tokens, ..], width) = (q.layout.sizes, v.layout.sizes[0]);
         let square = self.caps.f16_matrices.iter().find(|it| it.m == it.n && it.n == it.k)?;
         let (side, subgroup) = (square.m, self.caps.subgroup);
-        let (threads, block) = (MATRIX_SUBGROUPS * subgroup, MATRIX_SUBGROUPS * side);
-        let pitch = |len: usize| (len.next_multiple_of(side) / 8) | 1;
-        let chunks =
-            MATRIX_CELLS * (pitch(depth) + pitch(width)) + block * (3 * MATRIX_CELLS / 8 + 2);
         let suits = tokens >= side
             && (side..=side * side / 8).contains(&subgroup)
             && depth.max(width) <= LONGEST_MATRIX_ROW
-            && threads <= self.caps.invocations
-            && 16 * chunks <= self.caps.shared_bytes
             && self.has_packed_cache(operands)
             && self.is_in_chunks(q);
-        suits.then_some(side)
+        // The shader's shared arrays, in chunks of 16 bytes.
+        let pitch = |len: usize| (len.next_multiple_of(side) / 8) | 1;
+        let (for_cache, for_token) =
+            (MATRIX_CELLS * (pitch(depth) + pitch(width)), 3 * MATRIX_CELLS / 8 + 2);
+        let fits = |subgroups: &usize| {
+            subgroups * subgroup <= self.caps.invocations
+                && 16 * (for_cache + subgroups * side * for_token) <= self.caps.shared_bytes
+        };
+        // Larger workgroups read the cache fewer times, but only splits give every core one of them.
+        let is_long = k.layout.sizes[1] >= 2 * FEWEST_MATRIX_CELLS && tokens >= 8 * side;
+        let subgroups = [if is_long { 8 } else { 4 }, 4].into_iter().find(fits)?;
+        suits.then_some(MatrixWorkgroup { side, subgroups })
     }
 
-    /// A prompt of 512 tokens gives each core of a large GPU one small workgroup, which mostly waits
-    /// for memory. So a long cache is split here too.
-    fn on_matrices(&mut self, operands: &Operands, side: usize) -> Built {
+    /// A prompt of 512 tokens does not fill a large GPU, so a long cache is split here too.
+    fn on_matrices(
+        &mut self,
+        operands: &Operands,
+        MatrixWorkgroup { side, subgroups }: MatrixWorkgroup,
+    ) -> Built {
         let ([_, tokens, heads, streams], cells) =
             (operands.q.layout.sizes, operands.k.layout.sizes[1]);
-        let blocks = tokens.div_ceil(MATRIX_SUBGROUPS * side);
-        let wanted =
-            MATRIX_WORKGROUPS_PER_CORE * self.caps.usable_cores() / (heads * blocks * streams);
+        let blocks = tokens.div_ceil(subgroups * side);
+        let unsplit = heads * blocks * streams * subgroups;
+        let wanted = MATRIX_SUBGROUPS_PER_CORE * self.caps.usable_cores() / unsplit;
         let splits = self.splits(operands, wanted.min(cells / FEWEST_MATRIX_CELLS), MATRIX_CELLS);
         let is_mask_packed = operands.mask.is_some_and(|mask| self.is_in_chunks(&mask));
         let (subgroup, is_software) = (self.caps.subgroup, self.caps.is_software());
         let constants = [side, subgroup, MATRIX_CELLS, is_mask_packed.into(), is_software.into()];
-        let threads = MATRIX_SUBGROUPS * subgroup;
+        let threads = subgroups * subgroup;
         let mut launch =
             self.kernel(ork_shaders::ATTENTION_COOPMAT, threads, &constants, operands, splits);
         launch.program.fixed_subgroups = true;

@@ -11,7 +11,7 @@ use ork_graph::{Layout, View};
 use super::launch::bytes_view;
 use super::mirrors::{Allocation, Piece, SessionMemory};
 use super::scatter::has_tracked_rows;
-use super::write_back::write_back;
+use super::write_back::{fault_in_new_rows, write_back};
 use crate::copying::{SHARE_BYTES, share_out};
 use crate::gpu::{Binding, Lane, Lanes, Recorded};
 use crate::weights::{Resident, cut};
@@ -87,7 +87,7 @@ impl Scatter {
     }
 
     /// The bytes that it overwrites, in few ranges, unless its rows are not tracked.
-    fn written(&self, ids: &[i32]) -> Option<Vec<Range<usize>>> {
+    pub fn written(&self, ids: &[i32]) -> Option<Vec<Range<usize>>> {
         let (View { offset, layout, .. }, len) = (self.y, self.rows.strides[1]);
         if !has_tracked_rows(&self.y) {
             return None;
@@ -209,10 +209,16 @@ impl Replay {
         }
         let mut total = Some(Duration::ZERO);
         for slice in &self.slices {
-            if last.is_none() {
+            let uploads = last.take();
+            if uploads.is_none() {
                 run.host.checkpoint()?;
             }
-            let time = finish(start(last.take().as_ref(), Some(slice))?, slice.seconds)?;
+            let lane = start(uploads.as_ref(), Some(slice))?;
+            if uploads.is_some() {
+                // SAFETY: passed on to the caller.
+                unsafe { fault_in_new_rows(&self.exchanges, run) };
+            }
+            let time = finish(lane, slice.seconds)?;
             total = total.zip(time).map(|(total, time)| total + time);
         }
         Ok(total)

@@ -16,7 +16,7 @@ const SHORTEST_TRACKED_ROW: usize = 64;
 /// Fewer bytes than this wait for the copy at the end of the run, which needs no launch of its own.
 const FEWEST_SENT_EARLY: usize = 256 << 10;
 /// Enough to fill the bus, and few enough to leave the GPU's cores to the launch beside it.
-const SENDING_WORKGROUPS: usize = 8;
+const SENDING_WORKGROUPS: usize = 2;
 
 /// Where a scatter writes on the device.
 #[derive(Clone, Copy)]

@@ -7,10 +7,38 @@ use ork_driver_api::{Fault, Tensor};
 use ork_graph::{Layout, View};
 use ork_planner::ByteSet;
 
+use super::launch::bytes_view;
 use super::mirrors::{Allocation, Piece};
 use super::replay::{Exchange, Run};
 use crate::copying::{SHARE_BYTES, share_out};
 use crate::weights::cut;
+
+/// No page is smaller.
+const PAGE_BYTES: usize = 4096;
+
+/// A prompt's rows go to pages that the host has never touched, and the faults can take as long as the
+/// whole run. So the host reads those pages while it waits for the device.
+///
+/// # Safety
+/// As [`ork_driver_api::RunsGraphs::replay`].
+pub unsafe fn fault_in_new_rows(exchanges: &[(Arc<Piece>, Exchange)], run: &Run) {
+    let mut ranges = Vec::new();
+    for (_, exchange) in exchanges {
+        if let Exchange::Scatter(scatter) = exchange
+            && scatter.rows.span() > 4 * PAGE_BYTES
+        {
+            let written = scatter.written(run.ids).unwrap_or_default().into_iter();
+            ranges.extend(written.map(|bytes| (run.bind)(&bytes_view(scatter.y.memory, bytes))));
+        }
+    }
+    let bytes = ranges.iter().map(|range| range.layout().span()).sum();
+    share_out(run.host, bytes, ranges, |range| {
+        for offset in (0..range.layout().span()).step_by(PAGE_BYTES) {
+            // SAFETY: the byte is in a row of the scatter's output, for which the caller vouches.
+            unsafe { range.row_at([0; 3]).add(offset).read_volatile() };
+        }
+    });
+}
 
 /// If this fails, it has written nothing.
 ///

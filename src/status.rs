@@ -5,10 +5,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
-use ork_driver_api::{Decline, Description, Shape};
+use ork_driver_api::{Decline, Description, Shape, StepOutcome};
 use ork_protocol::{
-    BackendStatus, Candidate, Declined, Explanation, MemoryStatus, SelfTestReport, SelfTestStep,
-    Status,
+    BackendState, BackendStatus, Candidate, Declined, Explanation, MemoryStatus, SelfTestReport,
+    SelfTestStep, Status, TestOutcome,
 };
 use ork_tensor::Backend;
 
@@ -19,12 +19,17 @@ use crate::session::Peer;
 
 pub fn status(service: &Service, viewer: &Peer) -> Status {
     let census = service.store.census();
+    let mut backends = Vec::from_iter(service.lanes.iter().map(backend_status));
+    let arithmetic: f64 = backends.iter().map(|backend| backend.arithmetic).sum();
+    for backend in &mut backends {
+        backend.arithmetic_share = backend.arithmetic / arithmetic.max(1.0);
+    }
     Status {
         version: env!("CARGO_PKG_VERSION").into(),
         board: service.board.name.clone(),
         uptime_seconds: service.started.elapsed().as_secs_f64(),
         threads: service.cpu.workers().threads(),
-        backends: service.lanes.iter().map(backend_status).collect(),
+        backends,
         clients: service.peers.lock().values().map(|peer| peer.status(viewer)).collect(),
         memory: MemoryStatus {
             budget_bytes: service.store.budget(),
@@ -47,6 +52,9 @@ pub fn explain(service: &Service, shape: &Shape) -> Explanation {
         backend: candidate.lane.backend,
         tactic: candidate.plan.tactic.into(),
         seconds: candidate.plan.cost.as_secs_f64(),
+        seconds_in_graph: (candidate.lane.device().ok())
+            .and_then(|device| device.driver.graphs()?.product_time(shape))
+            .map(|time| time.as_secs_f64()),
         simulated: candidate.simulated,
         copy_bytes: candidate.plan.copy.map_or(0, |need| need.bytes),
         only_by_name: candidate.only_by_name.is_some(),
@@ -54,7 +62,7 @@ pub fn explain(service: &Service, shape: &Shape) -> Explanation {
             .map(|device| device.driver.explain(shape, &candidate.plan))
             .unwrap_or_default(),
     });
-    Explanation { candidates: candidates.collect(), declined: declined(&ranking.declines) }
+    Explanation { candidates: candidates.collect(), declined: declined(&ranking.declines, None) }
 }
 
 pub fn self_test(service: &Service, only: Option<Backend>, switch_on: bool) -> Vec<SelfTestReport> {
@@ -75,39 +83,46 @@ pub fn self_test(service: &Service, only: Option<Backend>, switch_on: bool) -> V
         .collect()
 }
 
-pub fn declined(declines: &[(&Lane, Arc<Decline>)]) -> Vec<Declined> {
+pub fn declined(declines: &[(&Lane, Arc<Decline>)], ran_on: Option<Backend>) -> Vec<Declined> {
     let declined = |(lane, why): &(&Lane, Arc<Decline>)| Declined {
         backend: lane.backend,
         clause: why.clause.into(),
         detail: why.detail.clone(),
+        ran_another_tactic: ran_on == Some(lane.backend),
     };
     declines.iter().map(declined).collect()
 }
 
 fn backend_status(lane: &Lane) -> BackendStatus {
     let (health, counters) = (lane.health(), lane.counters.lock().clone());
-    let Description { device, simulated, only_by_name, facts, .. } = describe(&health);
+    let Description { device, simulated, only_by_name, copy_capacity, has_own_memory, facts } =
+        describe(&health);
     let (state, reason) = match &health.state {
-        State::Starting => ("starting", None),
-        State::Ready => ("ready", only_by_name.as_ref()),
-        State::Testing => ("testing", None),
-        State::Quarantined(why) => ("quarantined", Some(&**why)),
-        State::Unavailable(why) | State::AwaitsSelfTest(why) => ("unavailable", Some(&**why)),
-        State::Unopened { why, .. } => ("ready", Some(&**why)),
+        State::Starting => (BackendState::Starting, None),
+        State::Ready => (BackendState::Ready, only_by_name.as_ref()),
+        State::Testing => (BackendState::Testing, None),
+        State::Quarantined(why) => (BackendState::Quarantined, Some(&**why)),
+        State::Unavailable(why) | State::AwaitsSelfTest(why) => {
+            (BackendState::Unavailable, Some(&**why))
+        }
+        State::Unopened { why, .. } => (BackendState::Ready, Some(&**why)),
     };
     BackendStatus {
         name: lane.backend,
-        state: state.into(),
+        state,
         reason: reason.map(Decline::to_string),
         awaits_selftest: matches!(health.state, State::AwaitsSelfTest(_)),
         device,
         simulated,
         ops: counters.tactics.iter().map(|tactic| tactic.calls).sum(),
-        arithmetic: counters.tactics.iter().fold(0.0, |sum, tactic| sum + tactic.arithmetic),
+        arithmetic: counters.arithmetic(),
+        arithmetic_share: 0.0,
         queued: lane.turnstile.queued(),
         faults: counters.faults,
         fallbacks: counters.fallbacks,
         copy_bytes: lane.copy_bytes.used(),
+        copy_capacity_bytes: copy_capacity,
+        has_own_memory,
         declines: counters.declines(),
         last_fault: counters.last_fault,
         tactics: counters.tactics,
@@ -120,23 +135,27 @@ fn self_test_report(lane: &Lane) -> SelfTestReport {
     let Description { device, simulated, mut facts, .. } = describe(&health);
     facts.extend(health.self_test.facts.clone());
     let (outcome, reason) = match (&health.state, &health.self_test.failure) {
-        (State::Unavailable(why), _) => ("unavailable", Some(why.to_string())),
-        (State::Quarantined(why), _) => ("failed", Some(why.to_string())),
-        (_, Some(failure)) => ("failed", Some(failure.clone())),
+        (State::Unavailable(why), _) => (TestOutcome::Unavailable, Some(why.to_string())),
+        (State::Quarantined(why), _) => (TestOutcome::Failed, Some(why.to_string())),
+        (_, Some(failure)) => (TestOutcome::Failed, Some(failure.clone())),
         (State::AwaitsSelfTest(why) | State::Unopened { why, .. }, None) => {
-            ("unavailable", Some(why.to_string()))
+            (TestOutcome::Unavailable, Some(why.to_string()))
         }
-        (_, None) => ("passed", None),
+        (_, None) => (TestOutcome::Passed, None),
     };
     let steps = health.self_test.steps.iter().cloned();
     let steps = steps.map(|step| SelfTestStep {
         name: step.name,
-        outcome: step.outcome,
+        outcome: match step.outcome {
+            StepOutcome::Passed => TestOutcome::Passed,
+            StepOutcome::Failed => TestOutcome::Failed,
+            StepOutcome::Skipped => TestOutcome::Skipped,
+        },
         detail: step.detail,
     });
     SelfTestReport {
         backend: lane.backend,
-        outcome: outcome.into(),
+        outcome,
         reason,
         device,
         simulated,

@@ -24,7 +24,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use crowd::Crowd;
 use fastrand::Rng;
-use ork_client::{Backend, Client};
+use ork_client::{Backend, BackendState, Client};
 use ork_daemon::Devices;
 use ork_npu_sim::{Board, Injection, Profile};
 use support::{backend_status, connect, daemon_on, eventually};
@@ -98,7 +98,7 @@ fn main() -> Result<()> {
             thread::sleep(TICK);
             crowd.inspect()?;
             killed += usize::from(crowd.replace_one()?);
-            if backend_status(&watcher, Backend::Npu).state == "ready" {
+            if backend_status(&watcher, Backend::Npu).state == BackendState::Ready {
                 let due = serious.take_if(|_| crowd.checked() > goal / 2);
                 board.inject(due.unwrap_or(MILD[rng.usize(..MILD.len())]));
             }
@@ -187,7 +187,9 @@ fn at_rest(watcher: &Client) -> Usage {
         let status = watcher.status().unwrap();
         status.clients.len() == 1 && status.memory.used_bytes + status.memory.region_bytes == 0
     });
-    eventually("the NPU is back", || backend_status(watcher, Backend::Npu).state == "ready");
+    eventually("the NPU is back", || {
+        backend_status(watcher, Backend::Npu).state == BackendState::Ready
+    });
     // The daemon trims its heap every two seconds.
     thread::sleep(Duration::from_secs(2) + TICK);
     Usage::of(process::id())

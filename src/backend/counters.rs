@@ -10,11 +10,20 @@ use ork_protocol::{DeclineCount, TacticProfile};
 #[derive(Clone, Debug, Default)]
 pub struct Counters {
     pub tactics: Vec<TacticProfile>,
-    /// The latest decline under each clause, and the count.
-    declines: Vec<(Arc<Decline>, u64)>,
+    /// Multiplications and additions outside any tactic: the CPU's attention and recurrences.
+    pub other_arithmetic: f64,
+    declines: Vec<Declines>,
     pub faults: u64,
     pub last_fault: Option<String>,
     pub fallbacks: u64,
+}
+
+/// The declines under one clause.
+#[derive(Clone, Debug)]
+struct Declines {
+    latest: Arc<Decline>,
+    count: u64,
+    ran_another_tactic: bool,
 }
 
 impl Counters {
@@ -45,11 +54,37 @@ impl Counters {
         &mut self.tactics[index]
     }
 
-    pub fn declined(&mut self, decline: &Arc<Decline>) {
-        match self.declines.iter_mut().find(|(latest, _)| latest.clause == decline.clause) {
-            Some((latest, count)) if Arc::ptr_eq(latest, decline) => *count += 1,
-            Some(entry) => *entry = (Arc::clone(decline), entry.1 + 1),
-            None => self.declines.push((Arc::clone(decline), 1)),
+    pub fn arithmetic(&self) -> f64 {
+        self.tactics.iter().fold(self.other_arithmetic, |sum, tactic| sum + tactic.arithmetic)
+    }
+
+    /// Counts work that went elsewhere.
+    pub fn declined(&mut self, why: &Arc<Decline>) {
+        self.count_decline(why, false);
+    }
+
+    /// Counts work that the backend did, but not with its first choice of tactic.
+    pub fn passed_over(&mut self, why: &Arc<Decline>) {
+        self.count_decline(why, true);
+    }
+
+    fn count_decline(&mut self, why: &Arc<Decline>, ran_another_tactic: bool) {
+        let is_alike = |known: &&mut Declines| {
+            known.latest.clause == why.clause && known.ran_another_tactic == ran_another_tactic
+        };
+        match self.declines.iter_mut().find(is_alike) {
+            Some(known) => {
+                known.count += 1;
+                // Sessions share a decline, so changing its count of references is not free.
+                if !Arc::ptr_eq(&known.latest, why) {
+                    known.latest = Arc::clone(why);
+                }
+            }
+            None => self.declines.push(Declines {
+                latest: Arc::clone(why),
+                count: 1,
+                ran_another_tactic,
+            }),
         }
     }
 
@@ -59,10 +94,11 @@ impl Counters {
     }
 
     pub fn declines(&self) -> Vec<DeclineCount> {
-        let count = |(latest, count): &(Arc<Decline>, u64)| DeclineCount {
+        let count = |Declines { latest, count, ran_another_tactic }: &Declines| DeclineCount {
             clause: latest.clause.into(),
             count: *count,
             detail: latest.detail.clone(),
+            ran_another_tactic: *ran_another_tactic,
         };
         self.declines.iter().map(count).collect()
     }

@@ -35,7 +35,8 @@ use crate::service::Service;
 use crate::status;
 
 const HELLO_DEADLINE: Duration = Duration::from_secs(10);
-const CAPABILITIES: [&str; 6] = ["matmul", "matmul_id", "get_rows", "mailbox", "dma_buf", "graph"];
+const CAPABILITIES: [&str; 7] =
+    ["matmul", "matmul_id", "get_rows", "mailbox", "dma_buf", "graph", "rename"];
 
 /// Why a request has no result.
 enum Failure {
@@ -185,6 +186,10 @@ impl Session<'_> {
                 done(self.handles.read_weight(weight, first_row, region, offset, bytes)?)
             }
             Request::Release { weight } => done(self.handles.release(weight)?),
+            Request::Rename { name } => {
+                self.peer.rename(&name);
+                Reply::Done {}
+            }
             Request::OpenMailbox {} => done(self.open_mailbox(attached()?)?),
             Request::Explain(question) => {
                 Reply::Explanation(status::explain(self.service, &batch::question(question)?))

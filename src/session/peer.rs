@@ -34,7 +34,8 @@ pub struct Peer {
     uid: u32,
     /// The memory that an accelerator may be writing to for this session.
     lent_outputs: Mutex<Vec<Arc<Mapping>>>,
-    introduction: OnceLock<(String, Priority)>,
+    name: Mutex<String>,
+    priority: OnceLock<Priority>,
     ops: AtomicU64,
     busy_nanoseconds: AtomicU64,
 }
@@ -70,7 +71,8 @@ impl Admission {
             uid: credentials.uid(),
             pid: credentials.pid(),
             lent_outputs: Mutex::default(),
-            introduction: OnceLock::new(),
+            name: Mutex::default(),
+            priority: OnceLock::new(),
             ops: AtomicU64::new(0),
             busy_nanoseconds: AtomicU64::new(0),
         });
@@ -87,9 +89,13 @@ impl Drop for Admission {
 
 impl Peer {
     pub fn introduce(&self, Hello { name, priority, .. }: &Hello) {
-        let name = plain_text(&name[..name.floor_char_boundary(MAX_NAME_BYTES)]);
-        debug!(session = self.id, uid = self.uid, pid = self.pid, "opened by {name}");
-        self.introduction.get_or_init(|| (name, *priority));
+        self.rename(name);
+        self.priority.get_or_init(|| *priority);
+        debug!(session = self.id, uid = self.uid, pid = self.pid, "opened by {}", self.name.lock());
+    }
+
+    pub fn rename(&self, name: &str) {
+        *self.name.lock() = plain_text(&name[..name.floor_char_boundary(MAX_NAME_BYTES)]);
     }
 
     /// Whether the socket is closed in both directions, so that no reply could be read.
@@ -130,7 +136,8 @@ impl Peer {
     /// What `viewer` may know of this session. Names say what people run, so other users' are
     /// shown only to root and to the daemon's own user.
     pub fn status(&self, viewer: &Peer) -> ClientStatus {
-        let (name, priority) = self.introduction.get().cloned().unwrap_or_default();
+        let (name, priority) =
+            (self.name.lock().clone(), self.priority.get().copied().unwrap_or_default());
         let anonymous = ![self.uid, 0, geteuid().as_raw()].contains(&viewer.uid);
         let (name, uid, pid) =
             if anonymous { (String::new(), NOBODY, 0) } else { (name, self.uid, self.pid) };

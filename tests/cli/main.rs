@@ -1,9 +1,12 @@
 //! `ork-client`, run as a user runs it.
 
 mod bench;
+mod compare;
 mod doctor;
 mod inspect;
+mod models;
 mod products;
+mod programs;
 mod run;
 mod simulated;
 mod status;
@@ -11,7 +14,7 @@ mod usage;
 #[path = "../../crates/files/tests/files/writer.rs"]
 mod writer;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 
 use ork_daemon::{Config, Daemon, Devices};
@@ -34,6 +37,26 @@ impl Shell {
     fn with_daemon() -> Self {
         let daemon = Daemon::private_on(Devices::none(), Config::default()).unwrap();
         Self { daemon: Some(daemon), ..Self::new() }
+    }
+
+    /// Has later commands use a copy of the program beside a plug-in, which nothing here loads.
+    fn with_plugin(self) -> Self {
+        self.write("libggml-ork.so", "");
+        self.install(env!("CARGO_BIN_EXE_ork-client").as_ref(), "ork-client");
+        self
+    }
+
+    /// Another process copies it: a file that this one had open for writing could be inherited by
+    /// another test's child, and could then not be run.
+    fn install(&self, program: &Path, name: &str) {
+        assert!(
+            Command::new("install").arg(program).arg(self.path(name)).status().unwrap().success()
+        );
+    }
+
+    fn write_program(&self, name: &str, contents: impl AsRef<[u8]>) {
+        self.write("source", contents);
+        self.install(&self.path("source"), name);
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -59,7 +82,8 @@ impl Shell {
     }
 
     fn command(&self, line: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_ork-client"));
+        let copy = Some(self.path("ork-client")).filter(|copy| copy.exists());
+        let mut command = Command::new(copy.unwrap_or(env!("CARGO_BIN_EXE_ork-client").into()));
         command.args(line.split_whitespace()).current_dir(&self.folder);
         command.env("ORK_SOCKET", self.socket());
         // A private daemon then finds no GPU, and keeps its records here.

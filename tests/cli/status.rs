@@ -4,6 +4,7 @@ use std::os::fd::FromRawFd;
 use std::ptr::{null, null_mut};
 
 use ork_client::{Backend, Client, Options, Weight, WeightSpec, WeightType};
+use ork_daemon::{Config, Daemon};
 
 use crate::{Shell, assert_has, find};
 
@@ -23,11 +24,30 @@ fn status_shows_backends_clients_and_tactics() {
     let _client = work(&shell);
     let status = shell.json("status");
     let cpu = find(&status["backends"], "name", "cpu");
-    assert!(cpu["state"] == "ready" && cpu["ops"] == 1);
+    assert!(cpu["state"] == "ready" && cpu["ops"] == 1 && cpu["arithmetic_share"] == 1.0);
     let text = shell.text("status --profile");
     for part in [r#"a"b\c\n\u{1b}[2J"#, cpu["tactics"][0]["tactic"].as_str().unwrap(), "100.0%"] {
         assert_has(&text, part);
     }
+}
+
+#[test]
+fn work_that_ran_on_another_tactic_is_not_shown_as_declined() {
+    let mut config = Config::default();
+    config.simulate = Some("rk3588".into());
+    let shell = Shell { daemon: Some(Daemon::private(config).unwrap()), ..Shell::new() };
+    let client = Client::options().socket(shell.socket()).connect().unwrap();
+    // This K is too deep for one pass.
+    let spec = WeightSpec::new(WeightType::I8, 32, 20_000).unwrap();
+    let weight = client.load(spec, &vec![1i8; spec.bytes()]).unwrap();
+    for backend in [Some(Backend::Npu), None] {
+        weight.matmul_with(&vec![1i8; spec.k], Options::default().backend(backend)).unwrap();
+    }
+    let text = shell.text("status --profile");
+    let (declined, passed_over) =
+        text[text.find("DECLINED").unwrap()..].split_once("\n\n").unwrap();
+    assert!(declined.contains(" slower ") && !declined.contains(" k-"), "{text}");
+    assert!(passed_over.starts_with("RAN ANOTHER TACTIC") && passed_over.contains(" k-"), "{text}");
 }
 
 #[test]
@@ -55,6 +75,7 @@ fn top_gives_rates_between_updates() {
     let busy = |update: &str| {
         let update: serde_json::Value = serde_json::from_str(update).unwrap();
         update["clients"][0]["ops_per_second"].as_f64().unwrap() > 0.0
+            && update["backends"][2]["arithmetic_share"] == 1.0
     };
     let updates = std::thread::scope(|scope| {
         let top = scope.spawn(|| shell.text("top --json --interval 0.1 -n 5"));

@@ -5,7 +5,7 @@ use std::thread;
 use std::time::Duration;
 
 use ork_client::Backend::{Cpu, Npu, Vulkan};
-use ork_client::{Client, ErrorKind, Options};
+use ork_client::{BackendState, Client, ErrorKind, Options, TestOutcome};
 use ork_daemon::Devices;
 use ork_driver_api::Fault;
 
@@ -19,8 +19,8 @@ fn timeout() -> Fault {
 }
 
 #[track_caller]
-fn await_state(client: &Client, state: &str) {
-    eventually(state, || backend_status(client, Npu).state == state);
+fn await_state(client: &Client, state: BackendState) {
+    eventually(&state.to_string(), || backend_status(client, Npu).state == state);
 }
 
 #[test]
@@ -40,11 +40,14 @@ fn a_fault_or_a_panic_falls_back_and_quarantines_until_a_self_test_passes() {
         let report = known.check(4, Options::default());
         assert_eq!((report.backend, clause(&report, Npu)), (Cpu, "quarantined"));
         let status = backend_status(&client, Npu);
-        assert_eq!((&*status.state, status.faults, status.fallbacks), ("quarantined", 1, 1));
+        assert_eq!(
+            (status.state, status.faults, status.fallbacks),
+            (BackendState::Quarantined, 1, 1)
+        );
         assert!(status.last_fault.unwrap().contains(cause));
 
         npu.testing.open();
-        await_state(&client, "ready");
+        await_state(&client, BackendState::Ready);
         assert_eq!(known.check(2, Options::default()).backend, Npu);
         assert_eq!(npu.self_tests.lock().len(), 2);
     }
@@ -86,7 +89,7 @@ fn failed_self_tests_back_off_and_close_the_device() {
     eventually("the device is closed, though a session has routed to it", || npu.openings() == 0);
     assert_fails(idle.weight.matmul_with(&[0i8; 32], on(Npu)), ErrorKind::Declined, "2 + 2 gave 5");
     npu.fails_self_tests.store(false, SeqCst);
-    await_state(&client, "ready");
+    await_state(&client, BackendState::Ready);
     idle.check(1, on(Npu));
 
     // Only lower bounds, which a busy machine cannot break.
@@ -105,7 +108,7 @@ fn the_owners_selftest_brings_a_quarantined_device_back() {
     // The next routine test is then four seconds away.
     eventually("four tests have failed", || backend_status(&client, Npu).faults >= 5);
     npu.fails_self_tests.store(false, SeqCst);
-    assert_eq!(client.request_self_test(Some(Npu), true).unwrap()[0].outcome, "passed");
+    assert_eq!(client.request_self_test(Some(Npu), true).unwrap()[0].outcome, TestOutcome::Passed);
 }
 
 #[test]
@@ -123,7 +126,7 @@ fn a_named_backend_never_falls_back() {
     npu.testing.open();
     assert_eq!((backend_status(&client, Cpu).ops, backend_status(&client, Npu).fallbacks), (0, 0));
 
-    await_state(&client, "ready");
+    await_state(&client, BackendState::Ready);
     assert_eq!(known.check(1, on(Cpu)).backend, Cpu);
     assert_eq!(clause(&known.check(DECLINED_M, Options::default()), Npu), "unlucky");
 }
@@ -176,8 +179,10 @@ fn another_clients_self_test_fails_nobodys_request() {
         npu.running.await_arrival();
         scope.spawn(|| waiting.check(1, on(Npu)));
         eventually("a session waits", || backend_status(&client, Npu).queued == 1);
-        scope.spawn(|| assert_eq!(connect(&daemon).self_test().unwrap()[0].outcome, "passed"));
-        await_state(&client, "testing");
+        scope.spawn(|| {
+            assert_eq!(connect(&daemon).self_test().unwrap()[0].outcome, TestOutcome::Passed)
+        });
+        await_state(&client, BackendState::Testing);
         assert_eq!(small(&client, 3).check(1, Options::default()).backend, Cpu);
         assert_eq!(npu.self_tests.lock().len(), 1, "the test began beside running work");
         npu.running.open();

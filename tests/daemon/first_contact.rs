@@ -6,7 +6,7 @@ use std::process::{Command, Output};
 use std::sync::Arc;
 
 use ork_client::Backend::{Cpu, Npu};
-use ork_client::{ErrorKind, Options};
+use ork_client::{ErrorKind, Options, TestOutcome};
 use ork_daemon::{Config, Daemon, Devices};
 use ork_npu_sim::{Board, Injection, Profile};
 use serde_json::Value;
@@ -55,7 +55,7 @@ fn the_cpu_serves_until_selftest_has_passed_once() {
             assert_eq!(text.matches(HOW).count(), 1, "{text}");
         }
         ork_client(folder, &daemon, &["selftest", "--backend", "cpu", "--no-timings"]);
-        assert_eq!(connect(&daemon).self_test().unwrap()[0].outcome, "unavailable");
+        assert_eq!(connect(&daemon).self_test().unwrap()[0].outcome, TestOutcome::Unavailable);
         assert_eq!(board.counters().opens, 0);
 
         let (output, text) = ork_client(folder, &daemon, &["selftest", "--no-timings"]);
@@ -86,7 +86,7 @@ fn a_first_test_that_fails_is_not_repeated_unasked() {
         let (board, daemon) = boot(simulated.profile(), "", state.path());
         let client = connect(&daemon);
         board.inject(Injection::Dead);
-        assert_eq!(client.request_self_test(None, true).unwrap()[0].outcome, "failed");
+        assert_eq!(client.request_self_test(None, true).unwrap()[0].outcome, TestOutcome::Failed);
         let submits = board.counters().submits;
         board.heal();
         eventually("it waits for its owner again", || backend_status(&client, Npu).awaits_selftest);
@@ -101,7 +101,7 @@ fn the_configuration_can_switch_the_npu_on_without_a_test_or_keep_it_off() {
         let (board, daemon) = boot(simulated.profile(), "npu.enabled = false", state.path());
         assert_eq!(
             connect(&daemon).request_self_test(None, true).unwrap()[0].outcome,
-            "unavailable"
+            TestOutcome::Unavailable
         );
         assert_eq!(board.counters().opens, 0);
         let (_, daemon) = boot(simulated.profile(), "npu.enabled = true", state.path());

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ork_client::{Backend, BackendStatus, Client, Op, Options, WeightType};
+use ork_client::{Backend, BackendStatus, Client, Op, Options, TestOutcome, WeightType};
 use ork_daemon::{Config, Daemon, Devices};
 use ork_npu::Npu;
 use ork_npu_sim::{Board, Injection, Profile};
@@ -211,9 +211,12 @@ fn the_report_for_a_boards_owner_has_the_system_the_steps_and_the_timings() {
         let rig = Rig::plain(board);
         let reports = rig.client.self_test().unwrap();
         let report = reports.iter().find(|report| report.backend == Backend::Npu).unwrap();
-        assert!(report.outcome == "passed" && report.simulated, "{report:?}");
+        assert!(report.outcome == TestOutcome::Passed && report.simulated, "{report:?}");
         assert!(
-            report.steps.iter().any(|step| step.name == "benchmark" && step.outcome == "passed")
+            report
+                .steps
+                .iter()
+                .any(|step| step.name == "benchmark" && step.outcome == TestOutcome::Passed)
         );
         for fact in ["soc", "kernel", "driver", "modelled_device_us i8 512x2048x2048"] {
             assert!(report.facts.contains_key(fact), "{fact}");

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use ork_client::{Backend, Options, WeightType};
+use ork_client::{Backend, BackendState, Options, WeightType};
 use ork_npu_sim::{Board, Injection, Profile};
 
 use crate::npu::{Rig, on_both_kernels, on_npu};
@@ -39,7 +39,7 @@ fn falls_back(board: Arc<Board>, fault: Injection, cause: &str) {
     known.check(33, Options::default());
 
     rig.board.heal();
-    eventually("the NPU is back", || rig.npu().state == "ready");
+    eventually("the NPU is back", || rig.npu().state == BackendState::Ready);
     assert_eq!(known.check(34, Options::default()).backend, Backend::Npu);
     drop(known);
     rig.finish();
@@ -122,7 +122,7 @@ fn starts_without_the_npu(board: Arc<Board>, cause: &str) {
     let reason = rig.npu().reason.unwrap();
     assert!(reason.contains(cause), "{reason}");
     rig.board.heal();
-    eventually("the NPU is ready", || rig.npu().state == "ready");
+    eventually("the NPU is ready", || rig.npu().state == BackendState::Ready);
     known.check(8, on_npu());
     drop(known);
     rig.finish();
@@ -140,7 +140,7 @@ fn a_refused_buffer_or_a_signal_is_no_fault() {
             known.check(5, on_npu());
             rig.board.heal();
         }
-        assert_eq!((rig.npu().faults, &*rig.npu().state), (0, "ready"));
+        assert_eq!((rig.npu().faults, rig.npu().state), (0, BackendState::Ready));
         rig.finish();
     });
 }
@@ -159,7 +159,7 @@ fn with_too_little_npu_memory_the_cpu_serves_and_nothing_is_quarantined() {
             npu.declines.iter().any(|decline| decline.detail.contains("cannot allocate")),
             "{npu:?}"
         );
-        assert_eq!((npu.faults, &*npu.state), (0, "ready"));
+        assert_eq!((npu.faults, npu.state), (0, BackendState::Ready));
         rig.board.heal();
         assert_eq!(known.check(1, high).backend, Backend::Npu);
         drop(known);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use ork_client::Backend::{Cpu, Npu};
 use ork_client::graph::{Graph, Operator};
-use ork_client::{GraphReport, Options, Precision};
+use ork_client::{BackendState, GraphReport, Options, Precision};
 use ork_npu_sim::{Board, Injection, Profile};
 use ork_tensor::synthetic;
 
@@ -71,7 +71,7 @@ fn from_32_tokens_on_a_layer_runs_in_bands_with_attention_on_the_npu() {
 #[test]
 fn unasked_attention_goes_where_it_is_modelled_to_be_quicker() {
     let rig = Rig::plain(Board::new(Profile::Rk3588));
-    eventually("the NPU is ready", || rig.npu().state == "ready");
+    eventually("the NPU is ready", || rig.npu().state == BackendState::Ready);
     let [short, long] = [(32, 32), (512, 512)].map(|(tokens, context)| {
         run_layer(&rig, Sizes { tokens, context, head: 128, ..SMALL }, Options::default())
     });

@@ -6,7 +6,9 @@ use std::ops::Range;
 use ork_client::Backend::{Cpu, Npu};
 use ork_client::graph::DataType::{F32, I32};
 use ork_client::graph::{Arithmetic, Attention, Graph, Operator, Softmax, View};
-use ork_client::{GraphReport, Options, Precision, Region, Weight, WeightSpec, WeightType, f16};
+use ork_client::{
+    BackendState, GraphReport, Options, Precision, Region, Weight, WeightSpec, WeightType, f16,
+};
 use ork_driver_api::MAX_CALL_ROWS;
 use ork_npu_sim::{Board, Profile};
 use ork_tensor::{reference, synthetic};
@@ -174,7 +176,7 @@ fn each_plane_of_a_prompt_meets_its_own_matrix_of_a_stack() {
 #[test]
 fn attention_is_right_with_any_scale_and_cap_and_the_npu_is_not_blamed() {
     let rig = Rig::plain(Board::new(Profile::Rk3588));
-    eventually("the NPU is ready", || rig.npu().state == "ready");
+    eventually("the NPU is ready", || rig.npu().state == BackendState::Ready);
     let (tokens, cells) = (33, 300);
     let mut memory = random_region(&rig, 2 * 64 * (tokens + cells));
     let rows = |first: usize, sizes: &[usize]| memory.view(F32, 4 * 64 * first, sizes);

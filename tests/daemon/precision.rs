@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use ork_client::WeightType::{F16, F32, Q8_0};
 use ork_client::graph::{Arithmetic, DataType, Graph, Operator};
-use ork_client::{Backend, OpReport, Options, WeightSpec, WeightType};
+use ork_client::{Backend, BackendState, OpReport, Options, WeightSpec, WeightType};
 use ork_cpu::Cpu;
 use ork_driver_api::{Driver, Host, Inline, Input, Op, Output, Residency, Shape, Task};
 use ork_tensor::Precision::{Auto, High};
@@ -39,7 +39,7 @@ fn the_npu_keeps_its_precision_on_hard_operands_and_is_not_blamed() {
         // Unnamed, each weight is new to the NPU, which converts it for the one call.
         known_cases_keep_their_precision(&rig.client, Options::default(), [16, 128]);
         random_cases_keep_their_precision(&rig.client, on_npu(), CASES);
-        assert_eq!((rig.npu().faults, &*rig.npu().state), (0, "ready"));
+        assert_eq!((rig.npu().faults, rig.npu().state), (0, BackendState::Ready));
         rig.finish();
     });
 }
@@ -168,7 +168,7 @@ fn a_weight_that_keeps_missing_starts_more_precisely_in_that_session_alone() {
 fn a_weight_that_the_npu_keeps_missing_moves_to_the_cpu_unless_the_npu_is_named() {
     on_both_kernels(|board| {
         let (rig, case) = (Rig::favouring(board, ""), Case::offset(F32, [16, 64], 300.0));
-        eventually("the NPU is ready", || rig.npu().state == "ready");
+        eventually("the NPU is ready", || rig.npu().state == BackendState::Ready);
         let weight = rig.client.load(case.spec, &case.weight).unwrap();
         let run = |options: Options| {
             weight.matmul_with(&case.x, options.report_declines()).unwrap().report

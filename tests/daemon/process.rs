@@ -9,7 +9,7 @@ use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, waitpid};
 use nix::unistd::Pid;
-use ork_client::Client;
+use ork_client::{BackendState, Client};
 use tempfile::TempDir;
 
 use crate::support::eventually;
@@ -84,7 +84,9 @@ impl Home {
     pub fn connect_when_settled(&self) -> Client {
         let client = self.connect();
         let backends = || client.status().unwrap().backends;
-        eventually("no device is starting", || backends().iter().all(|b| b.state != "starting"));
+        eventually("no device is starting", || {
+            backends().iter().all(|b| b.state != BackendState::Starting)
+        });
         client
     }
 

@@ -5,7 +5,10 @@ use std::thread;
 use std::time::Duration;
 
 use ork_client::Backend::{Cpu, Npu};
-use ork_client::{Client, ErrorKind, Op, OpReport, Options, Region, WeightSpec, WeightType};
+use ork_client::{
+    BackendState, Client, ErrorKind, Op, OpReport, Options, Region, TestOutcome, WeightSpec,
+    WeightType,
+};
 use ork_daemon::{Daemon, Devices};
 use ork_driver_api::Fault;
 
@@ -46,7 +49,7 @@ fn memory_that_a_device_may_still_write_to_is_never_registered_again() {
     });
     goes_on_in_new_memory(&daemon, x, y);
 
-    eventually("the NPU is back", || backend_status(&watcher, Npu).state == "ready");
+    eventually("the NPU is back", || backend_status(&watcher, Npu).state == BackendState::Ready);
     let client = connect(&daemon);
     let (x, mut own) = (client.region(8).unwrap(), client.register(memfd(8)).unwrap());
     npu.fail_next(|| Fault::Runaway("the job never ended".into()));
@@ -72,10 +75,10 @@ fn a_stuck_accelerator_is_quarantined_and_the_watchdog_is_still_answered() {
         assert_fails(call.join().unwrap(), ErrorKind::Disconnected, "closed the connection");
     });
     let status = backend_status(&watcher, Npu);
-    assert_eq!((&*status.state, status.faults), ("quarantined", 1));
+    assert_eq!((status.state, status.faults), (BackendState::Quarantined, 1));
     assert!(status.reason.unwrap().contains("has not returned"));
     eventually("the daemon counts as healthy", || daemon.is_making_progress());
-    assert_eq!(watcher.self_test().unwrap()[0].outcome, "failed");
+    assert_eq!(watcher.self_test().unwrap()[0].outcome, TestOutcome::Failed);
     goes_on_in_new_memory(&daemon, x, y);
     assert_eq!(npu.self_tests.lock().len(), 1, "it was tested beside the stuck job");
 
@@ -92,7 +95,7 @@ fn a_self_test_that_never_returns_is_a_quarantine_too() {
     assert!(client.self_test().unwrap()[0].reason.as_ref().unwrap().contains("has not returned"));
     assert_eq!(small(&client, 1).check(1, Options::default()).backend, Cpu);
     npu.testing.open();
-    eventually("the NPU is back", || backend_status(&client, Npu).state == "ready");
+    eventually("the NPU is back", || backend_status(&client, Npu).state == BackendState::Ready);
 }
 
 #[test]

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::{env, fs};
 
 use ash::vk::PhysicalDeviceProperties;
-use ork_client::{Backend, BackendStatus, Client, Options, WeightType};
+use ork_client::{Backend, BackendState, BackendStatus, Client, Options, WeightType};
 use ork_daemon::Devices;
 use ork_vulkan::{Vulkan, VulkanConfig};
 use tempfile::TempDir;
@@ -79,7 +79,7 @@ fn llvmpipe() -> VulkanConfig {
     toml::from_str(LLVMPIPE).unwrap()
 }
 
-fn once(client: &Client, state: &str) -> BackendStatus {
+fn once(client: &Client, state: BackendState) -> BackendStatus {
     eventually(&format!("Vulkan is {state}"), || {
         backend_status(client, Backend::Vulkan).state == state
     });
@@ -93,7 +93,7 @@ fn serves_on_the_cpu(config: &str, environment: &[(&str, OsString)], clause: &st
     command.envs(environment.to_vec());
     let _daemon = home.start_with(command);
     let client = home.connect();
-    let given = once(&client, "unavailable").reason.unwrap();
+    let given = once(&client, BackendState::Unavailable).reason.unwrap();
     assert!(given.contains(reason), "{given}");
     let known = Known::load(&client, WeightType::Q4_K, 40, 256, 1);
     let report = known.check(17, Options::default());
@@ -140,7 +140,7 @@ fn a_software_device_serves_only_requests_that_name_it() {
     let home = Home::new(&format!("[vulkan]\n{LLVMPIPE}"));
     let daemon = home.start();
     let client = home.connect();
-    assert!(once(&client, "ready").device.contains("llvmpipe"));
+    assert!(once(&client, BackendState::Ready).device.contains("llvmpipe"));
     let known = Known::load(&client, WeightType::Q4_K, 40, 256, 1);
     assert_eq!(clause(&known.check(17, Options::default()), Backend::Vulkan), "software-device");
     // Until it is named, it has compiled nothing and is not even loaded.
@@ -197,7 +197,7 @@ fn lose_the_device(trigger: OsString) {
     let open = || Ok(Arc::new(Favoured(Vulkan::open(&llvmpipe(), None)?)) as _);
     let daemon = daemon_on(Devices::none().with(Backend::Vulkan, open), "");
     let client = connect(&daemon);
-    once(&client, "ready");
+    once(&client, BackendState::Ready);
     let known = Known::load(&client, WeightType::F16, 40, 256, 1);
     let served_by = || known.check(17, Options::default()).backend;
     eventually("Vulkan has its copy", || served_by() == Backend::Vulkan);

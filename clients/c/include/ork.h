@@ -80,8 +80,9 @@ ork_result ork_connect(const char *socket, ork_client **client);
 
 // Opens a session as ork_connect does, with a name and a priority.
 //
-// `name` is what `ork-client status` calls the client, or NULL for the program's name. `priority`
-// sets its share of a busy device: "interactive", "normal" or "batch", or NULL for "normal".
+// `name` is what `ork-client status` calls the client, or NULL for $ORK_NAME or else the program's
+// name. `priority` sets its share of a busy device: "interactive", "normal" or "batch", or NULL for
+// $ORK_PRIORITY or else "normal".
 ork_result ork_connect_as(const char *socket,
                           const char *name,
                           const char *priority,

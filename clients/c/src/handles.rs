@@ -32,8 +32,9 @@ pub unsafe extern "C" fn ork_connect(
 
 /// Opens a session as ork_connect does, with a name and a priority.
 ///
-/// `name` is what `ork-client status` calls the client, or NULL for the program's name. `priority`
-/// sets its share of a busy device: "interactive", "normal" or "batch", or NULL for "normal".
+/// `name` is what `ork-client status` calls the client, or NULL for $ORK_NAME or else the program's
+/// name. `priority` sets its share of a busy device: "interactive", "normal" or "batch", or NULL for
+/// $ORK_PRIORITY or else "normal".
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ork_connect_as(
     socket: *const c_char,

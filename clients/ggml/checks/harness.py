@@ -94,8 +94,16 @@ class Outcome:
 
 
 def plugin_messages(log: str) -> list[str]:
-    """The plug-in's lines. One may begin after the dots that llama.cpp prints as it loads."""
-    return re.findall(r"\bork: .*", log)
+    """The plug-in's lines, but for the one that each model gets.
+
+    A line may begin after the dots that llama.cpp prints as it loads.
+    """
+    return re.findall(r"\bork: (?!took ).*", log)
+
+
+def announcements(log: str) -> list[str]:
+    """The lines in which a plug-in says that it has taken a model."""
+    return re.findall(r"\bork: took .*", log)
 
 
 def through_ork(options: Words, program: Words, **variables: str) -> Outcome:

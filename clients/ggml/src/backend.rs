@@ -16,6 +16,8 @@ struct State {
 }
 
 pub extern "C" fn new(device: Handle, _parameters: *const c_char) -> Handle {
+    // Most programs make a backend as soon as they have loaded a model.
+    plugin().session().announce_new_model();
     let table =
         plugin().host.layout.backend_table([device::name as Slot, free as Slot, compute as Slot]);
     let state = Box::into_raw(Box::new(State { object: Vec::new(), caller: Caller::default() }));

@@ -18,7 +18,7 @@ pub fn check(registry: &Registry, client: &Client) -> Result<()> {
     match registry.gpus().into_iter().find(|gpu| is_faster(gpu, daemon_has_gpu)) {
         Some(Gpu { name, description, .. }) => bail!(
             "the program's own GPU, {name} ({description}), is likely to be faster. \
-             To use Ork anyway, name a backend with `ork-client run --backend`"
+             To use Ork anyway, pass --require to `ork-client run`"
         ),
         None => Ok(()),
     }

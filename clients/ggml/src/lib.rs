@@ -17,16 +17,16 @@ mod session;
 mod settings;
 mod translate;
 
-use std::ffi::c_int;
+use std::ffi::{CString, c_char, c_int};
 use std::ptr::null;
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Result, ensure};
-use ork_client::Client;
+use ork_plugin::Event;
 
 use crate::abi::{CpuDevice, Handle, Host, Registry};
 use crate::device::Objects;
-use crate::notices::say;
+use crate::notices::GGML;
 use crate::session::Session;
 use crate::settings::{OtherGpus, Settings};
 
@@ -42,21 +42,21 @@ struct Plugin {
     session: Mutex<Session>,
 }
 
-static PLUGIN: LazyLock<Option<Plugin>> = LazyLock::new(|| {
-    Plugin::start().inspect_err(|error| say(format_args!("not in use: {error:#}"))).ok()
-});
+static PLUGIN: LazyLock<Option<Plugin>> =
+    LazyLock::new(|| Plugin::start().inspect_err(|error| ork_plugin::give_up(error)).ok());
 
 impl Plugin {
     fn start() -> Result<Self> {
+        Event::Host.record(GGML.0);
         let (host, settings) = (Host::find()?, Settings::from_environment()?);
-        let (registry, client) = (Registry::find()?, Client::connect()?);
+        let (registry, client) = (Registry::find()?, ork_plugin::connect()?);
         let (cpu, operators) = (CpuDevice::find(&registry)?, client.operators().to_vec());
         ensure!(
             !operators.is_empty(),
             "the daemon is too old to run graphs: restart or upgrade it"
         );
-        if settings.other_gpus == OtherGpus::HiddenUnlessFaster && settings.route.backend.is_none()
-        {
+        let is_asked_for = settings.route.backend.is_some() || ork_plugin::is_required();
+        if settings.other_gpus == OtherGpus::HiddenUnlessFaster && !is_asked_for {
             faster_gpu::check(&registry, &client)?;
         }
         let session = Mutex::new(Session::new(client)?);
@@ -95,4 +95,12 @@ pub extern "C" fn ggml_backend_init() -> Handle {
         registry.remove_other_gpus(objects.registry);
     }
     objects.registry
+}
+
+/// For `ork-client doctor`, which has loaded a program's ggml: null if the plug-in can serve that, and
+/// otherwise the reason, which is never freed.
+#[unsafe(no_mangle)]
+pub extern "C" fn ork_ggml_objection() -> *const c_char {
+    let reason = Host::find().err().and_then(|error| CString::new(format!("{error:#}")).ok());
+    reason.map_or(null(), |reason| reason.into_raw())
 }

@@ -67,8 +67,10 @@ def test_on_the_cpu(tmp_path, daemon, wanted):
     assert script.report["arithmetic"]["cpu"] >= 3 * 40 * 6 * 12 * 384**2
     before_the_first_norm = {"Add", "Cast", "Gather", "Mul", "Shape", "Slice", "Sub", "Unsqueeze"}
     assert script.report["declined"].keys() <= before_the_first_norm
-    assert len(script.stderr.splitlines()) == 1
-    assert "ONNX Runtime computed 2 Add" in script.stderr
+    taken, summary = script.stderr.splitlines()
+    # The rest is the embedding, which ONNX Runtime looks up.
+    assert taken.startswith('ork: took 47% of "model.onnx" (40.6 MiB): prompts will run on cpu')
+    assert "ONNX Runtime computed 2 Add" in summary
 
 
 def test_on_the_simulated_npu(tmp_path, wanted):

@@ -8,10 +8,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::cost::Costs;
 use crate::model::{Model, NodeId, ValueId};
-use crate::steps::{self, Operation, Step};
+use crate::steps::{Operation, Step};
 
-pub fn choose(model: &Model, costs: &mut Costs) -> Vec<Vec<NodeId>> {
-    let steps = steps::claimable(model);
+/// The groups to take, of a model's claimable `steps`.
+pub fn choose<'a>(model: &Model, steps: &'a [Step], costs: &mut Costs) -> Vec<Vec<&'a Step>> {
     let mut candidates = Vec::from_iter(steps.iter().filter(|step| costs.is_offered(step)));
     // Convolutions that lose must not take the rest of their group with them.
     let losers = groups(model, &candidates, costs.claims_all()).into_iter();
@@ -21,8 +21,7 @@ pub fn choose(model: &Model, costs: &mut Costs) -> Vec<Vec<NodeId>> {
     candidates.retain(|step| !left_out.contains(&step.outputs[0]));
 
     let chosen = groups(model, &candidates, costs.claims_all()).into_iter();
-    let chosen = chosen.filter(|group| costs.is_worthwhile(group));
-    chosen.map(|group| Vec::from_iter(nodes_of(&group))).collect()
+    chosen.filter(|group| costs.is_worthwhile(group)).collect()
 }
 
 pub fn nodes_of(group: &[&Step]) -> BTreeSet<NodeId> {

@@ -15,6 +15,8 @@ pub type NodeId = usize;
 
 #[derive(Default)]
 pub struct Model {
+    /// The name of its file, unless it came from memory.
+    pub name: Option<String>,
     pub values: Vec<Value>,
     /// Each comes after those whose outputs it reads.
     pub nodes: Vec<Node>,
@@ -68,6 +70,15 @@ impl Value {
     /// All of its sizes, if they are known. A constant's always are.
     pub fn shape(&self) -> Option<Vec<usize>> {
         self.sizes.iter().copied().collect()
+    }
+
+    /// Its size if it is a constant, and otherwise 0. A type that the plug-in does not handle is taken
+    /// for f16, which is the usual one.
+    pub fn constant_bytes(&self) -> usize {
+        let each = if self.ty == Type::Other { 2 } else { self.ty.bytes() };
+        self.shape()
+            .filter(|_| self.is_constant)
+            .map_or(0, |shape| each * shape.iter().product::<usize>())
     }
 
     /// The element of a constant that has only one.

@@ -3,11 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
+use ork_client::WeightSpec;
+use ork_plugin::{Event, TakenModel};
 
 use crate::cost::Costs;
-use crate::model::{Model, Node, NodeId, ValueId, count_operators};
+use crate::model::{Model, Node, NodeId, Value, ValueId, count_operators};
 use crate::partition::Partition;
 use crate::settings::Settings;
+use crate::steps::{self, Step};
 use crate::{claims, session};
 
 /// Earlier releases may number their fused nodes afresh for each graph of a model, such as the
@@ -32,9 +35,13 @@ impl Provider {
     pub fn claim(&mut self, model: &Model) -> Vec<Vec<NodeId>> {
         let may_claim = !self.has_compiled || self.release >= FIRST_RELEASE_FOR_SEVERAL_GRAPHS;
         let client = session::lock().connect().filter(|_| may_claim);
-        let groups = client.map_or_else(Vec::new, |client| {
-            claims::choose(model, &mut Costs::new(model, client, self.settings))
+        let steps = client.as_ref().map(|_| steps::claimable(model)).unwrap_or_default();
+        let groups = client.map(|client| {
+            claims::choose(model, &steps, &mut Costs::new(model, client, self.settings))
         });
+        groups.iter().for_each(|groups| self.announce(model, &groups.concat()));
+        let groups = groups.iter().flatten().map(|group| Vec::from_iter(claims::nodes_of(group)));
+        let groups: Vec<_> = groups.collect();
         let claimed = BTreeSet::from_iter(groups.iter().flatten());
         let left = model.nodes.iter().enumerate().filter(|(id, node)| {
             !claimed.contains(id) && !node.is_taken && !is_embedding(model, node)
@@ -42,6 +49,28 @@ impl Provider {
         // The main graph is the last to be offered.
         self.declined = count_operators(left.map(|(_, node)| node));
         groups
+    }
+
+    /// Tells the user what has been taken, or notes for `ork-client run` why nothing has.
+    fn announce(&self, model: &Model, taken: &[&Step]) {
+        let route = self.settings.route;
+        let weights = taken.iter().filter_map(|step| step.weight());
+        let specs = weights
+            .filter_map(|it| WeightSpec::new(it.usual_type(route.precision), it.n, it.k).ok());
+        let matrices = Vec::from_iter(specs);
+        if matrices.is_empty() {
+            return Event::Unused.record(
+                "no part of the ONNX model would be faster on Ork: it is small, or Ork lacks its \
+                 types or operators",
+            );
+        }
+        let read =
+            taken.iter().flat_map(|step| &step.nodes).flat_map(|&id| model.nodes[id].reads());
+        let bytes =
+            BTreeSet::from_iter(read).into_iter().map(|id| model.values[id].constant_bytes()).sum();
+        let whole_bytes = Some(model.values.iter().map(Value::constant_bytes).sum());
+        let taken = TakenModel { name: model.name.clone(), matrices, bytes, whole_bytes };
+        session::lock().announce(&taken, route);
     }
 
     /// The partition for one of the groups, whose fused node has these operands.

@@ -2,16 +2,15 @@
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use std::{mem, thread};
+use std::{env, mem, thread};
 
+use bytesize::ByteSize;
 use ork_client::graph::Control;
-use ork_client::{Client, ConnectOptions, Result};
+use ork_client::{Client, ConnectOptions, Result, WeightSpec};
 
-use crate::{Host, say};
+use crate::start::{DAEMON_POLL, DAEMON_WAIT};
+use crate::{Event, Host, Placement, Route, percentage, say};
 
-/// How long a daemon that has gone is given to come back.
-const RESTART_WAIT: Duration = Duration::from_secs(20);
-const RESTART_POLL: Duration = Duration::from_millis(100);
 /// While the daemon is away, looking for it takes at most one part in this many of the time.
 const LOOKING_SHARE: u32 = 100;
 /// How long a daemon is left alone after this program's work has ended it again and again.
@@ -23,6 +22,20 @@ pub struct Link {
     client: Client,
     control: Arc<Control>,
     state: State,
+    /// The model after which the session is named.
+    name: Option<String>,
+}
+
+/// What a plug-in has taken of a model.
+pub struct TakenModel {
+    /// The name of its file, without the folder, if that is known.
+    pub name: Option<String>,
+    /// The matrices, as the daemon gets them.
+    pub matrices: Vec<WeightSpec>,
+    /// What it has taken, as the model stores it.
+    pub bytes: usize,
+    /// All of the model, measured in the same way, if that is known.
+    pub whole_bytes: Option<usize>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -41,7 +54,13 @@ enum State {
 impl Link {
     /// Starts with this connection. `host` is named when the daemon stays away.
     pub fn new(host: Host, client: Client) -> Result<Self> {
-        Ok(Self { host, control: Control::new(&client)?.into(), client, state: State::Connected })
+        Ok(Self {
+            host,
+            control: Control::new(&client)?.into(),
+            client,
+            state: State::Connected,
+            name: None,
+        })
     }
 
     /// The latest connection, which may have ended.
@@ -52,6 +71,34 @@ impl Link {
     /// The control for the latest connection's runs.
     pub fn control(&self) -> &Arc<Control> {
         &self.control
+    }
+
+    /// Tells the user how much of a model Ork has taken, and where that will run.
+    pub fn announce(&self, model: &TakenModel, route: Route) {
+        // A file's name may hold anything, and `{:?}` keeps it on one line.
+        let name = model.name.as_ref().map_or("the model".into(), |name| format!("{name:?}"));
+        let size = ByteSize(model.bytes as u64);
+        let amount = match model.whole_bytes {
+            Some(whole) => {
+                let share = (model.bytes as f64 / whole as f64).min(1.0);
+                format!("{} of {name} ({size})", percentage(share))
+            }
+            None => format!("{size} of {name}"),
+        };
+        match Placement::of(&self.client, &model.matrices, route) {
+            Ok(placement) => say(format_args!("took {amount}: {placement}")),
+            Err(_) => say(format_args!("took {amount}")),
+        }
+        Event::Model.record(name);
+    }
+
+    /// Has `status` show a model's name for this session, unless the user has chosen one.
+    pub fn name_after(&mut self, model: &str) {
+        if env::var_os("ORK_NAME").is_none_or(|name| name.is_empty()) {
+            self.name = Some(model.into());
+            // An earlier daemon refuses, and goes on showing the program's name.
+            let _ = self.client.rename(model);
+        }
     }
 
     /// Notes that this is a forked child, which must connect for itself.
@@ -78,7 +125,7 @@ impl Link {
             State::Connected | State::Lost => Ok(()),
             State::Inherited => self.connect(&Client::options()).inspect_err(|_| self.mark_lost()),
             State::Away { next_look } if Instant::now() < next_look => Ok(()),
-            State::Away { .. } => self.look(RESTART_POLL),
+            State::Away { .. } => self.look(DAEMON_POLL),
         };
         (self.state == State::Connected).then_some(&self.client)
     }
@@ -87,7 +134,7 @@ impl Link {
     pub fn wait_for_client(&mut self, should_stop: impl Fn() -> bool) -> Option<&Client> {
         if self.try_client().is_none() && self.state == State::Lost {
             say("the daemon has gone; waiting for it to come back");
-            let deadline = Instant::now() + RESTART_WAIT;
+            let deadline = Instant::now() + DAEMON_WAIT;
             while let Err(error) = self.look(Duration::from_secs(1)) {
                 if should_stop() {
                     self.mark_lost();
@@ -98,7 +145,7 @@ impl Link {
                     say(format_args!("graphs stay with {host} until the daemon is back: {error}"));
                     break;
                 }
-                thread::sleep(RESTART_POLL);
+                thread::sleep(DAEMON_POLL);
             }
         }
         (self.state == State::Connected).then_some(&self.client)
@@ -115,7 +162,8 @@ impl Link {
     }
 
     fn connect(&mut self, options: &ConnectOptions) -> Result<()> {
-        *self = Self::new(self.host, options.connect()?)?;
+        let options = self.name.iter().fold(options.clone(), ConnectOptions::name);
+        *self = Self { name: self.name.clone(), ..Self::new(self.host, options.connect()?)? };
         Ok(())
     }
 }

@@ -5,6 +5,8 @@ use std::io::{self, Write};
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
 
+use crate::Event;
+
 /// The reasons for which work stays with the host. Each gets one line, however often it applies.
 #[derive(Clone, Copy)]
 pub enum Topic {
@@ -34,7 +36,9 @@ impl Host {
         static SAID: AtomicU8 = AtomicU8::new(0);
         let bit = 1 << topic as u8;
         if SAID.fetch_or(bit, Relaxed) & bit == 0 {
-            say(format_args!("{subject} and others like it stay with {}: {reason}", self.0));
+            let line = format!("{subject} and others like it stay with {}: {reason}", self.0);
+            say(&line);
+            Event::Unused.record(line);
         }
     }
 }

@@ -5,6 +5,7 @@
 //! process is killed.
 
 use std::env;
+use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, Seek, Write};
 use std::mem::ManuallyDrop;
@@ -14,10 +15,36 @@ use anyhow::{Context, Result};
 use memmap2::{MmapMut, MmapOptions};
 use ork_client::{GraphReport, Modelled};
 
-use crate::Host;
-
 /// Enough for any `i64`.
 const DIGITS: usize = 20;
+
+const VARIABLE: &str = "ORK_TALLY";
+
+/// Something that `ork-client run` needs to know of, to say why nothing ran. It is a line whose field
+/// is the event's name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display, strum::EnumString)]
+#[strum(serialize_all = "snake_case")]
+pub enum Event {
+    /// The library with this name has loaded a plug-in.
+    Host,
+    /// A plug-in has taken the model with this name.
+    Model,
+    /// Work stays with the host, for this reason.
+    Unused,
+}
+
+impl Event {
+    /// Adds it to the tally, if there is one.
+    pub fn record(self, text: impl Display) {
+        let line = format!("1 {self} {}\n", text.to_string().replace('\n', " "));
+        if let Some(path) = env::var_os(VARIABLE) {
+            let _ = File::options()
+                .append(true)
+                .open(path)
+                .and_then(|mut it| it.write_all(line.as_bytes()));
+        }
+    }
+}
 
 /// This process's counts.
 pub struct Tally {
@@ -37,7 +64,7 @@ struct Line {
 impl Tally {
     /// The tally that `ork-client run` has asked for, if any.
     pub fn from_environment() -> Result<Option<Self>> {
-        let tally = env::var_os("ORK_TALLY").map(|path| Self::open(Path::new(&path)));
+        let tally = env::var_os(VARIABLE).map(|path| Self::open(Path::new(&path)));
         tally.transpose().context("cannot open ORK_TALLY")
     }
 
@@ -49,11 +76,6 @@ impl Tally {
     /// New lines in the same file, for a forked child. Sharing the parent's would lose counts.
     pub fn reopen(&self) -> io::Result<Self> {
         Self::open(&self.path)
-    }
-
-    /// Says whose nodes [`Tally::count_declined`] counts, if they are not ggml's.
-    pub fn name_host(&mut self, Host(name): Host) {
-        self.add("host", name, 1);
     }
 
     /// Counts a graph that the daemon ran.

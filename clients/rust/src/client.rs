@@ -32,6 +32,11 @@ impl Client {
         ConnectOptions::default()
     }
 
+    /// Changes what `status` calls this client.
+    pub fn rename(&self, name: &str) -> Result<()> {
+        self.call(&Request::Rename { name: name.into() }).map(drop)
+    }
+
     /// Loads a weight from its blocks, or from its elements.
     pub fn load<T: bytemuck::Pod>(&self, spec: WeightSpec, data: &[T]) -> Result<Weight> {
         self.reserve(spec)?.load(data)

@@ -1,5 +1,6 @@
 //! Opening a session.
 
+use std::ffi::OsString;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -15,7 +16,7 @@ use crate::{Client, Error, Result, fork};
 pub struct ConnectOptions {
     socket: PathBuf,
     name: String,
-    priority: Priority,
+    priority: Option<Priority>,
     timeout: Duration,
     mailbox: bool,
 }
@@ -23,10 +24,12 @@ pub struct ConnectOptions {
 impl Default for ConnectOptions {
     fn default() -> Self {
         let program = PathBuf::from(env::args_os().next().unwrap_or_default());
+        let name =
+            variable("ORK_NAME").unwrap_or_else(|| program.file_name().unwrap_or_default().into());
         Self {
             socket: env::var_os("ORK_SOCKET").unwrap_or_else(|| DEFAULT_SOCKET.into()).into(),
-            name: program.file_name().unwrap_or_default().to_string_lossy().into_owned(),
-            priority: Priority::Normal,
+            name: name.to_string_lossy().into_owned(),
+            priority: None,
             timeout: Duration::from_secs(10),
             mailbox: true,
         }
@@ -39,14 +42,14 @@ impl ConnectOptions {
         Self { socket: socket.into(), ..self }
     }
 
-    /// What `status` calls this client. By default the program's name.
+    /// What `status` calls this client. By default `ORK_NAME`, or else the program's name.
     pub fn name(self, name: impl Into<String>) -> Self {
         Self { name: name.into(), ..self }
     }
 
-    /// This client's share of a busy device.
+    /// This client's share of a busy device. By default `ORK_PRIORITY`, or else normal.
     pub fn priority(self, priority: Priority) -> Self {
-        Self { priority, ..self }
+        Self { priority: Some(priority), ..self }
     }
 
     /// How long the daemon has to answer the greeting. By default 10 seconds.
@@ -61,16 +64,13 @@ impl ConnectOptions {
 
     /// Opens a session.
     pub fn connect(&self) -> Result<Client> {
+        let priority = self.priority.map_or_else(priority_from_environment, Ok)?;
         fork::watch()?;
         let connection = UnixStream::connect(&self.socket).and_then(Connection::new);
         let mut connection = connection.map_err(|error| unreachable(&self.socket, &error))?;
         // Under socket activation `connect` succeeds with nobody there.
         connection.set_deadline(Instant::now().checked_add(self.timeout));
-        let hello = Hello {
-            version: ork_protocol::VERSION,
-            name: self.name.clone(),
-            priority: self.priority,
-        };
+        let hello = Hello { version: ork_protocol::VERSION, name: self.name.clone(), priority };
         let operators = match connection.call(&Request::Hello(hello), None)? {
             Reply::Welcome(welcome) => welcome.operators,
             reply => return Err(Error::unexpected(&reply)),
@@ -81,6 +81,20 @@ impl ConnectOptions {
         }
         Ok(Client::new(connection, operators))
     }
+}
+
+/// Compose files and units often set a variable to nothing.
+fn variable(name: &str) -> Option<OsString> {
+    env::var_os(name).filter(|value| !value.is_empty())
+}
+
+fn priority_from_environment() -> Result<Priority> {
+    let Some(value) = variable("ORK_PRIORITY") else { return Ok(Priority::Normal) };
+    value.to_string_lossy().parse().map_err(|_| {
+        let message =
+            format!("ORK_PRIORITY is {value:?}, but must be interactive, normal or batch");
+        Error::new(ErrorKind::Invalid, message)
+    })
 }
 
 fn unreachable(socket: &Path, error: &io::Error) -> Error {

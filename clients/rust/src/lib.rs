@@ -49,9 +49,10 @@ pub use half::{bf16, f16};
 pub use interrupt::set_interrupt_check;
 pub use op::{Op, Options};
 pub use ork_protocol::{
-    BackendStatus, BackendWork, Candidate, ClientStatus, DeclineCount, Declined, ErrorKind,
-    Explanation, Facts, GraphReport, MAX_BATCH_OPS, MemoryStatus, Modelled, OpReport,
+    BackendState, BackendStatus, BackendWork, Candidate, ClientStatus, DeclineCount, Declined,
+    ErrorKind, Explanation, Facts, GraphReport, MAX_BATCH_OPS, MemoryStatus, Modelled, OpReport,
     OperatorProfile, Priority, Redone, SelfTestReport, SelfTestStep, Status, TacticProfile,
+    TestOutcome,
 };
 pub use ork_tensor::{Backend, Element, ElementType, Precision, SpecError, WeightSpec, WeightType};
 pub use region::{Operand, Region};

@@ -1,5 +1,6 @@
 //! A file of tensors, whatever its format.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -73,6 +74,12 @@ impl Model {
     /// Every tensor, in the file's order.
     pub fn tensors(&self) -> &[Tensor] {
         &self.tensors
+    }
+
+    /// The size of all its files together. Values that had to be converted count as converted.
+    pub fn bytes(&self) -> usize {
+        let files = self.tensors.iter().map(|tensor| (*tensor.storage).as_ref());
+        BTreeMap::from_iter(files.map(|bytes| (bytes.as_ptr(), bytes.len()))).values().sum()
     }
 
     /// The tensor with this name.

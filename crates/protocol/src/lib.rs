@@ -19,9 +19,9 @@ pub use message::{
 };
 pub use ork_graph::{RegionId, WeightId};
 pub use report::{
-    BackendStatus, BackendWork, Candidate, ClientStatus, DeclineCount, Declined, Explanation,
-    Facts, GraphReport, MemoryStatus, Modelled, OpReport, OperatorProfile, Redone, SelfTestReport,
-    SelfTestStep, Status, TacticProfile,
+    BackendState, BackendStatus, BackendWork, Candidate, ClientStatus, DeclineCount, Declined,
+    Explanation, Facts, GraphReport, MemoryStatus, Modelled, OpReport, OperatorProfile, Redone,
+    SelfTestReport, SelfTestStep, Status, TacticProfile, TestOutcome,
 };
 pub use socket::{Socket, WaitPolicy};
 pub use text::plain_text;

@@ -19,6 +19,8 @@ pub struct GraphId(pub u64);
 pub enum Request {
     /// The first request of a session.
     Hello(Hello),
+    /// Changes what `status` calls this session.
+    Rename { name: String },
     /// Makes the attached memfd this session's mailbox.
     OpenMailbox {},
     /// Registers the attached sealed memfd or dma-buf.

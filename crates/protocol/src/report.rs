@@ -5,12 +5,53 @@ use std::collections::BTreeMap;
 
 use ork_tensor::Backend;
 use serde::{Deserialize, Serialize};
+use strum::Display;
 
 use crate::Priority;
 use crate::message::is_default;
 
 /// Named values for people to read. The names may change between releases.
 pub type Facts = BTreeMap<String, String>;
+
+/// Whether a backend can be given work.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+#[non_exhaustive]
+pub enum BackendState {
+    /// Its device is being opened and tested for the first time.
+    Starting,
+    /// It can be given work.
+    Ready,
+    /// It is running a self-test that a client asked for.
+    Testing,
+    /// It has failed, and returns when it passes a self-test.
+    Quarantined,
+    /// It has no device, or may not use it.
+    Unavailable,
+    /// A state from a later release.
+    #[serde(other)]
+    Other,
+}
+
+/// How a self-test, or one of its steps, ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+#[non_exhaustive]
+pub enum TestOutcome {
+    /// Every answer was right.
+    Passed,
+    /// An answer was wrong, or did not come.
+    Failed,
+    /// The step was not run.
+    Skipped,
+    /// There was no device to test.
+    Unavailable,
+    /// An outcome from a later release.
+    #[serde(other)]
+    Other,
+}
 
 /// Gives each report the same derives, and room for more fields.
 macro_rules! reports {
@@ -114,6 +155,9 @@ reports! {
         pub clause: String,
         /// The values that failed it, and the cure if there is one.
         pub detail: String,
+        /// The backend did the work all the same, and this is about one of its other tactics.
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub ran_another_tactic: bool,
     }
 
     /// How a shape would run.
@@ -132,6 +176,9 @@ reports! {
         pub tactic: String,
         /// The estimated time.
         pub seconds: f64,
+        /// The time as part of a graph that stays on the device, if it can run graphs.
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub seconds_in_graph: Option<f64>,
         /// The estimate is for a simulated device.
         pub simulated: bool,
         /// The size of the device's own copy of the weight; 0 if the plan needs none.
@@ -182,8 +229,8 @@ reports! {
     pub struct BackendStatus {
         /// The backend.
         pub name: Backend,
-        /// `starting`, `ready`, `testing`, `quarantined` or `unavailable`.
-        pub state: String,
+        /// Whether it can be given work.
+        pub state: BackendState,
         /// Why it is not ready, or why it runs only when named.
         pub reason: Option<String>,
         /// It is unavailable only until the owner runs its first self-test.
@@ -195,8 +242,11 @@ reports! {
         pub simulated: bool,
         /// Operations that it ran.
         pub ops: u64,
-        /// Their multiplications and additions.
+        /// Multiplications and additions, in those and in attention.
         pub arithmetic: f64,
+        /// Its part of all the backends' arithmetic, from 0 to 1.
+        #[serde(default)]
+        pub arithmetic_share: f64,
         /// Sessions that wait for their turn on it.
         pub queued: usize,
         /// Times that it failed.
@@ -207,6 +257,12 @@ reports! {
         pub fallbacks: u64,
         /// Bytes in its own copies of weights.
         pub copy_bytes: usize,
+        /// The most that those copies may take, if the device sets a limit of its own.
+        #[serde(default)]
+        pub copy_capacity_bytes: Option<usize>,
+        /// Its memory is not the host's, so its copies do not count against the daemon's budget.
+        #[serde(default)]
+        pub has_own_memory: bool,
         /// Calls and time by tactic.
         pub tactics: Vec<TacticProfile>,
         /// Declines by clause.
@@ -245,6 +301,9 @@ reports! {
         pub count: u64,
         /// The values of the latest.
         pub detail: String,
+        /// The backend did the work all the same, and this is about one of its other tactics.
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub ran_another_tactic: bool,
     }
 
     /// One session.
@@ -295,8 +354,8 @@ reports! {
     pub struct SelfTestReport {
         /// The backend.
         pub backend: Backend,
-        /// `passed`, `failed` or `unavailable`.
-        pub outcome: String,
+        /// Passed, failed or unavailable.
+        pub outcome: TestOutcome,
         /// Why it did not pass.
         pub reason: Option<String>,
         /// One line that names the device.
@@ -313,8 +372,8 @@ reports! {
     pub struct SelfTestStep {
         /// What it checks.
         pub name: String,
-        /// `passed`, `failed` or `skipped`.
-        pub outcome: String,
+        /// Passed, failed or skipped.
+        pub outcome: TestOutcome,
         /// The reason for a failure or a skip.
         pub detail: String,
     }

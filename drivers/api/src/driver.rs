@@ -114,8 +114,19 @@ pub struct SelfTest {
 pub struct SelfTestStep {
     /// What it checks.
     pub name: String,
-    /// `passed`, `failed` or `skipped`.
-    pub outcome: String,
+    /// How it ended.
+    pub outcome: StepOutcome,
     /// The reason for a failure or a skip.
     pub detail: String,
+}
+
+/// How a step of a self-test ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum StepOutcome {
+    /// Its answers were right.
+    Passed,
+    /// One was wrong, or did not come.
+    Failed,
+    /// It was not run.
+    Skipped,
 }

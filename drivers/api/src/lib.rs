@@ -22,7 +22,7 @@ mod weight;
 
 pub use attention::{Attends, AttentionPlan, AttentionTask, Cache};
 pub use bands::{Band, RunsBands};
-pub use driver::{Claim, Description, Driver, SelfTest, SelfTestStep};
+pub use driver::{Claim, Description, Driver, SelfTest, SelfTestStep, StepOutcome};
 pub use fault::Fault;
 pub use graphs::{CheckedGraph, Mirrors, RecordedNode, Recording, RunsGraphs, Supplies};
 pub use host::{Cancelled, Host, Inline, Workers};

@@ -4,7 +4,8 @@ use std::hint::black_box;
 use std::time::Instant;
 
 use ork_driver_api::{
-    Fault, Host, Inline, Input, Output, Pacer, SelfTest, SelfTestStep, Shape, WeightSource, Workers,
+    Fault, Host, Inline, Input, Output, Pacer, SelfTest, SelfTestStep, Shape, StepOutcome,
+    WeightSource, Workers,
 };
 use ork_tensor::{ElementType, OpKind, Precision, WeightSpec, WeightType, reference, synthetic};
 
@@ -45,7 +46,11 @@ impl Cpu {
         report.failure = wrong.err().map(|fault| fault.to_string());
         report.steps.push(SelfTestStep {
             name: format!("{} kernels of every type", self.kernels.set),
-            outcome: if report.failure.is_some() { "failed" } else { "passed" }.into(),
+            outcome: if report.failure.is_some() {
+                StepOutcome::Failed
+            } else {
+                StepOutcome::Passed
+            },
             detail: report.failure.clone().unwrap_or_default(),
         });
         // Without the memory to spare, the guesses stand.

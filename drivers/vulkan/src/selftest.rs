@@ -1,6 +1,6 @@
 //! Checks the device against known answers, and measures its rates.
 
-use ork_driver_api::{Fault, Host, SelfTest, SelfTestStep};
+use ork_driver_api::{Fault, Host, SelfTest, SelfTestStep, StepOutcome};
 use ork_tensor::WeightType;
 
 use crate::cost::Rates;
@@ -19,11 +19,13 @@ pub fn run(engine: &Engine, thorough: bool, host: &Host) -> SelfTest {
     let mut report = SelfTest::default();
     let mut step = |name: String, check: &dyn Fn() -> Result<(), Fault>| {
         let (outcome, detail) = match (&report.failure, report.failure.is_none().then(check)) {
-            (_, Some(Ok(()))) => ("passed", String::new()),
-            (_, Some(Err(fault))) => ("failed", report.failure.insert(fault.to_string()).clone()),
-            (_, None) => ("skipped", "an earlier step failed".into()),
+            (_, Some(Ok(()))) => (StepOutcome::Passed, String::new()),
+            (_, Some(Err(fault))) => {
+                (StepOutcome::Failed, report.failure.insert(fault.to_string()).clone())
+            }
+            (_, None) => (StepOutcome::Skipped, "an earlier step failed".into()),
         };
-        report.steps.push(SelfTestStep { name, outcome: outcome.into(), detail });
+        report.steps.push(SelfTestStep { name, outcome, detail });
     };
     for &ty in if thorough { WeightType::ALL } else { USUAL_TYPES } {
         step(format!("{ty} products"), &|| check_products(engine, ty, host));

@@ -77,28 +77,30 @@ impl Cli {
 pub enum Command {
     /// Run a ggml program such as llama.cpp, or a Python script's ONNX Runtime, on Ork
     Run(Run),
+    /// Time a program with Ork and without, in turn
+    Compare(Compare),
     /// Multiply activations by a weight: Y = X * W^T
     Matmul(Matmul),
     /// Fetch rows of a weight as float32
     Rows(Rows),
     /// Time products, checking every result
     Bench(Bench),
-    /// Show how each backend would run a shape, or why it would not
+    /// Show how each backend would run a shape, or where a model would run
     Explain(Explain),
-    /// List a file's tensors and what Ork can do with each
+    /// List a file's tensors, how much of it Ork takes, and where that would run
     Inspect(Inspect),
     /// Show the backends, clients and memory
     Status(Status),
     /// Watch the daemon live
     Top(Top),
-    /// Find what makes Ork slow or unavailable on this machine, and how to cure it
+    /// Find what makes Ork slow or unavailable on this machine, or for a program, and how to cure it
     Doctor(Doctor),
     /// Check each backend against known answers, and report on the board; switches a new NPU on
     Selftest(Selftest),
 }
 
 /// Where and how accurately a product runs.
-#[derive(Args, Clone, Copy)]
+#[derive(Args, Clone, Copy, Default)]
 pub struct Route {
     /// Where to run; a named backend never falls back
     #[arg(long, default_value = "auto", value_parser = backend())]
@@ -111,14 +113,42 @@ pub struct Route {
 #[derive(Args)]
 #[command(after_help = "Exit status: the program's own, or 1 if it could not be started.")]
 pub struct Run {
+    #[command(flatten)]
+    pub launch: Launch,
+    /// The program and its arguments, such as: llama-server -m model.gguf
+    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+    pub program: Vec<OsString>,
+}
+
+#[derive(Args)]
+pub struct Compare {
+    /// How many times to run the program each way
+    #[arg(long, value_name = "N", default_value = "3", value_parser = clap::value_parser!(u8).range(1..))]
+    pub rounds: u8,
+    #[command(flatten)]
+    pub launch: Launch,
+    /// A program that ends by itself, and its arguments, such as: llama-bench -m model.gguf
+    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+    pub program: Vec<OsString>,
+}
+
+/// How a program is run on Ork.
+#[derive(Args)]
+pub struct Launch {
     /// Write what ran on Ork, and what was left to the program, as JSON
     #[arg(long, value_name = "FILE")]
     pub report: Option<PathBuf>,
     #[command(flatten)]
     pub route: Route,
-    /// The program and its arguments, such as: llama-server -m model.gguf
-    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
-    pub program: Vec<OsString>,
+    /// The program's share of a busy device [default: $ORK_PRIORITY, or normal]
+    #[arg(long, value_parser = ["interactive", "normal", "batch"])]
+    pub priority: Option<String>,
+    /// What status and top call it [default: $ORK_NAME, or its model's file]
+    #[arg(long)]
+    pub name: Option<String>,
+    /// Wait up to 20 seconds for the daemon, and fail rather than run without Ork [also: ORK_REQUIRE=1]
+    #[arg(long)]
+    pub require: bool,
 }
 
 #[derive(Args)]
@@ -184,13 +214,21 @@ pub struct Bench {
 
 #[derive(Args)]
 pub struct Explain {
+    /// Say how much of this model Ork takes, and where it would run
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["shape", "ty"])]
+    pub model: Option<PathBuf>,
     /// The product's shape
-    #[arg(long, value_name = "MxKxN")]
-    pub shape: Shape,
+    #[arg(long, value_name = "MxKxN", required_unless_present = "model")]
+    pub shape: Option<Shape>,
     /// The weight's type; X is i8 for i8, and otherwise f32
-    #[arg(long = "type", value_name = "TYPE", ignore_case = true)]
+    #[arg(
+        long = "type",
+        value_name = "TYPE",
+        ignore_case = true,
+        required_unless_present = "model"
+    )]
     #[arg(value_parser = named::<WeightType>())]
-    pub ty: WeightType,
+    pub ty: Option<WeightType>,
     #[command(flatten)]
     pub route: Route,
 }
@@ -223,6 +261,8 @@ pub struct Top {
 
 #[derive(Args)]
 pub struct Doctor {
+    /// Also say whether this program can use Ork, such as: llama-server
+    pub program: Option<OsString>,
     /// Read sys, proc, dev, etc and usr under this folder, such as a host's in a container
     #[arg(long, value_name = "DIR", default_value = "/")]
     pub sysroot: PathBuf,

@@ -1,10 +1,13 @@
-//! `ork-client explain`: how each backend would run a shape. Nothing is loaded or run.
+//! `ork-client explain`: how each backend would run a shape, or where a model would run. Nothing is
+//! loaded or run.
 
 use anyhow::Result;
 use ork_client::{Backend, Candidate, Declined, Explanation, WeightSpec};
+use ork_files::Model;
 use serde::Serialize;
 
 use crate::args::{Explain, Global, Shape};
+use crate::model_fit::ModelFit;
 use crate::service::Service;
 use crate::{bench, output, wrong_usage};
 
@@ -18,8 +21,13 @@ struct Report {
 }
 
 pub fn run(global: &Global, args: &Explain) -> Result<()> {
-    let Shape { m, k, n } = args.shape;
-    let spec = WeightSpec::new(args.ty, n, k).map_err(wrong_usage)?;
+    let Some((shape, ty)) = args.shape.zip(args.ty) else {
+        let model = Model::open(args.model.as_ref().expect("clap requires one or the other"))?;
+        let fit = ModelFit::of(&model, Some(&Service::connect(global)?), args.route)?;
+        return output::report(global.json, &fit, ModelFit::text);
+    };
+    let Shape { m, k, n } = shape;
+    let spec = WeightSpec::new(ty, n, k).map_err(wrong_usage)?;
     let service = Service::connect(global)?;
     // Waits a moment for a private daemon's GPU.
     service.status()?;

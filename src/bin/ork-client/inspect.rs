@@ -1,17 +1,20 @@
-//! `ork-client inspect`: a file's tensors, and what Ork can do with each. It needs no daemon.
+//! `ork-client inspect`: a file's tensors, and what Ork can do with each. A daemon is optional.
 
 use anyhow::Result;
 use ork_files::{Model, Tensor};
 use ork_tensor::OpKind;
 use serde::Serialize;
 
-use crate::args::{Global, Inspect};
+use crate::args::{Global, Inspect, Route};
+use crate::model_fit::ModelFit;
 use crate::output;
+use crate::service::Service;
 
 #[derive(Serialize)]
 struct Report<'a> {
     format: String,
     tensors: Vec<Entry<'a>>,
+    model: ModelFit,
 }
 
 #[derive(Serialize)]
@@ -58,20 +61,30 @@ impl<'a> Entry<'a> {
 pub fn run(global: &Global, args: &Inspect) -> Result<()> {
     let model = Model::open(&args.file)?;
     let tensors = model.tensors().iter().map(Entry::new).collect();
-    output::report(global.json, &Report { format: model.format().to_string(), tensors }, text)
+    let service = match Service::connect(global) {
+        Err(error) if global.is_private() || global.socket.is_some() => return Err(error),
+        service => service.ok(),
+    };
+    let fit = ModelFit::of(&model, service.as_ref(), Route::default())?;
+    output::report(
+        global.json,
+        &Report { format: model.format().to_string(), tensors, model: fit },
+        text,
+    )
 }
 
-fn text(Report { format, tensors }: &Report) -> String {
+fn text(Report { format, tensors, model }: &Report) -> String {
     let rows = tensors.iter().map(|entry| {
         let size = entry.bytes.map(output::bytes).unwrap_or_default();
         [entry.name.into(), entry.ty.into(), output::dimensions(entry.shape), size, entry.uses()]
     });
     let weights: Vec<usize> = tensors.iter().filter_map(|entry| entry.bytes).collect();
     format!(
-        "{}\n{format}: Ork can use {} of {} tensors, {} in all\n",
+        "{}\n{format}: Ork can use {} of {} tensors, {} in all\n{}",
         output::table(["TENSOR", "TYPE", ">SHAPE", ">SIZE", "OPERATIONS"], rows),
         weights.len(),
         tensors.len(),
         output::bytes(weights.iter().sum()),
+        model.text(),
     )
 }

@@ -2,14 +2,17 @@
 
 mod args;
 mod bench;
+mod compare;
 mod doctor;
 mod explain;
 mod inspect;
 // A link to the Rust client's example, which `cargo package` follows as it would not a `#[path]`.
 mod layer;
 mod layer_timing;
+mod linkage;
 mod machine;
 mod matmul;
+mod model_fit;
 mod operands;
 mod output;
 mod rows;
@@ -37,6 +40,7 @@ fn main() -> ExitCode {
         Command::Matmul(args) => matmul::run(global, args),
         Command::Rows(args) => rows::run(global, args),
         Command::Run(args) => run::run(global, args).map(|code| status = code),
+        Command::Compare(args) => compare::run(global, args),
         Command::Bench(args) => bench::run(global, args),
         Command::Explain(args) => explain::run(global, args),
         Command::Inspect(args) => inspect::run(global, args),

@@ -5,7 +5,7 @@ use std::time::Duration;
 use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
-use ork_client::{Backend, Client, Precision, SelfTestReport, WeightSpec, WeightType};
+use ork_client::{Backend, Client, Precision, SelfTestReport, TestOutcome, WeightSpec, WeightType};
 use ork_protocol::plain_text;
 use serde::Serialize;
 
@@ -64,7 +64,9 @@ pub fn run(global: &Global, args: &Selftest) -> Result<()> {
 
     let timed: Vec<Backend> = match args.backend {
         _ if args.no_timings => vec![],
-        Some(named) if backends.iter().all(|report| report.outcome == "passed") => vec![named],
+        Some(named) if backends.iter().all(|report| report.outcome == TestOutcome::Passed) => {
+            vec![named]
+        }
         Some(_) => vec![],
         None => bench::serving_backends(&service)?.collect(),
     };
@@ -78,7 +80,8 @@ pub fn run(global: &Global, args: &Selftest) -> Result<()> {
 
     // A backend that the machine does not have is a failure only if it was asked for.
     let is_fine = |report: &SelfTestReport| {
-        report.outcome == "passed" || (report.outcome == "unavailable" && args.backend.is_none())
+        report.outcome == TestOutcome::Passed
+            || (report.outcome == TestOutcome::Unavailable && args.backend.is_none())
     };
     let (machine, status) = (Machine::at("/"), service.client.status()?);
     let npu = status.backends.iter().find(|backend| backend.name == Backend::Npu);

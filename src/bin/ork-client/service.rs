@@ -5,7 +5,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
-use ork_client::{Backend, BackendStatus, Client, ErrorKind, Options, Status};
+use ork_client::{Backend, BackendState, BackendStatus, Client, ErrorKind, Options, Status};
 use ork_daemon::{Config, Daemon};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::{Handle, Signals};
@@ -46,14 +46,16 @@ impl Service {
 
     /// The status once no device is starting, or after `patience`.
     pub fn settled_status(&self, patience: Duration) -> Result<Status> {
-        Ok(status_when(&self.client, patience, |backend| backend.state != "starting")?)
+        Ok(status_when(&self.client, patience, |backend| backend.state != BackendState::Starting)?)
     }
 }
 
 /// A daemon that this very connection has started may not have looked for its NPU yet.
 pub fn status_once_the_npu_is_found(client: &Client) -> ork_client::Result<Status> {
     status_when(client, BRIEFLY, |backend| {
-        backend.name != Backend::Npu || backend.state != "starting" || !backend.device.is_empty()
+        backend.name != Backend::Npu
+            || backend.state != BackendState::Starting
+            || !backend.device.is_empty()
     })
 }
 

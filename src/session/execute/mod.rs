@@ -313,6 +313,7 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
         let cost = self.program.costs[index];
         self.profile.count(cost.profile_row, busy.as_secs_f64());
         self.work_of(Backend::Cpu, false).arithmetic += cost.work as u64;
+        service.lane(Backend::Cpu).counters.lock().other_arithmetic += 2.0 * cost.work as f64;
         Ok(())
     }
 

@@ -111,7 +111,7 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
             let (device_time, redone) = Default::default();
             return Ok(Pending { product, route, declines, failures, device_time, redone });
         }
-        count(&declines);
+        count(&declines, None);
         let reasons: Vec<String> =
             declines.iter().map(|(lane, why)| format!("{}: {why}", lane.backend)).collect();
         let kind = match &declines[..failures] {
@@ -284,7 +284,7 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
             let times = [time, device_time.unwrap_or(time)];
             lane.counters.lock().ran(plan.tactic, rows, cost.work, times).redone_rows +=
                 redone_rows;
-            count(&declines);
+            count(&declines, Some(lane.backend));
             self.profile.count(cost.profile_row, time.as_secs_f64());
             if let Some(reports) = &mut self.reports {
                 reports.by_node[product.node] = Some(OpReport {
@@ -293,7 +293,7 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
                     device_seconds: device_time.map(|time| time.as_secs_f64()),
                     simulated,
                     declined: if reports.declines {
-                        status::declined(&declines)
+                        status::declined(&declines, Some(lane.backend))
                     } else {
                         Vec::new()
                     },
@@ -328,6 +328,11 @@ impl Pending<'_, '_> {
     }
 }
 
-fn count(declines: &Declines) {
-    declines.iter().for_each(|(lane, why)| lane.counters.lock().declined(why));
+fn count(declines: &Declines, ran_on: Option<Backend>) {
+    for (lane, why) in declines {
+        match ran_on == Some(lane.backend) {
+            true => lane.counters.lock().passed_over(why),
+            false => lane.counters.lock().declined(why),
+        }
+    }
 }

@@ -8,7 +8,7 @@ use fastrand::Rng;
 use ork_client::Backend::{Cpu, Vulkan as Gpu};
 use ork_client::graph::DataType::F32;
 use ork_client::graph::{Graph, Node, Operator};
-use ork_client::{Client, GraphReport, Options, Precision, PreparedGraph, f16};
+use ork_client::{BackendState, Client, GraphReport, Options, Precision, PreparedGraph, f16};
 use ork_daemon::{Daemon, Devices};
 use ork_vulkan::{Transfer, Vulkan, VulkanConfig};
 
@@ -36,7 +36,7 @@ fn daemon_with(transfer: Transfer, time: Duration, capacity: usize) -> Option<(D
     };
     let daemon = has_llvmpipe().then(|| daemon_on(Devices::none().with(Gpu, open), ""))?;
     let client = connect(&daemon);
-    once(&client, "ready");
+    once(&client, BackendState::Ready);
     Some((daemon, client))
 }
 

@@ -3,6 +3,7 @@
 mod allowance;
 mod compute;
 mod matrix;
+mod models;
 mod origin;
 mod planning;
 mod plans;
@@ -17,6 +18,7 @@ use ork_plugin::{Link, Tally};
 
 use self::allowance::Allowance;
 pub use self::compute::Caller;
+use self::models::Models;
 pub use self::planning::target;
 use self::plans::Plans;
 use self::regions::Regions;
@@ -29,6 +31,7 @@ pub struct Session {
     link: Link,
     pub regions: Regions,
     weights: Weights,
+    models: Models,
     pub allowance: Allowance,
     plans: Plans,
     tally: Option<Tally>,
@@ -44,6 +47,7 @@ impl Session {
             regions: Regions::new(&client)?,
             link: Link::new(GGML, client)?,
             weights: Weights::default(),
+            models: Models::default(),
             allowance: Allowance::default(),
             plans: Plans::default(),
             tally: Tally::from_environment()?,

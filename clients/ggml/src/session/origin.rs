@@ -85,6 +85,15 @@ impl ModelFiles {
 }
 
 impl Origin {
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The size of the whole file.
+    pub fn file_bytes(&self) -> Option<usize> {
+        self.file.metadata().ok()?.len().try_into().ok()
+    }
+
     /// Reads the same bytes again, or fails.
     pub fn read(&self, bytes: &mut [u8]) -> Result<()> {
         self.file

@@ -58,6 +58,7 @@ impl Session {
         let segments =
             target(client.operators()).translate(&nodes, graph.number.is_none(), &mut sender);
         sender.failure.map_or(Ok(()), Err)?;
+        self.announce_new_model();
 
         let (mut parts, mut refused_at) = (Vec::with_capacity(segments.len()), None);
         for Segment { nodes: range, work } in segments {

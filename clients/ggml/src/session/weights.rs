@@ -44,6 +44,8 @@ pub struct Weights {
     variables: HashSet<usize>,
     files: ModelFiles,
     nodes_since_sweep: usize,
+    /// A matrix has been sent since [`Weights::sent_if_changed`] was last called.
+    has_sent_more: bool,
 }
 
 impl Weights {
@@ -110,6 +112,7 @@ impl Weights {
     /// Adds a matrix that is being loaded, and returns whether its bytes can stay away.
     fn add(&mut self, matrix: Matrix, origin: Option<Origin>) -> bool {
         let is_resident = origin.is_none();
+        self.has_sent_more = true;
         self.matrices.insert(matrix.addresses.start, Matrix { origin, is_resident, ..matrix });
         !is_resident
     }
@@ -133,6 +136,14 @@ impl Weights {
     /// The names and shapes of the matrices that model loaders have set.
     pub fn loaded(&self) -> impl Iterator<Item = (String, WeightSpec)> {
         self.matrices.values().filter_map(|matrix| Some((matrix.name.clone(), matrix.loaded_as?)))
+    }
+
+    /// The matrices that the daemon has, unless none has been sent since the last call.
+    pub fn sent_if_changed(&mut self) -> Option<impl Iterator<Item = &Matrix>> {
+        let has_sent_more = std::mem::take(&mut self.has_sent_more);
+        // A table in a host buffer is the twin of a matrix that counts already.
+        has_sent_more
+            .then(|| self.matrices.values().filter(|it| !it.packed.is_empty() && !it.is_on_host))
     }
 
     /// Gives a table that was read straight into memory the origin of a matrix with the same bytes,
@@ -183,6 +194,7 @@ impl Weights {
         matrix.relies_on_daemon =
             matrix.origin.is_none() && is_worth_following(owner) && must_save_memory();
         matrix.discard();
+        self.has_sent_more = true;
         Ok(id)
     }
 

@@ -6,7 +6,7 @@ use std::ptr::{self, null};
 use std::slice;
 
 use anyhow::{Result, anyhow};
-use ork_plugin::say;
+use ork_plugin::give_up;
 use ort_sys::{
     OrtApiBase, OrtEpDevice, OrtErrorCode, OrtGraph, OrtHardwareDevice, OrtHardwareDeviceType,
     OrtKernelContext, OrtNode, OrtSessionOptions, OrtStatusPtr as Status,
@@ -66,7 +66,7 @@ unsafe extern "C" fn CreateEpFactories(
                 factories.write(&FACTORY);
                 count.write(1);
             }
-            _ => say("not in use: it needs ONNX Runtime 1.23 or later"),
+            _ => give_up("it needs ONNX Runtime 1.23 or later"),
         }
     }
     Status::default()
@@ -167,7 +167,7 @@ unsafe extern "C" fn capability(
 ) -> Status {
     status(|| {
         // An error here would leave the program with no session at all.
-        let reader = Reader::read(graph).inspect_err(|why| say(format_args!("not in use: {why}")));
+        let reader = Reader::read(graph).inspect_err(|why| give_up(why));
         let Ok(Reader { model, nodes, .. }) = reader else { return Ok(()) };
         table.provider.claim(&model).into_iter().try_for_each(|group| {
             let group = Vec::from_iter(group.into_iter().map(|node| nodes[node]));

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::ffi::{CStr, CString};
 use std::marker::PhantomData;
+use std::path::Path;
 use std::ptr::{null, null_mut};
 
 use anyhow::Result;
@@ -39,7 +40,9 @@ impl<'a> Reader<'a> {
     pub fn read(graph: &'a OrtGraph) -> Result<Self> {
         // SAFETY: the graph is live, and so is all that it lists.
         unsafe {
-            let model = Model { operator_sets: operator_sets(graph)?, ..Model::default() };
+            let path = text(get!(Graph_GetModelPath(graph))?);
+            let name = Path::new(&path).file_name().map(|name| name.to_string_lossy().into_owned());
+            let model = Model { name, operator_sets: operator_sets(graph)?, ..Model::default() };
             let nodes = list!(Graph_GetNumNodes, Graph_GetNodes, graph)?;
             let mut reader = Self { model, nodes, ids: HashMap::new(), host: PhantomData };
             for node in reader.nodes.clone() {

@@ -7,7 +7,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
 use ork_client::GraphReport;
-use ork_plugin::Tally;
+use ork_plugin::{Event, Tally};
 
 use crate::HOST;
 
@@ -30,7 +30,7 @@ pub fn counts() -> MutexGuard<'static, Counts> {
 impl Counts {
     pub(super) fn start(&mut self) -> Result<()> {
         self.tally = Tally::from_environment()?;
-        self.tally.iter_mut().for_each(|tally| tally.name_host(HOST));
+        Event::Host.record(HOST.0);
         Ok(())
     }
 

@@ -6,15 +6,15 @@ mod integers;
 mod resident;
 mod transfers;
 
-use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Error, Result};
 use ork_client::{Backend, Client, ErrorKind, Region};
-use ork_plugin::{Link, Topic, say};
+use ork_plugin::{Link, Route, TakenModel, Topic};
 
 pub use self::counts::counts;
 pub use self::integers::IntegerProduct;
@@ -34,6 +34,7 @@ static SESSION: Mutex<Session> = Mutex::new(Session {
     residents: BTreeMap::new(),
     exchange: None,
     refusals: BTreeMap::new(),
+    announced: BTreeSet::new(),
     is_inherited: false,
 });
 
@@ -47,6 +48,8 @@ pub struct Session {
     exchange: Option<Region>,
     /// When each partition was last refused.
     refusals: BTreeMap<u64, Instant>,
+    /// The names and sizes of the models that the user has been told of.
+    announced: BTreeSet<(Option<String>, usize)>,
     /// This process is a forked child, and all the daemon's handles are still its parent's.
     is_inherited: bool,
 }
@@ -70,20 +73,32 @@ impl Session {
             && let Err(error) = self.start(is_first)
             && is_first
         {
-            say(format_args!("not in use: {error:#}"));
+            ork_plugin::give_up(error);
         }
         // A daemon may have restarted since the last call, and must not pass for a slow one.
         self.with_daemon(|_, client| Ok(client.status().map(|_| client.clone())?)).ok().flatten()
     }
 
     fn start(&mut self, is_first: bool) -> Result<()> {
-        let client = Client::connect();
+        let client = ork_plugin::connect();
         if is_first {
             fork::watch()?;
             counts().start()?;
         }
         self.link = Some(Link::new(HOST, client?)?);
         Ok(())
+    }
+
+    /// Tells the user of a model, and names the session after it if it is the only one.
+    pub fn announce(&mut self, model: &TakenModel, route: Route) {
+        let Some(link) = &mut self.link else { return };
+        if let Some(name) = model.name.as_ref().filter(|_| self.residents.is_empty()) {
+            link.name_after(name);
+        }
+        // Some programs make a session for each request.
+        if self.announced.insert((model.name.clone(), model.bytes)) {
+            link.announce(model, route);
+        }
     }
 
     /// Computes a run's outputs on the daemon. Returns false if ONNX Runtime must do so instead.

@@ -165,7 +165,7 @@ class Client(_Closeable):
         self,
         socket: str | os.PathLike[str] | PrivateDaemon | None = None,
         name: str | None = None,
-        priority: Priority = "normal",
+        priority: Priority | None = None,
     ) -> None:
         daemon = socket if isinstance(socket, PrivateDaemon) else None
         path = socket.socket if isinstance(socket, PrivateDaemon) else socket
@@ -217,7 +217,7 @@ def connect(
     socket: str | os.PathLike[str] | None = None,
     *,
     name: str | None = None,
-    priority: Priority = "normal",
+    priority: Priority | None = None,
     standalone: bool = False,
     simulate: str | None = None,
     config: str | os.PathLike[str] | None = None,
@@ -225,8 +225,9 @@ def connect(
     """Opens a session: by default at `ORK_SOCKET`, or else `/run/ork/ork.sock`.
 
     `name` is what `ork-client status` calls the client, and `priority` sets its share of a busy
-    device. `standalone` starts a private daemon, as do `simulate`, which gives it a simulated board
-    such as "rk3588", and `config`, which names its configuration file.
+    device. They default to `ORK_NAME` and `ORK_PRIORITY`. `standalone` starts a private daemon, as
+    do `simulate`, which gives it a simulated board such as "rk3588", and `config`, which names its
+    configuration file.
     """
     if standalone or simulate is not None or config is not None:
         if socket is not None:

@@ -76,7 +76,7 @@ def add_to(
             options.add_provider_for_devices(_devices(_CPU), {})
             options.add_session_config_entry(_MARK, "1")
     except _UnusableError as reason:
-        _say(f"not in use: {reason}")
+        _give_up(str(reason))
         return False
     return True
 
@@ -149,7 +149,7 @@ def _create(create: Callable[..., Any], options: Any, **settings: str) -> Any:
     with _overriding(options):
         result = create(providers=[_CPU])
     if refusal is not None:
-        _say(f"not in use: {refusal}")
+        _give_up(refusal)
     return result
 
 
@@ -206,7 +206,12 @@ def _overriding(options: Any) -> Iterator[None]:
         yield
 
 
-def _say(message: str) -> None:
-    if message not in _said and sys.stderr is not None:
-        _said.add(message)
-        print(f"ork: {message}", file=sys.stderr)
+def _give_up(reason: str) -> None:
+    """Says why a session runs without Ork, to the user and to `ork-client run`."""
+    with contextlib.suppress(KeyError, OSError), open(os.environ["ORK_TALLY"], "ab") as tally:
+        tally.write(f"1 unused {' '.join(reason.split())}\n".encode(errors="replace"))
+    if os.environ.get("ORK_REQUIRE") in ("1", "true"):
+        raise RuntimeError(f"Ork is required by ORK_REQUIRE, but cannot be used: {reason}")
+    if reason not in _said and sys.stderr is not None:
+        _said.add(reason)
+        print(f"ork: not in use: {reason}", file=sys.stderr)

@@ -1,6 +1,6 @@
 //! Running one step: on record first, with a second try where that is safe, and into the report.
 
-use ork_driver_api::{SelfTest, SelfTestStep};
+use ork_driver_api::{SelfTest, SelfTestStep, StepOutcome};
 
 use super::probe::{Prober, SMALL};
 use super::progress::Announcer;
@@ -61,7 +61,7 @@ impl Runner<'_> {
         }
         self.announcer.announce(&self.name(step));
         if let Some(why) = self.record.objection(step, self.is_thorough) {
-            self.conclude(step, "skipped", why);
+            self.conclude(step, StepOutcome::Skipped, why);
             return Outcome::RuledOut;
         }
         let had_passed = self.record.has_passed(step);
@@ -73,10 +73,10 @@ impl Runner<'_> {
         let result = self.attempt(step, &mut test);
         self.record.end(step, result.is_ok());
         let Err(stop) = result else {
-            self.note(step, "passed", String::new());
+            self.note(step, StepOutcome::Passed, String::new());
             return Outcome::Passed;
         };
-        self.conclude(step, "failed", stop.to_string());
+        self.conclude(step, StepOutcome::Failed, stop.to_string());
         if let Some(hang) = self.examine(step, &stop, had_passed) {
             self.record.note_hang(step, hang);
         }
@@ -90,20 +90,20 @@ impl Runner<'_> {
         if let Some(why) =
             objection.filter(|_| self.is_essential(step) && self.report.failure.is_none())
         {
-            self.conclude(step, "skipped", why);
+            self.conclude(step, StepOutcome::Skipped, why);
         }
     }
 
     pub fn skip(&mut self, step: Step, why: String) -> Outcome {
-        self.note(step, "skipped", why);
+        self.note(step, StepOutcome::Skipped, why);
         Outcome::Skipped
     }
 
     /// Reports a step that did not pass, and the end of the self-test if nothing works without it.
-    fn conclude(&mut self, step: Step, outcome: &str, why: String) {
+    fn conclude(&mut self, step: Step, outcome: StepOutcome, why: String) {
         if self.is_essential(step) {
-            self.report.failure =
-                Some(format!("the step \"{}\" {outcome}: {why}", self.name(step)));
+            let ended = if outcome == StepOutcome::Failed { "failed" } else { "was skipped" };
+            self.report.failure = Some(format!("the step \"{}\" {ended}: {why}", self.name(step)));
         }
         self.note(step, outcome, why);
     }
@@ -161,12 +161,8 @@ impl Runner<'_> {
         if is_repeat { format!("{step}, in cubes") } else { step.to_string() }
     }
 
-    fn note(&mut self, step: Step, outcome: &str, detail: String) {
-        self.report.steps.push(SelfTestStep {
-            name: self.name(step),
-            outcome: outcome.into(),
-            detail,
-        });
+    fn note(&mut self, step: Step, outcome: StepOutcome, detail: String) {
+        self.report.steps.push(SelfTestStep { name: self.name(step), outcome, detail });
     }
 }
 

@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 
 use ork_conformance::nodes::{Case, FP16_TOLERANCE, Subject, attention};
-use ork_driver_api::{AttentionTask, Driver, Fault, Host, Tensor};
+use ork_driver_api::{AttentionTask, Driver, Fault, Host, StepOutcome, Tensor};
 use ork_graph::DataType::F32;
 use ork_graph::{Attention, Operator, Softmax};
 use ork_npu::NpuConfig;
@@ -140,7 +140,7 @@ fn attention_is_off_until_its_step_has_passed_and_a_failure_leaves_products_on()
     let mut npu = Attender::on(Rig::on(board, &config));
     assert_eq!(
         (step(&npu.rig.report, "attention").0, npu.rig.fact("attention").as_str()),
-        ("passed", "on")
+        (StepOutcome::Passed, "on")
     );
 
     // A fault in each job in turn, from the last back, until one is in this step.
@@ -150,7 +150,11 @@ fn attention_is_off_until_its_step_has_passed_and_a_failure_leaves_products_on()
     let fails = |&job: &u64| {
         npu.rig.board.inject_after(job, Injection::WrongAnswer);
         npu.rig.report = npu.rig.npu.self_test(false, &host());
-        npu.rig.report.steps.iter().any(|it| it.name == "attention" && it.outcome == "failed")
+        npu.rig
+            .report
+            .steps
+            .iter()
+            .any(|it| it.name == "attention" && it.outcome == StepOutcome::Failed)
     };
     (0..jobs).rev().step_by(3).find(fails).unwrap();
     assert_eq!((&npu.rig.report.failure, npu.rig.fact("attention").as_str()), (&None, "off"));

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, OnceLock, Weak};
 
-use ork_driver_api::Driver;
+use ork_driver_api::{Driver, StepOutcome};
 use ork_npu::{Npu, NpuConfig, awaits_selftest};
 use ork_npu_sim::{Board, Injection, Profile};
 use parking_lot::Mutex;
@@ -68,10 +68,10 @@ fn a_first_contact_that_failed_or_froze_is_no_pass() {
 #[test]
 fn records_of_a6b369d_keep_their_passes_and_their_hangs() {
     let cases = [
-        (OLD_PASS, false, "passed"),
-        (OLD_FAILURE, true, "passed"),
-        (OLD_FREEZE, true, "skipped"),
-        (OLD_FREEZE_THEN_PASS, false, "skipped"),
+        (OLD_PASS, false, StepOutcome::Passed),
+        (OLD_FAILURE, true, StepOutcome::Passed),
+        (OLD_FREEZE, true, StepOutcome::Skipped),
+        (OLD_FREEZE_THEN_PASS, false, StepOutcome::Skipped),
     ];
     for (record, awaits, outcome) in cases {
         let disk = Disk::with_record(record);
@@ -109,7 +109,7 @@ fn each_step_is_shown_while_it_runs_and_the_first_use_one_core() {
         assert_eq!(widened.0, "int8 on 2 cores");
         shown.dedup_by(|a, b| a.0 == b.0);
         // So no step passes without a job.
-        let passed = report.steps.iter().filter(|step| step.outcome == "passed");
+        let passed = report.steps.iter().filter(|step| step.outcome == StepOutcome::Passed);
         assert!(passed.map(|step| &step.name).eq(shown.iter().map(|(name, _)| name)), "{shown:?}");
     }
 }

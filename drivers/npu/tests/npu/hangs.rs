@@ -1,5 +1,6 @@
 //! Whatever a step does to a board, it does it once.
 
+use ork_driver_api::StepOutcome;
 use ork_npu_sim::{Board, Injection, Profile, Symptom, Trigger};
 use ork_tensor::WeightType::{F16, I8};
 
@@ -44,7 +45,11 @@ fn a_step_that_stuck_the_npu_or_timed_out_is_not_run_again() {
             let first = disk.boot(profile, defect);
             assert_eq!(first.report.failure.is_some(), symptom == Symptom::StuckNpu);
             let rig = disk.boot(profile, defect);
-            assert_eq!(step(&rig.report, "int8 chain").0, "skipped", "{symptom:?} on {profile}");
+            assert_eq!(
+                step(&rig.report, "int8 chain").0,
+                StepOutcome::Skipped,
+                "{symptom:?} on {profile}"
+            );
             serves(&rig);
             assert_eq!(rig.board.counters().resets, 0);
             assert!(rig.fact("fp16").starts_with("cores 3, chains off"));
@@ -57,7 +62,7 @@ fn a_basic_step_that_stuck_the_npu_at_first_contact_is_not_run_again() {
     for profile in KERNELS {
         let (disk, board) = (Disk::new(), Board::posing_as_real(profile));
         board.inject_after(9, Injection::Dead);
-        assert_eq!(step(&disk.start(&board).report, "full banks").0, "failed");
+        assert_eq!(step(&disk.start(&board).report, "full banks").0, StepOutcome::Failed);
         let rig = disk.start(&Board::posing_as_real(profile));
         assert!(rig.report.failure.as_ref().is_some_and(|why| why.contains("full banks")));
         assert_eq!(rig.board.counters().submits, 0);
@@ -92,6 +97,9 @@ fn under_a_new_kernel_only_the_owner_tries_a_step_that_froze_the_board() {
     serves(&rig);
 
     let mended = Board::posing_as_real(Profile::Rk3588Rocket);
-    assert_eq!(step(&disk.start_until(&mended, true, |_| false).report, "int8 chain").0, "passed");
+    assert_eq!(
+        step(&disk.start_until(&mended, true, |_| false).report, "int8 chain").0,
+        StepOutcome::Passed
+    );
     assert!(disk.start(&mended).fact("fp16").contains("chains on"));
 }

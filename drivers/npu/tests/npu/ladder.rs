@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use ork_driver_api::Driver;
+use ork_driver_api::{Driver, StepOutcome};
 use ork_npu::{FullK, NpuConfig};
 use ork_npu_sim::{Board, Injection, Profile, Symptom, Trigger};
 use ork_tensor::WeightType::{F16, I8};
@@ -55,7 +55,10 @@ fn a_step_that_hung_the_board_is_not_repeated_after_the_reboot() {
     for _reboot in 0..2 {
         let rig = disk.start(&Board::posing_as_real(Profile::Rk3588));
         let (outcome, why) = step(&rig.report, "int8 on 3 cores");
-        assert!(outcome == "skipped" && why.contains("hung") && why.contains(RECORD), "{why}");
+        assert!(
+            outcome == StepOutcome::Skipped && why.contains("hung") && why.contains(RECORD),
+            "{why}"
+        );
         assert!(rig.report.failure.is_none() && rig.fact("int8").starts_with("cores 2"));
     }
     // Within the same boot, it was only the daemon that was stopped.
@@ -77,7 +80,10 @@ fn with_nowhere_to_record_only_proven_steps_run() {
     for state_dir in [None, Some(disk.path()), Some(&disk.record().join("below"))] {
         let board = Board::posing_as_real(Profile::Rk3588);
         let rig = Rig::tested(&board, board.clone(), state_dir, false);
-        assert_eq!((&rig.report.failure, step(&rig.report, "full-k").0), (&None, "passed"));
+        assert_eq!(
+            (&rig.report.failure, step(&rig.report, "full-k").0),
+            (&None, StepOutcome::Passed)
+        );
         assert!(step(&rig.report, "int8 chain").1.contains("could not be recorded"));
         assert_eq!(rig.fact("int8"), "cores 1, chains off, dma-buf off");
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use ork_conformance::Harness;
 use ork_driver_api::{
     DeviceCopy, Driver, Fault, Host, Input, Op, Output, PlainWeight, Plan, Residency, SelfTest,
-    Shape, Task, Workers,
+    Shape, StepOutcome, Task, Workers,
 };
 use ork_npu::{Npu, NpuConfig};
 use ork_npu_sim::{Board, Profile};
@@ -74,13 +74,18 @@ impl Drop for Rig {
 }
 
 /// The outcome of one step of a self-test, and its reason.
-pub fn step<'a>(report: &'a SelfTest, name: &str) -> (&'a str, &'a str) {
+pub fn step<'a>(report: &'a SelfTest, name: &str) -> (StepOutcome, &'a str) {
     let step = report.steps.iter().find(|step| step.name == name).expect(name);
-    (&step.outcome, &step.detail)
+    (step.outcome, &step.detail)
 }
 
 pub fn failed_steps(report: &SelfTest) -> Vec<&str> {
-    report.steps.iter().filter(|step| step.outcome == "failed").map(|step| &*step.name).collect()
+    report
+        .steps
+        .iter()
+        .filter(|step| step.outcome == StepOutcome::Failed)
+        .map(|step| &*step.name)
+        .collect()
 }
 
 /// A weight, with its copy on the NPU if it is resident.

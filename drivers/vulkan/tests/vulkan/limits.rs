@@ -4,7 +4,9 @@ use std::cell::Cell;
 
 use bytesize::ByteSize;
 use ork_conformance::{Case, Harness};
-use ork_driver_api::{Cancelled, Driver, Fault, Host, Inline, PlainWeight, Residency, Shape};
+use ork_driver_api::{
+    Cancelled, Driver, Fault, Host, Inline, PlainWeight, Residency, Shape, StepOutcome,
+};
 use ork_tensor::WeightType::{F16, I8, PTQ1_0, Q4_K, Q8_0};
 use ork_tensor::{ElementType, OpKind, Precision, WeightSpec, synthetic};
 use ork_vulkan::{Method, Tier, Tile, Transfer, Tuning, Vulkan, VulkanConfig};
@@ -116,8 +118,8 @@ fn the_self_test_replaces_the_assumed_costs_with_measured_ones() {
     let report = vulkan.self_test(false, &Host::uninterrupted(&Inline));
     assert_eq!(report.failure, None);
     assert_eq!(
-        Vec::from_iter(report.steps.iter().map(|step| step.outcome.as_str())),
-        ["passed"; 5]
+        Vec::from_iter(report.steps.iter().map(|step| step.outcome)),
+        [StepOutcome::Passed; 5]
     );
     assert_ne!(cost(), assumed);
 }

@@ -10,7 +10,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use ork_client::{Backend, Client, ErrorKind, WeightSpec, WeightType};
+use ork_client::{Backend, BackendState, Client, ErrorKind, WeightSpec, WeightType};
 use ork_files::{Model, Unusable};
 
 use self::measure::Subject;
@@ -85,7 +85,9 @@ pub fn run(global: &Global, args: &Bench) -> Result<()> {
 /// The backends that the router may choose unasked, once they have started.
 pub fn serving_backends(service: &Service) -> Result<impl Iterator<Item = Backend>> {
     let backends = service.settled_status(Duration::from_secs(60))?.backends.into_iter();
-    Ok(backends.filter(|it| it.state == "ready" && it.reason.is_none()).map(|it| it.name))
+    Ok(backends
+        .filter(|it| it.state == BackendState::Ready && it.reason.is_none())
+        .map(|it| it.name))
 }
 
 /// Times each case on each route, for `budget` apiece.

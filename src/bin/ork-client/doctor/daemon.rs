@@ -1,7 +1,7 @@
 //! What the daemon says of itself, if it answers.
 
 use anyhow::Result;
-use ork_client::{Backend, BackendStatus, Status};
+use ork_client::{Backend, BackendState, BackendStatus, Status};
 
 use super::Finding;
 use crate::args::Global;
@@ -67,14 +67,18 @@ fn backend(status: &BackendStatus, has_npu: bool) -> Finding {
     let BackendStatus { name, state, faults, .. } = status;
     let topic = name.to_string();
     let device = format!("{}{}", status.device, if status.simulated { " (simulated)" } else { "" });
-    match (state.as_str(), &status.reason, &status.last_fault) {
-        ("ready", _, Some(fault)) => {
+    match (state, &status.reason, &status.last_fault) {
+        (BackendState::Ready, _, Some(fault)) => {
             let detail = format!("{device}: serving after {faults} faults, the latest: {fault}");
             Finding::warning(topic, detail, REPORT)
         }
-        ("ready", None, None) => Finding::ok(topic, format!("{device}: passed its self-test")),
-        ("ready", Some(reason), None) => Finding::note(topic, format!("{device}: {reason}")),
-        ("quarantined", reason, fault) => {
+        (BackendState::Ready, None, None) => {
+            Finding::ok(topic, format!("{device}: passed its self-test"))
+        }
+        (BackendState::Ready, Some(reason), None) => {
+            Finding::note(topic, format!("{device}: {reason}"))
+        }
+        (BackendState::Quarantined, reason, fault) => {
             let cause = reason.as_deref().or(fault.as_deref()).unwrap_or_default();
             let finding =
                 if *name == Backend::Vulkan { Finding::warning } else { Finding::problem };
@@ -87,6 +91,6 @@ fn backend(status: &BackendStatus, has_npu: bool) -> Finding {
             }
             _ => Finding::note(topic, format!("{state}: {reason}")),
         },
-        (_, None, _) => Finding::note(topic, state),
+        (_, None, _) => Finding::note(topic, state.to_string()),
     }
 }

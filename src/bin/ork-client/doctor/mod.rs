@@ -2,6 +2,7 @@
 
 mod daemon;
 mod devices;
+mod program;
 mod tuning;
 
 use anyhow::{Result, ensure};
@@ -71,6 +72,7 @@ pub fn run(global: &Global, args: &Doctor) -> Result<()> {
     let has_npu = findings.iter().any(|finding| finding.topic == devices::NPU_ACCESS);
     findings.extend(tuning::findings(&machine));
     findings.extend(daemon::findings(global, has_npu));
+    findings.extend(args.program.iter().flat_map(|it| program::findings(it)));
     let problems = findings.iter().filter(|finding| finding.level == Level::Problem).count();
     output::report(global.json, &Report { findings }, text)?;
     ensure!(problems == 0, "found {problems} problem{}", if problems == 1 { "" } else { "s" });

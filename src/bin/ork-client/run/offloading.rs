@@ -16,6 +16,8 @@ const LAYERS_VARIABLE: &str = "LLAMA_ARG_N_GPU_LAYERS";
 #[derive(Debug, Default)]
 pub struct Offloading {
     pub notices: Vec<String>,
+    /// An option that stays, and leaves Ork unused.
+    pub disabling_option: Option<String>,
     arguments: Vec<OsString>,
     unsets_device: bool,
     /// The user chooses among the devices, so the plug-in must not hide the others.
@@ -25,6 +27,11 @@ pub struct Offloading {
 }
 
 impl Offloading {
+    /// For a command that will run without Ork.
+    pub fn unchanged(command: &[OsString]) -> Self {
+        Self { arguments: command[1..].into(), ..Self::default() }
+    }
+
     /// `command` is the program and its arguments. `variable` reads the environment.
     pub fn of(command: &[OsString], variable: impl Fn(&str) -> Option<OsString>) -> Self {
         let mut offloading = Self::default();
@@ -62,8 +69,8 @@ impl Offloading {
     }
 
     /// Gives a command its arguments and its environment.
-    pub fn apply(self, command: &mut Command) {
-        command.args(self.arguments);
+    pub fn apply(&self, command: &mut Command) {
+        command.args(&self.arguments);
         if self.unsets_device {
             command.env_remove(DEVICE_VARIABLE);
         }
@@ -97,6 +104,7 @@ impl Offloading {
     }
 
     fn warn_of(&mut self, setting: &str) {
+        self.disabling_option = Some(setting.into());
         let why = "the program takes Ork for a GPU. Remove it to use Ork; other GPUs stay unused";
         self.notices.push(format!("warning: `{setting}` leaves Ork unused, as {why}"));
     }

@@ -3,9 +3,12 @@
 use std::collections::BTreeMap;
 
 use ork_client::Backend;
+use ork_plugin::{Event, percentage};
 use serde::{Serialize, Serializer};
 use serde_json::json;
 use strum::VariantNames;
+
+use crate::output::ratio;
 
 type Counts = BTreeMap<String, i64>;
 
@@ -19,9 +22,9 @@ pub struct Report {
     calls: i64,
     /// The nodes that the program computed itself, by its name for their operator.
     declined: Counts,
-    /// The libraries that have loaded a plug-in, unless that is ggml alone.
+    /// The first text of each kind of event.
     #[serde(skip)]
-    hosts: Counts,
+    pub events: BTreeMap<Event, String>,
     /// Multiply-adds by backend.
     arithmetic: Counts,
     /// Rows of products that missed the precision, and were computed again.
@@ -67,8 +70,10 @@ impl Report {
         let zeros: Counts = Backend::VARIANTS.iter().map(|&name| (name.to_owned(), 0)).collect();
         let mut report = Self { ops: zeros.clone(), arithmetic: zeros, ..Self::default() };
         for line in tally.lines() {
-            if let [count, field, key] = line.splitn(3, ' ').collect::<Vec<_>>()[..]
-                && let Ok(count) = count.parse()
+            let [count, field, key] = line.splitn(3, ' ').collect::<Vec<_>>()[..] else { continue };
+            if let Ok(event) = field.parse() {
+                report.events.entry(event).or_insert_with(|| key.to_owned());
+            } else if let Ok(count) = count.parse()
                 && let Some(sum) = report.sum(field, key)
             {
                 *sum = sum.saturating_add(count);
@@ -89,7 +94,6 @@ impl Report {
             "ops" => &mut self.ops,
             "tactics" => &mut self.tactics,
             "declined" => &mut self.declined,
-            "host" => &mut self.hosts,
             "arithmetic" => &mut self.arithmetic,
             "modelled_calls" => return Some(&mut self.modelled(key)?.calls),
             "modelled_ns" => return Some(&mut self.modelled(key)?.elapsed),
@@ -104,23 +108,30 @@ impl Report {
         Some(self.modelled.entry(tokens.parse().ok()?).or_default())
     }
 
-    pub fn summary(&self) -> String {
-        if self.calls == 0 {
-            return "warning: no operation ran on Ork. Unless a line above says why, the program \
-                    ran no model or one too small to gain, did not load a plug-in, or was told to use \
-                    no GPU, as llama-cpp-python is without `n_gpu_layers=-1`"
-                .to_owned();
+    /// Each backend's part of the arithmetic, from 0 to 1.
+    pub fn shares(&self) -> BTreeMap<String, f64> {
+        let total = self.arithmetic.values().map(|&it| it as f64).sum();
+        self.arithmetic
+            .iter()
+            .map(|(name, &own)| (name.clone(), ratio(own as f64, total)))
+            .collect()
+    }
+
+    /// One line on what ran, unless nothing did.
+    pub fn summary(&self) -> Option<String> {
+        let (calls, total, shares) = (self.calls, self.ops.values().sum::<i64>(), self.shares());
+        let backends = Backend::VARIANTS.iter().enumerate().map(|(index, &name)| {
+            let of_what = if index == 0 { " of the arithmetic" } else { "" };
+            format!("{} on {name} ({}{of_what})", self.ops[name], percentage(shares[name]))
+        });
+        let backends = Vec::from_iter(backends).join(", ");
+        let mut line = format!("{total} operations ran on Ork in {calls} calls: {backends}");
+        if !self.declined.is_empty() {
+            let host = self.events.get(&Event::Host).map_or("ggml", String::as_str);
+            let nodes = self.declined.iter().map(|(operator, count)| format!("{count} {operator}"));
+            line += &format!("; {host} computed {}", Vec::from_iter(nodes).join(", "));
         }
-        let total: i64 = self.ops.values().sum();
-        let counts = Backend::VARIANTS.iter().map(|&name| format!("{} on {name}", self.ops[name]));
-        let (calls, counts) = (self.calls, Vec::from_iter(counts).join(", "));
-        let ran = format!("{total} operations ran on Ork in {calls} calls: {counts}");
-        let declined = self.declined.iter().map(|(operator, count)| format!("{count} {operator}"));
-        let host = self.hosts.keys().next().map_or("ggml", String::as_str);
-        match Vec::from_iter(declined).join(", ") {
-            none if none.is_empty() => ran,
-            declined => format!("{ran}; {host} computed {declined}"),
-        }
+        (calls > 0).then_some(line)
     }
 }
 
@@ -131,7 +142,7 @@ mod tests {
     #[test]
     fn the_counts_of_all_processes_add_up() {
         let tally = "007 ops npu\n2 calls \n011 ops npu\n18 tactics full-k\n1 calls \n\
-                     4096 arithmetic npu\n5 redone_rows \n3 declined SIN\n2 declined ADD\n-02 declined ADD\n";
+                     4096 arithmetic npu\n1024 arithmetic cpu\n5 redone_rows \n3 declined SIN\n2 declined ADD\n-02 declined ADD\n";
         let report = Report::from_tally(tally);
         assert_eq!(
             serde_json::to_value(&report).unwrap(),
@@ -144,16 +155,17 @@ mod tests {
                 "banded_steps": 0,
                 "offloaded_steps": 0,
                 "declined": {"SIN": 3},
-                "arithmetic": {"cpu": 0, "npu": 4096, "vulkan": 0},
+                "arithmetic": {"cpu": 1024, "npu": 4096, "vulkan": 0},
             })
         );
         assert_eq!(
-            report.summary(),
-            "18 operations ran on Ork in 3 calls: 18 on npu, 0 on vulkan, 0 on cpu; ggml computed 3 SIN"
+            report.summary().unwrap(),
+            "18 operations ran on Ork in 3 calls: 18 on npu (80% of the arithmetic), 0 on vulkan (0%), \
+             0 on cpu (20%); ggml computed 3 SIN"
         );
         let onnx = Report::from_tally("1 calls \n1 host ONNX Runtime\n2 declined Erf\n");
-        assert!(onnx.summary().ends_with("; ONNX Runtime computed 2 Erf"));
-        assert!(Report::from_tally("").summary().starts_with("warning: no operation"));
+        assert!(onnx.summary().unwrap().ends_with("; ONNX Runtime computed 2 Erf"));
+        assert_eq!(Report::from_tally("").summary(), None);
     }
 
     #[test]

@@ -4,6 +4,7 @@ mod prometheus;
 
 use anyhow::Result;
 use ork_client::{BackendStatus, ClientStatus, Status};
+use ork_plugin::percentage;
 use ork_protocol::plain_text;
 
 use crate::args::{self, Global};
@@ -18,7 +19,7 @@ pub fn run(global: &Global, args: &args::Status) -> Result<()> {
     output::report(global.json, &status, |status| {
         let text = summary(status) + &backends(status) + &notes(status) + &clients(status);
         if args.profile {
-            text + &profile(status) + &operators(status) + &declines(status)
+            text + &profile(status) + &operators(status) + &declines(status) + &passed_over(status)
         } else {
             text
         }
@@ -50,10 +51,11 @@ fn backends(status: &Status) -> String {
         let BackendStatus { state, ops, faults, fallbacks, device, .. } = backend;
         let [ops, faults, fallbacks] = [ops, faults, fallbacks].map(u64::to_string);
         let copies = bytes(backend.copy_bytes);
-        [label(backend), state.clone(), ops, faults, fallbacks, copies, device.clone()]
+        let share = percentage(backend.arithmetic_share);
+        [label(backend), state.to_string(), share, ops, faults, fallbacks, copies, device.clone()]
     });
     output::section(
-        ["BACKEND", "STATE", ">OPS", ">FAULTS", ">FALLBACKS", ">COPIES", "DEVICE"],
+        ["BACKEND", "STATE", ">SHARE", ">OPS", ">FAULTS", ">FALLBACKS", ">COPIES", "DEVICE"],
         rows,
     )
 }
@@ -139,10 +141,19 @@ fn operators(status: &Status) -> String {
     output::section(["OPERATOR", ">CALLS", ">TIME", ">SHARE"], rows)
 }
 
+/// Work that went to another backend.
 fn declines(status: &Status) -> String {
-    let rows = status.backends.iter().flat_map(|backend| {
-        (backend.declines.iter())
+    output::section(["DECLINED", "CLAUSE", ">COUNT", "LATEST"], clauses(status, false))
+}
+
+/// Work that a backend did, but not with its first choice of tactic.
+fn passed_over(status: &Status) -> String {
+    output::section(["RAN ANOTHER TACTIC", "BECAUSE", ">COUNT", "LATEST"], clauses(status, true))
+}
+
+fn clauses(status: &Status, ran_another_tactic: bool) -> impl Iterator<Item = [String; 4]> {
+    status.backends.iter().flat_map(move |backend| {
+        (backend.declines.iter().filter(move |it| it.ran_another_tactic == ran_another_tactic))
             .map(|it| [label(backend), it.clause.clone(), it.count.to_string(), it.detail.clone()])
-    });
-    output::section(["DECLINED", "CLAUSE", ">COUNT", "LATEST"], rows)
+    })
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use ork_client::{BackendStatus, Status};
+use ork_client::{BackendState, BackendStatus, Status};
 use ork_protocol::plain_text;
 
 type Labels<'a> = [(&'a str, &'a str)];
@@ -55,7 +55,11 @@ impl Metrics {
         self.add(
             &labels,
             [
-                ("backend_ready", "1 if it is serving.", f64::from(backend.state == "ready")),
+                (
+                    "backend_ready",
+                    "1 if it is serving.",
+                    f64::from(backend.state == BackendState::Ready),
+                ),
                 ("ops_total", "Operations run.", backend.ops as f64),
                 ("arithmetic_total", "Multiplications and additions done.", backend.arithmetic),
                 ("queued", "Sessions that wait for their turn.", backend.queued as f64),
@@ -85,9 +89,13 @@ impl Metrics {
             );
         }
         for decline in &backend.declines {
+            let (name, help) = match decline.ran_another_tactic {
+                true => ("other_tactic_total", "Operations that ran on another tactic, by clause."),
+                false => ("declines_total", "Operations turned away, by clause."),
+            };
             self.add(
                 &[labels[0], labels[1], ("clause", &decline.clause)],
-                [("declines_total", "Operations turned away, by clause.", decline.count as f64)],
+                [(name, help, decline.count as f64)],
             );
         }
     }

@@ -1,6 +1,7 @@
 //! Rates between two of the daemon's reports.
 
 use ork_client::{BackendStatus, ClientStatus, Status};
+use ork_plugin::percentage;
 use ork_protocol::plain_text;
 use serde::Serialize;
 
@@ -33,18 +34,23 @@ struct BackendRates {
     #[serde(flatten)]
     rates: Rates,
     arithmetic_per_second: f64,
+    /// Its part of all the arithmetic since the last update, from 0 to 1.
+    arithmetic_share: f64,
 }
 
 impl<'a> View<'a> {
     pub fn new(before: &Status, now: &'a Status, machine: &Machine) -> Self {
         let seconds = now.uptime_seconds - before.uptime_seconds;
         let rate = |now: f64, before: f64| ratio(now - before, seconds);
+        let arithmetic = |it: &Status| it.backends.iter().map(|it| it.arithmetic).sum::<f64>();
+        let all_arithmetic = arithmetic(now) - arithmetic(before);
         let backend = |(now, before): (&BackendStatus, &BackendStatus)| {
             let busy = |it: &BackendStatus| it.tactics.iter().map(|it| it.seconds).sum();
             let ops_per_second = rate(now.ops as f64, before.ops as f64);
             BackendRates {
                 rates: Rates { ops_per_second, busy: rate(busy(now), busy(before)) },
                 arithmetic_per_second: rate(now.arithmetic, before.arithmetic),
+                arithmetic_share: ratio(now.arithmetic - before.arithmetic, all_arithmetic),
             }
         };
         let client = |now: &ClientStatus| {
@@ -85,8 +91,9 @@ impl<'a> View<'a> {
         let rows = self.status.backends.iter().zip(&self.backends).map(|(backend, recent)| {
             [
                 status::label(backend),
-                backend.state.clone(),
+                backend.state.to_string(),
                 meter(recent.rates.busy),
+                percentage(recent.arithmetic_share),
                 format!("{:.0}", recent.rates.ops_per_second),
                 format!("{:.1}", recent.arithmetic_per_second / 1e9),
                 backend.queued.to_string(),
@@ -94,7 +101,7 @@ impl<'a> View<'a> {
             ]
         });
         output::section(
-            ["BACKEND", "STATE", "BUSY", ">OPS/s", ">GOP/s", ">QUEUE", ">FALLBACKS"],
+            ["BACKEND", "STATE", "BUSY", ">SHARE", ">OPS/s", ">GOP/s", ">QUEUE", ">FALLBACKS"],
             rows,
         )
     }

@@ -1,0 +1,40 @@
+//! The ratio between two sides' measurements, over several rounds.
+
+use serde::Serialize;
+
+/// A busy machine's speed drifts, so each round has a ratio of its own.
+#[derive(Serialize)]
+pub struct Speedup {
+    /// The median of the rounds.
+    pub speedup: f64,
+    /// The least and the greatest.
+    pub spread: [f64; 2],
+}
+
+impl Speedup {
+    /// `over` divided by `under`, round by round.
+    pub fn of(over: &[f64], under: &[f64]) -> Self {
+        let mut ratios = Vec::from_iter(over.iter().zip(under).map(|(over, under)| over / under));
+        ratios.sort_by(f64::total_cmp);
+        Self { speedup: median(&ratios), spread: [ratios[0], ratios[ratios.len() - 1]] }
+    }
+
+    /// The speed-up and its spread, as two cells of a table.
+    pub fn cells(&self) -> [String; 2] {
+        let [least, greatest] = self.spread;
+        [format!("{:.2}x", self.speedup), format!("{least:.2} to {greatest:.2}")]
+    }
+}
+
+/// The middle value, or the mean of the two in the middle. There is at least one.
+pub fn median(values: &[f64]) -> f64 {
+    let mut sorted = values.to_vec();
+    sorted.sort_by(f64::total_cmp);
+    sorted[(sorted.len() - 1) / 2].midpoint(sorted[sorted.len() / 2])
+}
+
+#[test]
+fn each_round_has_its_own_ratio() {
+    let Speedup { speedup, spread } = Speedup::of(&[8.0, 30.0, 4.0, 5.0], &[2.0, 10.0, 4.0, 2.5]);
+    assert_eq!((speedup, spread), (2.5, [1.0, 4.0]));
+}

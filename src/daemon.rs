@@ -5,53 +5,38 @@ use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, mpsc};
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{io, thread};
 
-use ork_driver_api::Driver;
 use ork_tensor::Backend;
 use tempfile::TempDir;
 use tracing::warn;
 
-use crate::backend::{Job, Keeper, Lane, StallWatch};
 use crate::devices::Opener;
+use crate::processor::{DeviceRequest, Processor};
 use crate::server::{Server, SocketFile};
 use crate::service::Service;
-use crate::{Config, Devices, allocator};
+use crate::supervisor::{StallWatch, Supervisor};
+use crate::{Config, Devices, StartError, allocator};
 
 /// How long running batches may take to finish before they are cancelled.
-const DRAIN: Duration = Duration::from_secs(3);
+const LONGEST_LAST_RUN: Duration = Duration::from_secs(3);
 /// How long a device may then take to come back from its job.
-const ABANDON: Duration = Duration::from_secs(20);
-const TIDY_EVERY: Duration = Duration::from_secs(2);
-const SETTLE: Duration = Duration::from_secs(120);
+const LONGEST_LAST_JOB: Duration = Duration::from_secs(20);
+const CLEANING_INTERVAL: Duration = Duration::from_secs(2);
+const LONGEST_TEST: Duration = Duration::from_secs(120);
 
 /// A running daemon. Dropping it lets running batches finish, within a bound, and stops it.
 pub struct Daemon {
     service: Arc<Service>,
     server: Option<Server>,
-    keepers: Vec<(Backend, thread::JoinHandle<()>)>,
+    supervisors: Vec<(Backend, thread::JoinHandle<()>)>,
     /// Dropping this stops the thread that frees what is no longer needed.
-    tidier: Option<mpsc::Sender<()>>,
+    cleaner: Option<mpsc::Sender<()>>,
     stall_limit: Duration,
     socket: PathBuf,
     socket_file: Option<SocketFile>,
     _directory: Option<TempDir>,
-}
-
-/// Why a daemon did not start.
-#[derive(Debug, thiserror::Error)]
-#[allow(missing_docs, reason = "the messages say it")]
-#[non_exhaustive]
-pub enum StartError {
-    #[error("a daemon is already listening on {}: stop it, or choose another socket", .0.display())]
-    AlreadyRunning(PathBuf),
-    #[error("cannot listen on {}: {error}; choose another path with --socket", path.display())]
-    Listen { path: PathBuf, error: io::Error },
-    #[error("there is no simulated board `{0}`: use `rk3588` or `rk3588-rocket`")]
-    UnknownSimulation(String),
-    #[error("cannot start the daemon: {0}")]
-    Io(#[from] io::Error),
 }
 
 impl Daemon {
@@ -70,8 +55,10 @@ impl Daemon {
         let directory = tempfile::Builder::new().prefix("ork-").tempdir()?;
         let mut daemon = Self::listen(&directory.path().join("ork.sock"), devices, config)?;
         daemon._directory = Some(directory);
-        let deadline = Instant::now() + SETTLE;
-        awaited.iter().for_each(|&backend| daemon.service.lane(backend).settle(deadline));
+        let deadline = Instant::now() + LONGEST_TEST;
+        awaited
+            .iter()
+            .for_each(|&backend| daemon.service.processor(backend).wait_until_tested(deadline));
         Ok(daemon)
     }
 
@@ -92,42 +79,45 @@ impl Daemon {
         const BACKENDS: [Backend; 3] = [Backend::Npu, Backend::Vulkan, Backend::Cpu];
         allocator::use_one_heap();
         let channels = BACKENDS.map(|_| mpsc::channel());
-        let lanes = std::array::from_fn(|index| {
-            Lane::new(index, BACKENDS[index], channels[index].0.clone())
+        let processors = std::array::from_fn(|index| {
+            Processor::new(index, BACKENDS[index], channels[index].0.clone())
         });
-        let service = Arc::new(Service::new(config, devices.board, devices.stand_in, lanes));
+        let service = Arc::new(Service::new(config, devices.board, devices.syscalls, processors));
         let socket = listener.local_addr()?.as_pathname().map(Path::to_owned).unwrap_or_default();
         let mut daemon = Self {
             service,
             server: None,
-            keepers: Vec::new(),
-            tidier: None,
+            supervisors: Vec::new(),
+            cleaner: None,
             stall_limit: devices.stall_limit,
             socket,
             socket_file: None,
             _directory: None,
         };
 
-        let cpu: Arc<dyn Driver> = daemon.service.cpu.clone();
+        let cpu = (devices.cpu_driver)(Arc::clone(&daemon.service.cpu));
         let openers = [devices.npu, devices.vulkan, Opener::new(move || Ok(Arc::clone(&cpu)))];
         // The CPU goes first and alone: it must be ready for the first client, and it times itself.
-        for (index, (opener, (_, jobs))) in openers.into_iter().zip(channels).enumerate().rev() {
+        for (index, (opener, (_, requests))) in openers.into_iter().zip(channels).enumerate().rev()
+        {
             let service = Arc::clone(&daemon.service);
-            let keep = move || Keeper::new(&service, &service.lanes[index], opener).run(&jobs);
-            let keeper =
+            let keep = move || {
+                Supervisor::new(&service, &service.processors[index], opener).run(&requests)
+            };
+            let supervisor =
                 thread::Builder::new().name(format!("ork-{}", BACKENDS[index])).spawn(keep)?;
-            daemon.keepers.push((BACKENDS[index], keeper));
-            daemon.service.lane(Backend::Cpu).settle(Instant::now() + SETTLE);
+            daemon.supervisors.push((BACKENDS[index], supervisor));
+            daemon.service.processor(Backend::Cpu).wait_until_tested(Instant::now() + LONGEST_TEST);
         }
         // Freeing a device's copies may block in its kernel, so the control thread must not do it.
         let ((stop, stopped), service) = (mpsc::channel(), Arc::clone(&daemon.service));
-        let tidy = move || {
-            while stopped.recv_timeout(TIDY_EVERY) == Err(mpsc::RecvTimeoutError::Timeout) {
-                service.tidy();
+        let free_unused = move || {
+            while stopped.recv_timeout(CLEANING_INTERVAL) == Err(mpsc::RecvTimeoutError::Timeout) {
+                service.free_unused();
             }
         };
-        thread::Builder::new().name("ork-tidy".into()).spawn(tidy)?;
-        daemon.tidier = Some(stop);
+        thread::Builder::new().name("ork-clean".into()).spawn(free_unused)?;
+        daemon.cleaner = Some(stop);
         let stalls = StallWatch::new(daemon.stall_limit);
         daemon.server = Some(Server::start(Arc::clone(&daemon.service), listener, stalls)?);
         Ok(daemon)
@@ -147,20 +137,20 @@ impl Daemon {
     /// Whether clients are being accepted and the CPU is not stuck in a job. An accelerator that is
     /// stuck gets quarantined instead.
     pub fn is_making_progress(&self) -> bool {
-        let cpu = self.service.lane(Backend::Cpu).turnstile.stalled_for();
+        let cpu = self.service.processor(Backend::Cpu).queue.stalled_for();
         self.server.iter().map(Server::silent_for).chain([cpu]).all(|it| it < self.stall_limit)
     }
 
     /// Shuts every session's socket, and waits a while for the sessions and the devices to finish.
-    fn wind_down(&self, how: Shutdown, patience: Duration) -> bool {
+    fn wind_down(&self, how: Shutdown, timeout: Duration) -> bool {
         for peer in self.service.peers.lock().values() {
             let _ = peer.socket.shutdown(how);
         }
-        let is_done = |(backend, keeper): &(Backend, thread::JoinHandle<()>)| {
-            keeper.is_finished() || self.service.lane(*backend).is_probing.load(SeqCst)
+        let is_done = |(backend, supervisor): &(Backend, thread::JoinHandle<()>)| {
+            supervisor.is_finished() || self.service.processor(*backend).is_probing.load(SeqCst)
         };
-        let deadline = Instant::now() + patience;
-        while self.service.sessions.used() > 0 || !self.keepers.iter().all(is_done) {
+        let deadline = Instant::now() + timeout;
+        while self.service.sessions.used() > 0 || !self.supervisors.iter().all(is_done) {
             if Instant::now() > deadline {
                 return false;
             }
@@ -174,10 +164,12 @@ impl Drop for Daemon {
     fn drop(&mut self) {
         self.socket_file = None;
         self.server = None;
-        self.tidier = None;
+        self.cleaner = None;
         self.service.begin_stopping();
-        self.service.lanes.iter().for_each(|lane| lane.ask(Job::Stop));
-        if !self.wind_down(Shutdown::Read, DRAIN) && !self.wind_down(Shutdown::Both, ABANDON) {
+        self.service.processors.iter().for_each(|processor| processor.ask(DeviceRequest::Stop));
+        if !self.wind_down(Shutdown::Read, LONGEST_LAST_RUN)
+            && !self.wind_down(Shutdown::Both, LONGEST_LAST_JOB)
+        {
             warn!("stopping with a device still busy");
         }
     }

@@ -4,15 +4,18 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use ork_driver_api::{Decline, Driver, Kernel};
-use ork_npu::{Linux, Npu, NpuConfig};
+use ork_driver_api::{Decline, Driver};
+use ork_npu::{Npu, NpuConfig};
 use ork_tensor::Backend;
 use ork_vulkan::{Probed, Vulkan, VulkanConfig};
 
+use crate::simulation::BoardCpu;
 use crate::{Board, Config, StartError};
+use ork_cpu::Cpu;
+use ork_linux::{Linux, Syscalls};
 
 /// How long after start-up an NPU's node may still appear.
-const NPU_PATIENCE: Duration = Duration::from_secs(60);
+const NPU_MAY_APPEAR_FOR: Duration = Duration::from_secs(60);
 
 /// A longer silence than any driver's own deadlines allow.
 const STALL_LIMIT: Duration = Duration::from_secs(60);
@@ -22,15 +25,16 @@ pub struct Devices {
     pub(crate) board: Board,
     pub(crate) npu: Opener,
     pub(crate) vulkan: Opener,
-    /// What stands in for the kernel on a simulated board.
-    pub(crate) stand_in: Option<Arc<dyn Kernel>>,
+    /// Makes the CPU's driver from its kernels.
+    pub(crate) cpu_driver: fn(Arc<Cpu>) -> Arc<dyn Driver>,
+    pub(crate) syscalls: Arc<dyn Syscalls>,
     /// How long a device may go without progress before it counts as stuck.
     pub(crate) stall_limit: Duration,
 }
 
 /// Why a device is being opened.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Occasion {
+pub(crate) enum OpenReason {
     /// Nobody asked: the daemon is starting, or trying again after a fault.
     Routine,
     NamedRequest,
@@ -53,29 +57,29 @@ impl From<Decline> for NotOpened {
     }
 }
 
-type OpenFn<T> = Box<dyn Fn(Occasion) -> Result<T, NotOpened> + Send>;
+type OpenFn<T> = Box<dyn Fn(OpenReason) -> Result<T, NotOpened> + Send>;
 
 pub(crate) struct Opener {
     /// Finds out whether to open the device, with nothing of it in this process.
     pub probe: OpenFn<()>,
     pub open: OpenFn<Arc<dyn Driver>>,
     /// How long to keep trying if it does not open at once.
-    pub patience: Duration,
+    pub retry_for: Duration,
 }
 
 impl Opener {
     pub fn new(open: impl Fn() -> Result<Arc<dyn Driver>, Decline> + Send + 'static) -> Self {
         let (probe, open) = (Box::new(|_| Ok(())), Box::new(move |_| Ok(open()?)));
-        Self { probe, open, patience: Duration::ZERO }
+        Self { probe, open, retry_for: Duration::ZERO }
     }
 
     /// A first test may freeze a board, so only its owner's `selftest` opens an untested NPU.
-    fn npu(kernel: Arc<dyn Kernel>, config: &NpuConfig, state_dir: Option<PathBuf>) -> Self {
+    fn npu(kernel: Arc<dyn Syscalls>, config: &NpuConfig, state_dir: Option<PathBuf>) -> Self {
         let config = config.clone();
-        let open = move |occasion| -> Result<Arc<dyn Driver>, NotOpened> {
+        let open = move |reason| -> Result<Arc<dyn Driver>, NotOpened> {
             let state_dir = state_dir.as_deref();
             let unless_asked =
-                |is_untested: bool| match is_untested && occasion != Occasion::SelfTest {
+                |is_untested: bool| match is_untested && reason != OpenReason::SelfTest {
                     true => Err(NotOpened::AwaitsSelfTest(Decline::new(
                         "awaits-selftest",
                         "it stays off until its first self-test has passed; to switch it on, run \
@@ -90,26 +94,26 @@ impl Opener {
             if !kernel.is_simulated() {
                 // A self-test follows, perhaps the first on this kernel. If the board freezes,
                 // everyone's files should be on the disks.
-                nix::unistd::sync();
+                rustix::fs::sync();
             }
             Ok(Arc::new(npu))
         };
-        Self { probe: Box::new(|_| Ok(())), open: Box::new(open), patience: Duration::ZERO }
+        Self { probe: Box::new(|_| Ok(())), open: Box::new(open), retry_for: Duration::ZERO }
     }
 
     fn vulkan(config: &VulkanConfig) -> Self {
         let [config, same] = [(); 2].map(|()| config.clone());
-        let probe = move |occasion| match Vulkan::probe(
+        let probe = move |reason| match Vulkan::probe(
             &config,
             cache_dir().as_deref(),
-            occasion != Occasion::Routine,
+            reason != OpenReason::Routine,
         )? {
             Probed::Working => Ok(()),
             Probed::Software(device) => {
                 Err(NotOpened::OnlyByName { why: Vulkan::software_decline(&device), device })
             }
         };
-        let open = move || Ok(Arc::new(Vulkan::open_probed(&same, cache_dir().as_deref())?) as _);
+        let open = move || Ok(Arc::new(Vulkan::open(&same, cache_dir().as_deref())?) as _);
         Self { probe: Box::new(probe), ..Self::new(open) }
     }
 
@@ -133,7 +137,7 @@ impl Devices {
             devices.vulkan = Opener::off("board", why);
         }
         if devices.board.expects_npu() {
-            devices.npu.patience = NPU_PATIENCE;
+            devices.npu.retry_for = NPU_MAY_APPEAR_FOR;
         }
         let Some(name) = &config.simulate else { return Ok(devices) };
         let profile = name.parse().map_err(|_| StartError::UnknownSimulation(name.clone()))?;
@@ -142,7 +146,7 @@ impl Devices {
 
     /// Takes the NPU from a simulated board. For Ork's own tests; not a stable interface.
     #[doc(hidden)]
-    pub fn simulating(self, board: Arc<dyn Kernel>, config: &NpuConfig) -> Self {
+    pub fn simulating(self, board: Arc<dyn Syscalls>, config: &NpuConfig) -> Self {
         self.simulating_with_record(board, config, None)
     }
 
@@ -150,12 +154,17 @@ impl Devices {
     #[doc(hidden)]
     pub fn simulating_with_record(
         self,
-        board: Arc<dyn Kernel>,
+        board: Arc<dyn Syscalls>,
         config: &NpuConfig,
         state_dir: Option<PathBuf>,
     ) -> Self {
         let npu = Opener::npu(board.clone(), config, state_dir);
-        Self { npu: Opener { patience: NPU_PATIENCE, ..npu }, stand_in: Some(board), ..self }
+        Self {
+            npu: Opener { retry_for: NPU_MAY_APPEAR_FOR, ..npu },
+            cpu_driver: |cpu| Arc::new(BoardCpu(cpu)),
+            syscalls: board,
+            ..self
+        }
     }
 
     /// Changes when a device counts as stuck. For Ork's own tests; not a stable interface.
@@ -171,7 +180,8 @@ impl Devices {
             board: Board::matching(""),
             npu: off(),
             vulkan: off(),
-            stand_in: None,
+            cpu_driver: |cpu| cpu,
+            syscalls: Arc::new(Linux),
             stall_limit: STALL_LIMIT,
         }
     }

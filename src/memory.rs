@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
+use rustix::process::{Resource, getrlimit};
 
 use crate::quota::Meter;
 
@@ -69,14 +69,11 @@ impl SystemMemory {
     }
 
     fn unclaimed_address_space(&self) -> usize {
-        let limit = getrlimit(Resource::RLIMIT_AS).map_or(RLIM_INFINITY, |(soft, _)| soft);
-        match usize::try_from(limit) {
-            Ok(bytes) if limit != RLIM_INFINITY => {
-                let mapped = number(&self.root.join("proc/self/status"), "VmSize:").unwrap_or(0);
-                bytes.saturating_sub((mapped << 10) + self.sessions.used() * SESSION_ADDRESS_SPACE)
-            }
-            _ => usize::MAX,
-        }
+        let limit = getrlimit(Resource::As).current.and_then(|it| usize::try_from(it).ok());
+        limit.map_or(usize::MAX, |bytes| {
+            let mapped = number(&self.root.join("proc/self/status"), "VmSize:").unwrap_or(0);
+            bytes.saturating_sub((mapped << 10) + self.sessions.used() * SESSION_ADDRESS_SPACE)
+        })
     }
 }
 

@@ -1,4 +1,7 @@
 //! Counting what is in use, and refusing what would pass a limit.
+//!
+//! A session can end at any point, even by a panic, and must then give back all that it had. So an amount is
+//! held as a [`Charge`], which leaves its [`Meter`] when it is dropped.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -7,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use bytesize::ByteSize;
 use ork_protocol::{ErrorKind, Refusal};
 
-use crate::scheduler::UserShare;
+use crate::scheduler::UserAccount;
 
 /// How much of one resource is in use. Clones count together.
 #[derive(Clone, Debug, Default)]
@@ -89,7 +92,7 @@ pub struct User {
     pub weight_bytes: Meter,
     pub graph_nodes: Meter,
     pub queued_work: Meter,
-    pub share: Arc<UserShare>,
+    pub account: Arc<UserAccount>,
 }
 
 /// A size, for showing.

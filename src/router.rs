@@ -1,4 +1,11 @@
-//! Which device runs an operation: the healthy one with the cheapest plan whose weight is at hand.
+//! Which processor runs a product.
+//!
+//! None is best for everything: the NPU wins a prompt's products, and loses a single token's, where its
+//! fixed costs outweigh the arithmetic. So each driver is asked for a plan and its cost, and the plans are
+//! ranked. The first that is healthy, and has the copy of the weight that it needs, wins. A missing copy is
+//! built in the background while the next plan serves.
+//!
+//! Every processor that does not get the work leaves a [`Decline`], so that `status` can say why.
 
 use std::collections::HashMap;
 use std::rc::Rc;
@@ -8,26 +15,25 @@ use std::time::{Duration, Instant};
 use ork_driver_api::{CopyNeed, Decline, Description, Host, Plan, Residency, Shape};
 use ork_tensor::Backend;
 
-use crate::backend::{Job, Lane};
-use crate::modelled;
+use crate::processor::{DeviceRequest, Processor};
 use crate::service::Service;
-use crate::store::{Copy, Wanted, Weight};
+use crate::store::{Wanted, Weight, WeightCopy};
 
 /// Drivers keep their costs current, so a ranking is not trusted for long.
 const RANKING_LIFETIME: Duration = Duration::from_secs(1);
 const MAX_RANKINGS: usize = 1024;
 /// How long a request that names a backend waits for it to be opened and tested.
-pub const SETTLE: Duration = Duration::from_secs(60);
+pub const LONGEST_TEST: Duration = Duration::from_secs(60);
 
 pub const COPY_PENDING: &str = "copy-pending";
 
 /// Why some backends did not run an operation.
-pub type Declines<'a> = Vec<(&'a Lane, Arc<Decline>)>;
+pub type Declines<'a> = Vec<(&'a Processor, Arc<Decline>)>;
 
 pub struct Candidate<'a> {
-    pub lane: &'a Lane,
+    pub processor: &'a Processor,
     /// Names the device without keeping it open, since an idle session's ranking may last for days.
-    pub opening: u64,
+    pub generation: u64,
     pub simulated: bool,
     pub plan: Plan,
     pub only_by_name: Option<Arc<Decline>>,
@@ -47,12 +53,12 @@ pub struct Ranking<'a> {
 
 pub struct Route<'a> {
     pub candidate: Rc<Candidate<'a>>,
-    pub copy: Option<Arc<Copy>>,
+    pub copy: Option<Arc<WeightCopy>>,
 }
 
 /// What is known of where an operation should run.
 #[derive(Clone, Copy)]
-pub enum Wish {
+pub enum Preference {
     Cheapest,
     /// This backend is the only one tried, and the caller waits for its copy of the weight.
     Named(Backend),
@@ -73,10 +79,10 @@ pub struct Router<'a> {
 impl<'a> Ranking<'a> {
     pub fn of(shape: &Shape, service: &'a Service) -> Self {
         let (mut candidates, mut declines) = (Vec::new(), Vec::new());
-        for lane in &service.lanes {
-            match Candidate::all(shape, lane, service.stand_in.is_some()) {
+        for processor in &service.processors {
+            match Candidate::all(shape, processor) {
                 Ok(plans) => candidates.extend(plans),
-                Err(why) => declines.push((lane, why)),
+                Err(why) => declines.push((processor, why)),
             }
         }
         candidates.sort_by_key(|candidate| (candidate.only_by_name.is_some(), candidate.plan.cost));
@@ -95,31 +101,24 @@ impl<'a> Candidate<'a> {
         weight: &Arc<Weight>,
         service: &Service,
         waiting_session: Option<u64>,
-    ) -> Result<Option<Arc<Copy>>, Arc<Decline>> {
+    ) -> Result<Option<Arc<WeightCopy>>, Arc<Decline>> {
         let Some(need) = self.plan.copy else { return Ok(None) };
-        find_copy(service, (self.lane, self.opening), need, weight, waiting_session).map(Some)
+        find_copy(service, (self.processor, self.generation), need, weight, waiting_session)
+            .map(Some)
     }
 
     /// The plan with a resident copy, and the one without if that is another.
-    fn all(
-        shape: &Shape,
-        lane: &'a Lane,
-        is_board_simulated: bool,
-    ) -> Result<Vec<Self>, Arc<Decline>> {
-        let device = lane.device()?;
-        let mut resident = device.driver.plan(shape, Residency::Resident)?;
-        // A simulated NPU's costs are a board's, so they compare only with that board's CPU.
-        if is_board_simulated && lane.backend == Backend::Cpu {
-            resident.cost = Duration::from_secs_f64(modelled::product(shape).streamed_seconds());
-        }
+    fn all(shape: &Shape, processor: &'a Processor) -> Result<Vec<Self>, Arc<Decline>> {
+        let device = processor.device()?;
+        let resident = device.driver.plan(shape, Residency::Resident)?;
         let per_call =
             resident.copy.and_then(|_| device.driver.plan(shape, Residency::PerCall).ok());
         let Description { only_by_name, simulated, .. } = device.driver.describe();
         let only_by_name = only_by_name.map(Arc::new);
         let size = format!("{} {}x{}x{}", shape.weight.ty, shape.m, shape.weight.k, shape.weight.n);
         let candidate = |plan: Plan| Self {
-            lane,
-            opening: device.opening,
+            processor,
+            generation: device.generation,
             simulated,
             plan,
             only_by_name: only_by_name.clone(),
@@ -154,40 +153,42 @@ impl<'a> Router<'a> {
         &mut self,
         shape: &Shape,
         weight: &Arc<Weight>,
-        wish: Wish,
+        preference: Preference,
         declines: &mut Declines<'a>,
     ) -> Option<Route<'a>> {
         let (service, now) = (self.service, Instant::now());
-        let named = if let Wish::Named(backend) = wish { Some(backend) } else { None };
+        let named = if let Preference::Named(backend) = preference { Some(backend) } else { None };
         if let Some(backend) = named {
-            service.lane(backend).settle_for_named_request(now + SETTLE);
+            service.processor(backend).open_for_named_request(now + LONGEST_TEST);
         }
         let waiting_session = named.map(|_| self.session);
         let ranking = self.ranking(shape, now);
         weight.note_use(now, ranking.copy_saves);
         let failed = declines.len();
-        let is_eligible = |lane: &Lane, declines: &Declines| {
-            named.is_none_or(|backend| backend == lane.backend) && !has(&declines[..failed], lane)
+        let is_eligible = |processor: &Processor, declines: &Declines| {
+            named.is_none_or(|backend| backend == processor.backend)
+                && !has(&declines[..failed], processor)
         };
-        for (lane, why) in &ranking.declines {
-            if is_eligible(lane, declines) {
-                declines.push((lane, Arc::clone(why)));
+        for (processor, why) in &ranking.declines {
+            if is_eligible(processor, declines) {
+                declines.push((processor, Arc::clone(why)));
             }
         }
         let mut route = None;
-        let beside = if let Wish::Beside(backend) = wish { Some(backend) } else { None };
+        let beside =
+            if let Preference::Beside(backend) = preference { Some(backend) } else { None };
         let goes_first =
-            |it: &&Rc<Candidate>| beside == Some(it.lane.backend) && it.plan.copy.is_some();
+            |it: &&Rc<Candidate>| beside == Some(it.processor.backend) && it.plan.copy.is_some();
         let all = ranking.candidates.iter();
         for candidate in all.clone().filter(goes_first).chain(all.filter(|it| !goes_first(it))) {
-            let lane = candidate.lane;
-            if !is_eligible(lane, declines) {
+            let processor = candidate.processor;
+            if !is_eligible(processor, declines) {
                 continue;
             }
             let why = match (&candidate.only_by_name, &route) {
                 (Some(why), _) if named.is_none() => Arc::clone(why),
                 (_, Some(Route { candidate: chosen, .. }))
-                    if chosen.lane.backend == lane.backend =>
+                    if chosen.processor.backend == processor.backend =>
                 {
                     continue;
                 }
@@ -196,13 +197,13 @@ impl<'a> Router<'a> {
                     Err(why) => why,
                     Ok(copy) => {
                         route = Some(Route { candidate: Rc::clone(candidate), copy });
-                        declines.extend(candidate.passed_over.clone().map(|why| (lane, why)));
+                        declines.extend(candidate.passed_over.clone().map(|why| (processor, why)));
                         continue;
                     }
                 },
             };
-            if !has(declines, lane) {
-                declines.push((lane, why));
+            if !has(declines, processor) {
+                declines.push((processor, why));
             }
         }
         route
@@ -215,7 +216,7 @@ impl<'a> Router<'a> {
 
     fn ranking(&mut self, shape: &Shape, now: Instant) -> &Ranking<'a> {
         let service = self.service;
-        let health_changes = service.lanes.iter().map(Lane::changes).sum();
+        let health_changes = service.processors.iter().map(Processor::changes).sum();
         let is_stale =
             health_changes != self.health_changes || now - self.ranked_at > RANKING_LIFETIME;
         if is_stale || self.rankings.len() >= MAX_RANKINGS {
@@ -226,26 +227,26 @@ impl<'a> Router<'a> {
     }
 }
 
-fn has(declines: &[(&Lane, Arc<Decline>)], lane: &Lane) -> bool {
-    declines.iter().any(|(other, _)| other.backend == lane.backend)
+fn has(declines: &[(&Processor, Arc<Decline>)], processor: &Processor) -> bool {
+    declines.iter().any(|(other, _)| other.backend == processor.backend)
 }
 
-/// A weight's copy on one opening of a device. A missing one is built now if a session waits for it,
+/// A weight's copy on one generation of a device. A missing one is built now if a session waits for it,
 /// and otherwise in the background.
 pub fn find_copy(
     service: &Service,
-    (lane, opening): (&Lane, u64),
+    (processor, generation): (&Processor, u64),
     need: CopyNeed,
     weight: &Arc<Weight>,
     waiting_session: Option<u64>,
-) -> Result<Arc<Copy>, Arc<Decline>> {
-    match weight.want_copy(lane.copy_key(opening, need)) {
+) -> Result<Arc<WeightCopy>, Arc<Decline>> {
+    match weight.want_copy(processor.copy_key(generation, need)) {
         Wanted::Ready(copy) => return Ok(copy),
         Wanted::Refused(why) => return Err(why),
         _ if waiting_session.is_some() => {
             let host = Host::uninterrupted(service.cpu.workers());
-            return lane.build_copy(
-                &*lane.device()?,
+            return processor.build_copy(
+                &*processor.device()?,
                 weight,
                 need,
                 &service.store,
@@ -253,7 +254,7 @@ pub fn find_copy(
                 waiting_session,
             );
         }
-        Wanted::Missing => lane.ask(Job::Build(Arc::downgrade(weight), need)),
+        Wanted::Missing => processor.ask(DeviceRequest::Build(Arc::downgrade(weight), need)),
         Wanted::Building => {}
     }
     Err(Decline::new(COPY_PENDING, "its copy of the weight is still being built").into())

@@ -1,7 +1,16 @@
-//! Whose turn it is on each device: fair between users, and then between a user's sessions.
+//! Whose turn it is on each processor. This is fair queuing by virtual time, on two levels.
 //!
-//! Users and sessions have clocks that run while they hold a turn, and the slowest clock goes next.
-//! There is no scheduler thread: the holder hands over at a checkpoint or when it is done.
+//! A prompt can hold a processor for seconds, while another client's token needs it for a millisecond.
+//! First come, first served would stall the token, and a user could get more than others just by opening
+//! more sessions. So each user and each session has a *virtual time*, which advances while it holds the
+//! processor. The next turn goes to the user whose time is least, and within that user to the session
+//! whose time is least. A low priority makes a session's time advance faster.
+//!
+//! For example, one user has a single busy session and another has three. The single one gets half of the
+//! processor, and each of the three a sixth.
+//!
+//! There is no scheduler thread, since waking one would cost more than a short call. The holder gives way
+//! by itself: at a *checkpoint* between two slices of its work, or when it is done.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -11,24 +20,27 @@ use std::time::{Duration, Instant};
 use ork_protocol::Priority;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-/// One clock for each backend.
-const LANES: usize = 3;
-/// How far ahead a holder may get before it gives way, so that equals do not swap at every slice.
+/// The NPU, the GPU and the CPU each have their own queue, and their own virtual times.
+const PROCESSORS: usize = 3;
+/// Two equal sessions would swap at every checkpoint, and each swap wakes a thread. So the holder gives
+/// way only once its time is this far ahead.
 const QUANTUM: Duration = Duration::from_millis(2);
-/// How far behind a newcomer starts: enough to overtake at once, too little to save up.
+/// An idle session's time stands still, so after an hour it could shut all others out for an hour. On
+/// its return it is therefore moved up to this far behind the busy ones: enough to overtake at once.
 const CREDIT: Duration = Duration::from_millis(6);
-/// How long a turn is kept for a holder that may be back. A token is some 150 short calls, and
-/// without this each of them would wait for a slice of someone else's prompt.
-const GRACE: Duration = Duration::from_micros(300);
-/// How long a session waits before its debt to its user's other sessions is forgiven. In a long
-/// queue, one slice that the kernel interrupted would otherwise cost a batch session minutes.
-const OVERDUE: Duration = Duration::from_secs(1);
+/// A client that sends single products makes some 150 short calls for a token. If it lost its turn after
+/// each, it would wait 150 times for a slice of someone else's prompt. So a holder that has finished may
+/// keep the processor *reserved* for this long.
+const RESERVATION: Duration = Duration::from_micros(300);
+/// If Linux interrupts one slice for long, that session's time leaps ahead, and in a long queue it could
+/// then wait for minutes. So after this wait its time is set back to a newcomer's.
+const LONGEST_WAIT: Duration = Duration::from_secs(1);
 
-/// Nanoseconds, changed only under the lane's lock.
+/// Nanoseconds. They change only under the queue's lock.
 #[derive(Debug, Default)]
-struct Clock(AtomicU64);
+struct AtomicDuration(AtomicU64);
 
-impl Clock {
+impl AtomicDuration {
     fn get(&self) -> Duration {
         Duration::from_nanos(self.0.load(Relaxed))
     }
@@ -42,32 +54,34 @@ impl Clock {
     }
 }
 
-/// A user's place in the queues.
+/// What a user has had of each processor.
 #[derive(Debug, Default)]
-pub struct UserShare {
-    clocks: [Clock; LANES],
-    /// Where the clocks of its busy sessions stand.
-    session_floors: [Clock; LANES],
+pub struct UserAccount {
+    times: [AtomicDuration; PROCESSORS],
+    /// Where the times of its busy sessions stand.
+    busy_session_times: [AtomicDuration; PROCESSORS],
 }
 
-/// A session's place in the queues.
+/// What a session has had of each processor.
 #[derive(Debug)]
-pub struct Share {
+pub struct SessionAccount {
     session: u64,
-    user: Arc<UserShare>,
+    user: Arc<UserAccount>,
     priority: Priority,
-    clocks: [Clock; LANES],
-    last_slices: [Clock; LANES],
+    times: [AtomicDuration; PROCESSORS],
+    /// How long its recent slices have been, in real time.
+    slice_lengths: [AtomicDuration; PROCESSORS],
     granted: Condvar,
 }
 
-impl Share {
-    pub fn new(session: u64, user: Arc<UserShare>, priority: Priority) -> Arc<Self> {
-        let (clocks, last_slices, granted) = Default::default();
-        Arc::new(Self { session, user, priority, clocks, last_slices, granted })
+impl SessionAccount {
+    pub fn new(session: u64, user: Arc<UserAccount>, priority: Priority) -> Arc<Self> {
+        let (times, slice_lengths, granted) = Default::default();
+        Arc::new(Self { session, user, priority, times, slice_lengths, granted })
     }
 
-    /// How fast the user's clock and the session's run. No priority takes time from other users.
+    /// How fast the user's time advances, and the session's. Anyone may ask for any priority, so none
+    /// slows the user's time, which would take from other users.
     fn rates(&self) -> (u32, u32) {
         match self.priority {
             Priority::Interactive => (1, 1),
@@ -76,79 +90,85 @@ impl Share {
         }
     }
 
-    /// Sets its clock back to a newcomer's. Its user's clock stays, so no other user pays.
-    fn forgive(&self, lane: usize) {
-        let newcomer = self.user.session_floors[lane].get().saturating_sub(CREDIT);
-        self.clocks[lane].set(self.clocks[lane].get().min(newcomer));
+    /// The time with which one of this user's sessions starts, or returns from idling.
+    fn newcomers_time(&self, processor: usize) -> Duration {
+        self.user.busy_session_times[processor].get().saturating_sub(CREDIT)
     }
 
-    fn is_quick(&self, lane: usize) -> bool {
-        self.last_slices[lane].get() < GRACE
+    /// Whether its calls are so short that letting one through costs others little.
+    fn is_quick(&self, processor: usize) -> bool {
+        self.slice_lengths[processor].get() < RESERVATION
     }
 
-    fn is_ahead_of(&self, other: &Self, lane: usize) -> bool {
+    /// Whether it has had more than its share, compared with another.
+    fn is_ahead_of(&self, other: &Self, processor: usize) -> bool {
         if Arc::ptr_eq(&self.user, &other.user) {
-            self.clocks[lane].get() > other.clocks[lane].get() + QUANTUM
+            self.times[processor].get() > other.times[processor].get() + QUANTUM
         } else {
-            self.user.clocks[lane].get() > other.user.clocks[lane].get() + QUANTUM
+            self.user.times[processor].get() > other.user.times[processor].get() + QUANTUM
         }
     }
 }
 
-/// Lets one session at a time use a device.
+/// Lets one session at a time use a processor.
 #[derive(Debug)]
-pub struct Turnstile(Mutex<Queue>);
+pub struct FairQueue(Mutex<QueueState>);
 
 #[derive(Debug)]
-struct Queue {
-    lane: usize,
-    holder: Option<Arc<Share>>,
+struct QueueState {
+    processor: usize,
+    holder: Option<Arc<SessionAccount>>,
+    activity: Activity,
     /// When the holder was last charged.
     since: Instant,
-    /// The holder has finished, and the turn is being kept for it.
-    in_grace: bool,
-    /// The holder has been given the turn, and its thread has not woken yet.
-    is_waking: bool,
     /// In order of arrival. Empty whenever there is no holder.
-    waiting: Vec<Arc<Share>>,
-    /// Where the clocks of busy users stand.
-    floor: Duration,
+    waiting: Vec<Arc<SessionAccount>>,
+    /// Where the times of busy users stand.
+    busy_user_time: Duration,
 }
 
-/// The right to use a device, until dropped.
+/// What the holder is doing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Activity {
+    /// It has been given the turn, and its thread has not woken yet.
+    Waking,
+    Working,
+    /// It has finished, and has a [`RESERVATION`].
+    Away,
+}
+
+/// The right to use a processor, until dropped.
 pub struct Turn<'a> {
-    turnstile: &'a Turnstile,
-    share: &'a Arc<Share>,
+    queue: &'a FairQueue,
+    account: &'a Arc<SessionAccount>,
 }
 
-impl Turnstile {
-    pub fn new(lane: usize) -> Self {
-        let (since, floor) = (Instant::now(), CREDIT);
-        Self(Mutex::new(Queue {
-            lane,
+impl FairQueue {
+    pub fn new(processor: usize) -> Self {
+        Self(Mutex::new(QueueState {
+            processor,
             holder: None,
-            since,
-            in_grace: false,
-            is_waking: false,
+            activity: Activity::Working,
+            since: Instant::now(),
             waiting: Vec::new(),
-            floor,
+            busy_user_time: CREDIT,
         }))
     }
 
     /// Waits for a turn, and says whether there was any wait.
-    pub fn enter<'a>(&'a self, share: &'a Arc<Share>) -> (Turn<'a>, bool) {
-        let mut queue = self.0.lock();
-        if queue.is_held_by(share) {
-            queue.in_grace = false;
-            return (Turn { turnstile: self, share }, false);
+    pub fn enter<'a>(&'a self, account: &'a Arc<SessionAccount>) -> (Turn<'a>, bool) {
+        let mut state = self.0.lock();
+        if state.is_held_by(account) {
+            state.activity = Activity::Working;
+            return (Turn { queue: self, account }, false);
         }
-        let (lane, user) = (queue.lane, &share.user);
-        user.clocks[lane].advance_to(queue.floor.saturating_sub(CREDIT));
-        share.clocks[lane].advance_to(user.session_floors[lane].get().saturating_sub(CREDIT));
-        queue.join(share);
-        let must_wait = !queue.is_held_by(share);
-        wait_for_turn(&mut queue, share);
-        (Turn { turnstile: self, share }, must_wait)
+        let processor = state.processor;
+        account.user.times[processor].advance_to(state.busy_user_time.saturating_sub(CREDIT));
+        account.times[processor].advance_to(account.newcomers_time(processor));
+        state.join(account);
+        let must_wait = !state.is_held_by(account);
+        wait_for_turn(&mut state, account);
+        (Turn { queue: self, account }, must_wait)
     }
 
     /// Sessions that are waiting.
@@ -158,17 +178,17 @@ impl Turnstile {
 
     /// How long the holder has gone without reaching a checkpoint.
     pub fn stalled_for(&self) -> Duration {
-        let queue = self.0.lock();
-        if queue.holder.is_some() { queue.since.elapsed() } else { Duration::ZERO }
+        let state = self.0.lock();
+        if state.holder.is_some() { state.since.elapsed() } else { Duration::ZERO }
     }
 
     /// Takes the turn from a holder that is stuck in its driver, so that those who wait can go
     /// elsewhere. Returns the holder's session.
     pub fn revoke(&self) -> Option<u64> {
-        let mut queue = self.0.lock();
-        let session = queue.holder.as_ref()?.session;
-        queue.charge_holder();
-        queue.hand_over();
+        let mut state = self.0.lock();
+        let session = state.holder.as_ref()?.session;
+        state.charge_holder();
+        state.hand_over();
         Some(session)
     }
 }
@@ -176,119 +196,123 @@ impl Turnstile {
 impl Turn<'_> {
     /// Gives way to whoever is owed more time, and returns how long that took.
     pub fn checkpoint(&self) -> Duration {
-        let Some(mut queue) = self.queue() else { return Duration::ZERO };
-        queue.charge_holder();
-        if !queue
-            .next()
-            .is_some_and(|next| self.share.is_ahead_of(&queue.waiting[next], queue.lane))
-        {
+        let Some(mut state) = self.state() else { return Duration::ZERO };
+        state.charge_holder();
+        let is_owed = |next: usize| self.account.is_ahead_of(&state.waiting[next], state.processor);
+        if !state.next().is_some_and(is_owed) {
             return Duration::ZERO;
         }
-        let paused = queue.since;
-        queue.hand_over();
-        queue.waiting.push(Arc::clone(self.share));
-        wait_for_turn(&mut queue, self.share);
+        let paused = state.since;
+        state.hand_over();
+        state.waiting.push(Arc::clone(self.account));
+        wait_for_turn(&mut state, self.account);
         paused.elapsed()
     }
 
-    /// The queue, unless this turn has been revoked.
-    fn queue(&self) -> Option<MutexGuard<'_, Queue>> {
-        Some(self.turnstile.0.lock()).filter(|queue| queue.is_held_by(self.share))
+    /// The queue's state, unless this turn has been revoked.
+    fn state(&self) -> Option<MutexGuard<'_, QueueState>> {
+        Some(self.queue.0.lock()).filter(|state| state.is_held_by(self.account))
     }
 }
 
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
-        let Some(mut queue) = self.queue() else { return };
-        queue.charge_holder();
-        if queue.deserves_grace(self.share) {
-            queue.in_grace = true;
+        let Some(mut state) = self.state() else { return };
+        state.charge_holder();
+        if state.may_reserve(self.account) {
+            state.activity = Activity::Away;
         } else {
-            queue.hand_over();
+            state.hand_over();
         }
     }
 }
 
-impl Queue {
-    fn is_held_by(&self, share: &Arc<Share>) -> bool {
-        self.holder.as_ref().is_some_and(|holder| Arc::ptr_eq(holder, share))
+impl QueueState {
+    fn is_held_by(&self, account: &Arc<SessionAccount>) -> bool {
+        self.holder.as_ref().is_some_and(|holder| Arc::ptr_eq(holder, account))
     }
 
-    /// A quick session may slip in, within its share, before a holder that is still waking.
-    /// Otherwise the device would idle through a wake-up for every short call of a busy queue.
-    fn join(&mut self, share: &Arc<Share>) {
-        let may_slip_in = self.is_waking && share.is_quick(self.lane);
-        let sleeper =
-            self.holder.take_if(|holder| may_slip_in && !share.is_ahead_of(holder, self.lane));
-        // It has been woken, so it can be the one to watch for the end of a grace.
-        self.waiting.splice(..0, sleeper);
+    /// Waking a thread takes longer than a short call, and the processor would idle meanwhile. So a quick
+    /// session may go before a holder that is still waking, unless it has had more than its share.
+    fn join(&mut self, account: &Arc<SessionAccount>) {
+        let may_go_first = self.activity == Activity::Waking && account.is_quick(self.processor);
+        let displaced = self
+            .holder
+            .take_if(|holder| may_go_first && !account.is_ahead_of(holder, self.processor));
+        // The first waiter must be awake to time reservations, and this one has just been woken.
+        self.waiting.splice(..0, displaced);
         match self.holder {
-            None => self.holder = Some(Arc::clone(share)),
-            Some(_) => self.waiting.push(Arc::clone(share)),
+            None => self.holder = Some(Arc::clone(account)),
+            Some(_) => self.waiting.push(Arc::clone(account)),
         }
     }
 
-    /// The waiter with the slowest clocks.
+    /// The waiter whose user's time is least, and then whose own is.
     fn next(&self) -> Option<usize> {
-        let clocks =
-            |share: &Share| (share.user.clocks[self.lane].get(), share.clocks[self.lane].get());
-        (0..self.waiting.len()).min_by_key(|&index| clocks(&self.waiting[index]))
+        let times = |it: &SessionAccount| {
+            (it.user.times[self.processor].get(), it.times[self.processor].get())
+        };
+        (0..self.waiting.len()).min_by_key(|&index| times(&self.waiting[index]))
     }
 
-    /// Whether a holder that has finished keeps its turn. It makes way for a quick waiter, which
-    /// costs it little, unless that one has already had more than its share.
-    fn deserves_grace(&self, holder: &Share) -> bool {
+    /// Whether a holder that has finished keeps the processor reserved. It makes way for a quick waiter,
+    /// which costs it little, unless that one has had more than its share.
+    fn may_reserve(&self, holder: &SessionAccount) -> bool {
         self.next().map(|next| &self.waiting[next]).is_some_and(|next| {
-            let is_quick = next.is_quick(self.lane);
-            next.is_ahead_of(holder, self.lane)
-                || !(is_quick || holder.is_ahead_of(next, self.lane))
+            let is_quick = next.is_quick(self.processor);
+            next.is_ahead_of(holder, self.processor)
+                || !(is_quick || holder.is_ahead_of(next, self.processor))
         })
     }
 
+    /// Advances the holder's times for what it has had since it was last charged.
     fn charge_holder(&mut self) {
-        let (lane, now) = (self.lane, Instant::now());
+        let (processor, now) = (self.processor, Instant::now());
         let slice = now - std::mem::replace(&mut self.since, now);
         let Some(holder) = &self.holder else { return };
-        let (user_clock, session_clock) = (&holder.user.clocks[lane], &holder.clocks[lane]);
+        let (user_time, session_time) = (&holder.user.times[processor], &holder.times[processor]);
         let (user_rate, session_rate) = holder.rates();
-        self.floor = self.floor.max(user_clock.get());
-        holder.user.session_floors[lane].advance_to(session_clock.get());
-        user_clock.set(user_clock.get() + slice * user_rate);
-        session_clock.set(session_clock.get() + slice * session_rate);
-        if !self.in_grace {
-            // A product's last slice may be short, so one short slice does not make it quick.
-            holder.last_slices[lane].set(slice.max(holder.last_slices[lane].get() / 2));
+        self.busy_user_time = self.busy_user_time.max(user_time.get());
+        holder.user.busy_session_times[processor].advance_to(session_time.get());
+        user_time.set(user_time.get() + slice * user_rate);
+        session_time.set(session_time.get() + slice * session_rate);
+        if self.activity != Activity::Away {
+            // A long product's last slice may be short, so one short slice does not make it quick.
+            let length = &holder.slice_lengths[processor];
+            length.set(slice.max(length.get() / 2));
         }
     }
 
     fn hand_over(&mut self) {
-        (self.in_grace, self.is_waking) = (false, true);
+        self.activity = Activity::Waking;
         self.holder = self.next().map(|next| self.waiting.remove(next));
-        for share in self.holder.iter().chain(self.waiting.first()) {
-            share.granted.notify_one();
+        for account in self.holder.iter().chain(self.waiting.first()) {
+            account.granted.notify_one();
         }
     }
 }
 
-/// The longest waiter also watches for the end of a grace, so that a holder need wake nobody.
-fn wait_for_turn(queue: &mut MutexGuard<Queue>, share: &Arc<Share>) {
+/// A holder that does not come back cannot end its own reservation, and no timer thread exists to do so.
+/// So the first waiter sleeps only briefly, and ends it.
+fn wait_for_turn(state: &mut MutexGuard<QueueState>, account: &Arc<SessionAccount>) {
     let mut overdue_at = None;
-    while !queue.is_held_by(share) {
-        let now = Instant::now();
-        if now >= *overdue_at.get_or_insert(now + OVERDUE) {
-            share.forgive(queue.lane);
+    while !state.is_held_by(account) {
+        let (now, time) = (Instant::now(), &account.times[state.processor]);
+        if now >= *overdue_at.get_or_insert(now + LONGEST_WAIT) {
+            // Its user's time stays, so no other user pays for this.
+            time.set(time.get().min(account.newcomers_time(state.processor)));
         }
-        if queue.in_grace && queue.since.elapsed() > GRACE {
-            queue.charge_holder();
-            queue.hand_over();
-        } else if Arc::ptr_eq(&queue.waiting[0], share) {
-            share.granted.wait_for(queue, 2 * GRACE);
+        if state.activity == Activity::Away && state.since.elapsed() > RESERVATION {
+            state.charge_holder();
+            state.hand_over();
+        } else if Arc::ptr_eq(&state.waiting[0], account) {
+            account.granted.wait_for(state, 2 * RESERVATION);
         } else {
-            share.granted.wait_for(queue, OVERDUE);
+            account.granted.wait_for(state, LONGEST_WAIT);
         }
     }
     // The time that it took to wake is not its own, and would make a quick session look slow.
-    (queue.since, queue.is_waking) = (Instant::now(), false);
+    (state.since, state.activity) = (Instant::now(), Activity::Working);
 }
 
 #[cfg(test)]
@@ -297,20 +321,30 @@ mod tests {
 
     /// How many of 1200 equal slices each session gets, when all always have work.
     fn slices<const N: usize>(sessions: [(usize, Priority); N]) -> [usize; N] {
-        let users: [Arc<UserShare>; 2] = Default::default();
-        let shares =
-            sessions.map(|(user, priority)| Share::new(0, Arc::clone(&users[user]), priority));
-        let mut queue = Turnstile::new(0).0.into_inner();
-        queue.waiting = shares.to_vec();
-        let mut counts = [0; N];
-        for _ in 0..1200 {
-            queue.hand_over();
-            counts[shares.iter().position(|share| queue.is_held_by(share)).unwrap()] += 1;
-            queue.since = Instant::now() - Duration::from_secs(10);
-            queue.charge_holder();
-            queue.waiting.extend(queue.holder.take());
-        }
-        counts.map(|count| (count + 5) / 10 * 10)
+        let (queue, users, total) =
+            (FairQueue::new(0), <[Arc<UserAccount>; 2]>::default(), AtomicU64::new(0));
+        let work = |(user, priority): (usize, Priority)| {
+            let (account, mut count) =
+                (SessionAccount::new(0, Arc::clone(&users[user]), priority), 0);
+            let (turn, _) = queue.enter(&account);
+            while total.fetch_add(1, Relaxed) < 1200 {
+                // The slice is made to look so long that this machine's own delays do not count.
+                queue.0.lock().since -= Duration::from_secs(5);
+                count += 1;
+                turn.checkpoint();
+            }
+            count
+        };
+        let starter = SessionAccount::new(0, Arc::default(), Priority::Normal);
+        std::thread::scope(|scope| {
+            let (turn, _) = queue.enter(&starter);
+            let threads = sessions.map(|session| scope.spawn(move || work(session)));
+            while queue.queued() < N {
+                std::thread::yield_now();
+            }
+            drop(turn);
+            threads.map(|thread| (thread.join().unwrap() + 5) / 10 * 10)
+        })
     }
 
     #[test]
@@ -325,18 +359,19 @@ mod tests {
     #[test]
     fn a_quick_waiter_goes_next_unless_it_has_had_more_than_its_share() {
         let user = Arc::default();
-        let [holder, waiter] = [(); 2].map(|()| Share::new(0, Arc::clone(&user), Priority::Normal));
-        let mut queue = Turnstile::new(0).0.into_inner();
+        let [holder, waiter] =
+            [(); 2].map(|()| SessionAccount::new(0, Arc::clone(&user), Priority::Normal));
+        let mut queue = FairQueue::new(0).0.into_inner();
         queue.waiting.push(Arc::clone(&waiter));
-        assert!(!queue.deserves_grace(&holder));
-        waiter.clocks[0].set(2 * QUANTUM);
-        assert!(queue.deserves_grace(&holder));
+        assert!(!queue.may_reserve(&holder));
+        waiter.times[0].set(2 * QUANTUM);
+        assert!(queue.may_reserve(&holder));
 
-        waiter.last_slices[0].set(QUANTUM);
-        holder.clocks[0].set(2 * QUANTUM);
-        assert!(queue.deserves_grace(&holder));
-        holder.clocks[0].set(4 * QUANTUM);
-        assert!(!queue.deserves_grace(&holder));
+        waiter.slice_lengths[0].set(QUANTUM);
+        holder.times[0].set(2 * QUANTUM);
+        assert!(queue.may_reserve(&holder));
+        holder.times[0].set(4 * QUANTUM);
+        assert!(!queue.may_reserve(&holder));
     }
 
     #[test]
@@ -344,26 +379,27 @@ mod tests {
         for (lead, is_waking, slips_in) in [(0, true, true), (2, true, false), (0, false, false)] {
             let user = Arc::default();
             let [first, second] =
-                [(); 2].map(|()| Share::new(0, Arc::clone(&user), Priority::Normal));
-            second.clocks[0].set(lead * QUANTUM);
-            let mut queue = Turnstile::new(0).0.into_inner();
+                [(); 2].map(|()| SessionAccount::new(0, Arc::clone(&user), Priority::Normal));
+            second.times[0].set(lead * QUANTUM);
+            let mut queue = FairQueue::new(0).0.into_inner();
             queue.join(&first);
-            queue.is_waking = is_waking;
+            queue.activity = if is_waking { Activity::Waking } else { Activity::Working };
             queue.join(&second);
             assert_eq!((queue.is_held_by(&second), queue.waiting.len()), (slips_in, 1));
         }
     }
 
     #[test]
-    fn a_session_deep_in_debt_still_gets_a_turn() {
-        let (turnstile, user) = (Turnstile::new(0), Arc::default());
-        let [busy, debtor] = [(); 2].map(|()| Share::new(0, Arc::clone(&user), Priority::Normal));
-        debtor.clocks[0].set(Duration::from_secs(1 << 20));
+    fn a_session_whose_time_has_leapt_ahead_still_gets_a_turn() {
+        let (queue, user) = (FairQueue::new(0), Arc::default());
+        let [busy, debtor] =
+            [(); 2].map(|()| SessionAccount::new(0, Arc::clone(&user), Priority::Normal));
+        debtor.times[0].set(Duration::from_secs(1 << 20));
         std::thread::scope(|scope| {
-            let ((turn, _), start) = (turnstile.enter(&busy), Instant::now());
-            let debtor = scope.spawn(|| drop(turnstile.enter(&debtor)));
+            let ((turn, _), start) = (queue.enter(&busy), Instant::now());
+            let debtor = scope.spawn(|| drop(queue.enter(&debtor)));
             while !debtor.is_finished() {
-                assert!(start.elapsed() < 60 * OVERDUE);
+                assert!(start.elapsed() < 60 * LONGEST_WAIT);
                 std::thread::sleep(QUANTUM);
                 turn.checkpoint();
             }

@@ -9,23 +9,24 @@ use std::time::{Duration, Instant};
 
 use ork_cpu::Cpu;
 use ork_cpu_operators::Operators;
-use ork_driver_api::Kernel;
 use ork_tensor::Backend;
 use parking_lot::{Mutex, RwLock};
 use tracing::warn;
 
-use crate::backend::Lane;
+use crate::mapping::RetiredMemory;
 use crate::memory::SystemMemory;
+use crate::peer::Peer;
+use crate::processor::Processor;
 use crate::profile::Profile;
 use crate::quota::{Meter, User, to_usize};
-use crate::session::{Peer, RetiredMemory};
 use crate::store::Store;
 use crate::{Board, Config, Limits, allocator};
+use ork_linux::Syscalls;
 
 pub struct Service {
     pub board: Board,
-    /// What stands in for the kernel on a simulated board.
-    pub stand_in: Option<Arc<dyn Kernel>>,
+    /// For clients' dma-bufs.
+    pub syscalls: Arc<dyn Syscalls>,
     pub started: Instant,
     pub cpu: Arc<Cpu>,
     pub operators: Operators,
@@ -33,7 +34,7 @@ pub struct Service {
     pub profile: Mutex<Profile>,
     pub store: Arc<Store>,
     /// The NPU's, Vulkan's and the CPU's.
-    pub lanes: [Lane; 3],
+    pub processors: [Processor; 3],
     pub memory: SystemMemory,
     pub sessions: Meter,
     pub region_bytes: Meter,
@@ -55,21 +56,21 @@ impl Service {
     pub fn new(
         config: &Config,
         board: Board,
-        stand_in: Option<Arc<dyn Kernel>>,
-        lanes: [Lane; 3],
+        syscalls: Arc<dyn Syscalls>,
+        processors: [Processor; 3],
     ) -> Self {
         let cpu = Arc::new(Cpu::new(config.cpu.threads));
         let memory = SystemMemory::new(Path::new("/"));
         let service = Self {
             board,
-            stand_in,
+            syscalls,
             started: Instant::now(),
             store: Store::new(Arc::clone(&cpu), memory.clone()),
             cpu,
             operators: Operators::best(),
             attention: ork_cpu_attention::Kernels::best(),
             profile: Mutex::default(),
-            lanes,
+            processors,
             sessions: memory.sessions.clone(),
             memory,
             region_bytes: Meter::default(),
@@ -106,8 +107,11 @@ impl Service {
         self.limits().region_memory.map_or(self.memory.capacity / 4, to_usize)
     }
 
-    pub fn lane(&self, backend: Backend) -> &Lane {
-        self.lanes.iter().find(|lane| lane.backend == backend).expect("every backend has a lane")
+    pub fn processor(&self, backend: Backend) -> &Processor {
+        self.processors
+            .iter()
+            .find(|processor| processor.backend == backend)
+            .expect("every backend has a processor")
     }
 
     pub fn user(&self, uid: u32) -> Arc<User> {
@@ -123,8 +127,8 @@ impl Service {
         self.next_id.fetch_add(1, Relaxed)
     }
 
-    pub fn tidy(&self) {
-        self.store.tidy(Duration::from_secs(self.limits().keep_idle_seconds.into()));
+    pub fn free_unused(&self) {
+        self.store.free_unused(Duration::from_secs(self.limits().keep_idle_seconds.into()));
         allocator::trim();
     }
 

@@ -12,14 +12,14 @@ use ork_protocol::{
 };
 use ork_tensor::Backend;
 
-use crate::backend::{Health, Job, Lane, State};
+use crate::peer::Peer;
+use crate::processor::{DeviceRequest, Health, Processor, State};
 use crate::router::Ranking;
 use crate::service::Service;
-use crate::session::Peer;
 
 pub fn status(service: &Service, viewer: &Peer) -> Status {
-    let census = service.store.census();
-    let mut backends = Vec::from_iter(service.lanes.iter().map(backend_status));
+    let counts = service.store.counts();
+    let mut backends = Vec::from_iter(service.processors.iter().map(backend_status));
     let arithmetic: f64 = backends.iter().map(|backend| backend.arithmetic).sum();
     for backend in &mut backends {
         backend.arithmetic_share = backend.arithmetic / arithmetic.max(1.0);
@@ -34,9 +34,9 @@ pub fn status(service: &Service, viewer: &Peer) -> Status {
         memory: MemoryStatus {
             budget_bytes: service.store.budget(),
             used_bytes: service.store.used(),
-            weights: census.weights,
-            weight_bytes: census.bytes,
-            idle_bytes: census.idle_bytes,
+            weights: counts.weights,
+            weight_bytes: counts.bytes,
+            idle_bytes: counts.idle_bytes,
             region_bytes: service.region_bytes.used(),
             id_bytes: service.id_bytes.used(),
         },
@@ -49,16 +49,16 @@ pub fn status(service: &Service, viewer: &Peer) -> Status {
 pub fn explain(service: &Service, shape: &Shape) -> Explanation {
     let ranking = Ranking::of(shape, service);
     let candidates = ranking.candidates.iter().map(|candidate| Candidate {
-        backend: candidate.lane.backend,
+        backend: candidate.processor.backend,
         tactic: candidate.plan.tactic.into(),
         seconds: candidate.plan.cost.as_secs_f64(),
-        seconds_in_graph: (candidate.lane.device().ok())
+        seconds_in_graph: (candidate.processor.device().ok())
             .and_then(|device| device.driver.graphs()?.product_time(shape))
             .map(|time| time.as_secs_f64()),
         simulated: candidate.simulated,
         copy_bytes: candidate.plan.copy.map_or(0, |need| need.bytes),
         only_by_name: candidate.only_by_name.is_some(),
-        facts: (candidate.lane.device())
+        facts: (candidate.processor.device())
             .map(|device| device.driver.explain(shape, &candidate.plan))
             .unwrap_or_default(),
     });
@@ -67,34 +67,34 @@ pub fn explain(service: &Service, shape: &Shape) -> Explanation {
 
 pub fn self_test(service: &Service, only: Option<Backend>, switch_on: bool) -> Vec<SelfTestReport> {
     // One after another, so that no device's timings disturb another's.
-    let test = |lane: &Lane| {
+    let test = |processor: &Processor| {
         let (done, wait) = mpsc::channel();
-        lane.ask(Job::SelfTest { switch_on, done });
+        processor.ask(DeviceRequest::SelfTest { switch_on, done });
         let is_running =
             || wait.recv_timeout(Duration::from_secs(1)) == Err(RecvTimeoutError::Timeout);
-        while is_running() && !lane.is_stuck() {}
-        self_test_report(lane)
+        while is_running() && !processor.is_stuck() {}
+        self_test_report(processor)
     };
     service
-        .lanes
+        .processors
         .iter()
-        .filter(|lane| only.is_none_or(|only| only == lane.backend))
+        .filter(|processor| only.is_none_or(|only| only == processor.backend))
         .map(test)
         .collect()
 }
 
-pub fn declined(declines: &[(&Lane, Arc<Decline>)], ran_on: Option<Backend>) -> Vec<Declined> {
-    let declined = |(lane, why): &(&Lane, Arc<Decline>)| Declined {
-        backend: lane.backend,
+pub fn declined(declines: &[(&Processor, Arc<Decline>)], ran_on: Option<Backend>) -> Vec<Declined> {
+    let declined = |(processor, why): &(&Processor, Arc<Decline>)| Declined {
+        backend: processor.backend,
         clause: why.clause.into(),
         detail: why.detail.clone(),
-        ran_another_tactic: ran_on == Some(lane.backend),
+        ran_another_tactic: ran_on == Some(processor.backend),
     };
     declines.iter().map(declined).collect()
 }
 
-fn backend_status(lane: &Lane) -> BackendStatus {
-    let (health, counters) = (lane.health(), lane.counters.lock().clone());
+fn backend_status(processor: &Processor) -> BackendStatus {
+    let (health, counters) = (processor.health(), processor.counters.lock().clone());
     let Description { device, simulated, only_by_name, copy_capacity, has_own_memory, facts } =
         describe(&health);
     let (state, reason) = match &health.state {
@@ -108,7 +108,7 @@ fn backend_status(lane: &Lane) -> BackendStatus {
         State::Unopened { why, .. } => (BackendState::Ready, Some(&**why)),
     };
     BackendStatus {
-        name: lane.backend,
+        name: processor.backend,
         state,
         reason: reason.map(Decline::to_string),
         awaits_selftest: matches!(health.state, State::AwaitsSelfTest(_)),
@@ -117,10 +117,10 @@ fn backend_status(lane: &Lane) -> BackendStatus {
         ops: counters.tactics.iter().map(|tactic| tactic.calls).sum(),
         arithmetic: counters.arithmetic(),
         arithmetic_share: 0.0,
-        queued: lane.turnstile.queued(),
+        queued: processor.queue.queued(),
         faults: counters.faults,
         fallbacks: counters.fallbacks,
-        copy_bytes: lane.copy_bytes.used(),
+        copy_bytes: processor.copy_bytes.used(),
         copy_capacity_bytes: copy_capacity,
         has_own_memory,
         declines: counters.declines(),
@@ -130,8 +130,8 @@ fn backend_status(lane: &Lane) -> BackendStatus {
     }
 }
 
-fn self_test_report(lane: &Lane) -> SelfTestReport {
-    let health = lane.health();
+fn self_test_report(processor: &Processor) -> SelfTestReport {
+    let health = processor.health();
     let Description { device, simulated, mut facts, .. } = describe(&health);
     facts.extend(health.self_test.facts.clone());
     let (outcome, reason) = match (&health.state, &health.self_test.failure) {
@@ -154,7 +154,7 @@ fn self_test_report(lane: &Lane) -> SelfTestReport {
         detail: step.detail,
     });
     SelfTestReport {
-        backend: lane.backend,
+        backend: processor.backend,
         outcome,
         reason,
         device,

@@ -14,7 +14,7 @@ use crate::client::OPS_PER_BYTE;
 
 const CLIENTS: usize = 64;
 /// A client that checks nothing for this long has hung.
-const PATIENCE: Duration = Duration::from_secs(30);
+const HUNG_AFTER: Duration = Duration::from_secs(30);
 
 pub struct Crowd<'a> {
     socket: &'a Path,
@@ -51,7 +51,7 @@ impl<'a> Crowd<'a> {
                 self.checked += bytes * OPS_PER_BYTE;
                 *heard = Instant::now();
             }
-            ensure!(heard.elapsed() < PATIENCE, "the client with seed {seed} hangs");
+            ensure!(heard.elapsed() < HUNG_AFTER, "the client with seed {seed} hangs");
         }
         Ok(())
     }
@@ -59,7 +59,7 @@ impl<'a> Crowd<'a> {
     /// Kills a client, and starts another. One that has gone quiet is spared, to be found hanging.
     pub fn replace_one(&mut self) -> Result<bool> {
         let victim = &mut self.members[self.rng.usize(..CLIENTS)];
-        let is_active = victim.heard.elapsed() < PATIENCE / 10;
+        let is_active = victim.heard.elapsed() < HUNG_AFTER / 10;
         if is_active {
             *victim = Member::start(self.socket, self.rng.u64(..))?;
         }

@@ -1,7 +1,7 @@
 // Takes a row of f32 through several operators while it stays in registers.
 //
 // The operators are specialisation constants, so the driver's compiler leaves only their own code.
-// The driver's `graph/chain.rs` makes them. The includer defines THREADS, the id FIRST_CONSTANT, and
+// The driver's `graph/builder/chain.rs` makes them. The includer defines THREADS, the id FIRST_CONSTANT, and
 // PARAMETER(index), which is a word of its push constants.
 
 // The invocations that share a row, and the quads of it that each holds.
@@ -10,17 +10,17 @@ layout(constant_id = FIRST_CONSTANT + 1) const uint ITEMS = 1;
 // Every row is whole chunks.
 layout(constant_id = FIRST_CONSTANT + 2) const bool IS_PACKED = true;
 layout(constant_id = FIRST_CONSTANT + 3) const uint TURNED_FLOATS = 1;
-// A stage's bytes are its kind, its variant, its first operand and its first parameter.
-layout(constant_id = FIRST_CONSTANT + 4) const uint STAGE_0 = 0;
-layout(constant_id = FIRST_CONSTANT + 5) const uint STAGE_1 = 0;
-layout(constant_id = FIRST_CONSTANT + 6) const uint STAGE_2 = 0;
-layout(constant_id = FIRST_CONSTANT + 7) const uint STAGE_3 = 0;
-layout(constant_id = FIRST_CONSTANT + 8) const uint STAGE_4 = 0;
-layout(constant_id = FIRST_CONSTANT + 9) const uint STAGE_5 = 0;
-layout(constant_id = FIRST_CONSTANT + 10) const uint STAGE_6 = 0;
-layout(constant_id = FIRST_CONSTANT + 11) const uint STAGE_7 = 0;
-layout(constant_id = FIRST_CONSTANT + 12) const uint STAGE_8 = 0;
-layout(constant_id = FIRST_CONSTANT + 13) const uint STAGE_9 = 0;
+// An op's bytes are its kind, its variant, its first operand and its first parameter.
+layout(constant_id = FIRST_CONSTANT + 4) const uint OP_0 = 0;
+layout(constant_id = FIRST_CONSTANT + 5) const uint OP_1 = 0;
+layout(constant_id = FIRST_CONSTANT + 6) const uint OP_2 = 0;
+layout(constant_id = FIRST_CONSTANT + 7) const uint OP_3 = 0;
+layout(constant_id = FIRST_CONSTANT + 8) const uint OP_4 = 0;
+layout(constant_id = FIRST_CONSTANT + 9) const uint OP_5 = 0;
+layout(constant_id = FIRST_CONSTANT + 10) const uint OP_6 = 0;
+layout(constant_id = FIRST_CONSTANT + 11) const uint OP_7 = 0;
+layout(constant_id = FIRST_CONSTANT + 12) const uint OP_8 = 0;
+layout(constant_id = FIRST_CONSTANT + 13) const uint OP_9 = 0;
 
 #include "functions.glsl"
 #include "reduce.glsl"
@@ -57,11 +57,11 @@ vec4 zero_past_end(uint item, vec4 value) {
 }
 
 // Memory takes longer than all the arithmetic, so every operand is asked for before any is used.
-void fetch_row(uint stage, uint index) {
-    uint kind = stage & 0xff, variant = (stage >> 8) & 0xff, operand = (stage >> 16) & 0xff;
+void fetch_row(uint op, uint index) {
+    uint kind = op & 0xff, variant = (op >> 8) & 0xff, operand = (op >> 16) & 0xff;
     UNROLLED(item, ITEMS) fetched[index][item] = vec4(0);
     if (kind < LOAD || kind > GATE_CLAMPED) return;
-    uint start = row * PARAMETER(stage >> 24);
+    uint start = row * PARAMETER(op >> 24);
     UNROLLED(item, ITEMS) {
         if (kind <= DIVIDE && variant == ONE_FOR_THE_ROW) {
             fetched[index][item] = vec4(uintBitsToFloat(WORDS(operand)[start]));
@@ -213,8 +213,8 @@ vec4 by_element(uint kind, uint variant, uint at, vec4 x, vec4 b) {
     return kind == GATE_CLAMPED ? apply(SILU, a) * c : a * sigmoid(FLOAT(at + 2) * a) * (c + 1);
 }
 
-void run_stage(uint stage, uint index) {
-    uint kind = stage & 0xff, variant = (stage >> 8) & 0xff, operand = (stage >> 16) & 0xff, at = stage >> 24;
+void run_op(uint op, uint index) {
+    uint kind = op & 0xff, variant = (op >> 8) & 0xff, operand = (op >> 16) & 0xff, at = op >> 24;
     if (kind == NOTHING) return;
     if (kind < NORM) UNROLLED(item, ITEMS) values[item] = by_element(kind, variant, at, values[item], fetched[index][item]);
     if (kind == NORM) normalise(variant, FLOAT(at));
@@ -226,13 +226,13 @@ void run_stage(uint stage, uint index) {
     if (kind == SCALE_TO_F16) scale_to_f16(operand, PARAMETER(at));
 }
 
-#define EACH_STAGE(DO) DO(0) DO(1) DO(2) DO(3) DO(4) DO(5) DO(6) DO(7) DO(8) DO(9)
-#define FETCH_STAGE(index) if (STAGE_##index != 0) fetch_row(STAGE_##index, index);
-#define RUN_STAGE(index) if (STAGE_##index != 0) run_stage(STAGE_##index, index);
+#define EACH_OP(DO) DO(0) DO(1) DO(2) DO(3) DO(4) DO(5) DO(6) DO(7) DO(8) DO(9)
+#define FETCH_OP(index) if (OP_##index != 0) fetch_row(OP_##index, index);
+#define RUN_OP(index) if (OP_##index != 0) run_op(OP_##index, index);
 
 // Leaves the result in `values`. `row`, `first_quad` and `may_store` have been set.
 void run_chain() {
     UNROLLED(item, ITEMS) values[item] = vec4(0);
-    EACH_STAGE(FETCH_STAGE)
-    EACH_STAGE(RUN_STAGE)
+    EACH_OP(FETCH_OP)
+    EACH_OP(RUN_OP)
 }

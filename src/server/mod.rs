@@ -3,7 +3,7 @@
 mod exits;
 mod socket;
 
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::net::UnixListener;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{io, thread};
@@ -15,9 +15,9 @@ pub use socket::SocketFile;
 use tokio::sync::oneshot;
 use tracing::warn;
 
-use crate::backend::StallWatch;
 use crate::service::Service;
 use crate::session::{self, Admission};
+use crate::supervisor::StallWatch;
 
 /// The thread that accepts clients, until dropped.
 pub struct Server {
@@ -73,10 +73,8 @@ async fn accept_clients(
     exits: &ExitWatch,
 ) {
     loop {
-        if let Err(error) = listener
-            .accept()
-            .await
-            .and_then(|(socket, _)| admit(service, socket.into_std()?, exits))
+        if let Err(error) =
+            listener.accept().await.and_then(|(socket, _)| admit(service, socket, exits))
         {
             warn!("cannot accept a client: {error}");
             // Descriptors or threads have run out, and trying again at once would spin.
@@ -85,9 +83,13 @@ async fn accept_clients(
     }
 }
 
-fn admit(service: &Arc<Service>, socket: UnixStream, exits: &ExitWatch) -> io::Result<()> {
-    let socket = Arc::new(socket);
-    match Admission::new(service, &socket) {
+fn admit(
+    service: &Arc<Service>,
+    socket: tokio::net::UnixStream,
+    exits: &ExitWatch,
+) -> io::Result<()> {
+    let (credentials, socket) = (socket.peer_cred()?, Arc::new(socket.into_std()?));
+    match Admission::new(service, &socket, credentials) {
         Ok(admission) => {
             socket.set_nonblocking(false)?;
             let process = exits.watch(&admission.peer)?;

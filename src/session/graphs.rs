@@ -1,18 +1,36 @@
 //! The requests that prepare, run and release graphs.
 
+use std::collections::HashMap;
+
 use ork_graph::{Graph, MAX_DESCRIPTION_BYTES, check};
 use ork_protocol::{Changes, ControlWords, ErrorKind, GraphId, GraphReport, Refusal, RegionId};
 
 use super::execute::{Control, Halt, Origin, RunOptions};
+use super::handles::unknown;
 use super::program::Program;
 use super::region::MemoryCharge;
 use super::{Failure, Session};
-use crate::quota::try_vec;
+use crate::quota::{Charge, try_vec};
 
 /// A description up to this size is not charged. The number of sessions bounds those.
 const FREE_DESCRIPTION_BYTES: usize = 256 << 10;
 /// The most memory that a description's copy and its decoded nodes take, for each of its bytes.
 const DECODED_FACTOR: usize = 10;
+
+/// A session's prepared graphs, each with the charge for its nodes.
+#[derive(Default)]
+pub struct Graphs(HashMap<GraphId, (Program, Charge)>);
+
+impl Graphs {
+    fn get(&self, id: GraphId) -> Result<&Program, Refusal> {
+        self.0.get(&id).map(|(program, _)| program).ok_or_else(|| unknown("graph", id.0))
+    }
+
+    /// The arena that the most demanding one needs.
+    fn arena_bytes(&self) -> usize {
+        self.0.values().map(|(program, _)| program.plan.arena_bytes).max().unwrap_or(0)
+    }
+}
 
 impl Session<'_> {
     pub(super) fn prepare_graph(
@@ -24,8 +42,10 @@ impl Session<'_> {
         let graph = self.decode(region, offset, bytes)?;
         let charge = self.handles.charge_graph(&graph)?;
         let program = Program::new(graph, &self.handles, |bytes| self.executor.grow_arena(bytes))
-            .inspect_err(|_| self.executor.shrink_arena(self.handles.arena_bytes()))?;
-        Ok(self.handles.add_graph(program, charge))
+            .inspect_err(|_| self.executor.shrink_arena(self.graphs.arena_bytes()))?;
+        let id = self.handles.new_graph_id();
+        self.graphs.0.insert(id, (program, charge));
+        Ok(id)
     }
 
     fn decode(&self, region: RegionId, offset: usize, bytes: usize) -> Result<Graph, Refusal> {
@@ -56,7 +76,7 @@ impl Session<'_> {
             changed.iter().for_each(|&[start, end]| self.executor.gpu.forget(*region, start..end));
         }
         let tracked = Vec::from_iter(tracked.iter().map(|changes| changes.region));
-        let program = self.handles.graph(graph)?;
+        let program = self.graphs.get(graph)?;
         let control = control.map(|words| Control::new(words, &self.handles)).transpose()?;
         let (client_core, origin) = (self.channel.peer_core(), Origin::Graph { graph, tracked });
         let options = RunOptions { control, client_core, origin };
@@ -77,9 +97,9 @@ impl Session<'_> {
     }
 
     pub(super) fn release_graph(&mut self, graph: GraphId) -> Result<(), Refusal> {
-        self.handles.release_graph(graph)?;
+        self.graphs.0.remove(&graph).ok_or_else(|| unknown("graph", graph.0))?;
         self.executor.gpu.release(graph);
-        self.executor.shrink_arena(self.handles.arena_bytes());
+        self.executor.shrink_arena(self.graphs.arena_bytes());
         Ok(())
     }
 }

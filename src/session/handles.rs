@@ -1,4 +1,4 @@
-//! The regions, weights and graphs that one session holds, and their cost against its user's quotas.
+//! The regions and weights that one session holds, and their cost against its user's quotas.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -10,13 +10,12 @@ use ork_graph::{Graph, check};
 use ork_protocol::{ErrorKind, GraphId, MAX_CHUNK_BYTES, Refusal, RegionId, WeightId};
 use ork_tensor::WeightSpec;
 
-use super::Peer;
-use super::execute::Track;
-use super::program::Program;
+use super::miss_history::MissHistory;
 use super::region::{MemoryCharge, Region};
+use crate::peer::Peer;
 use crate::quota::{Charge, Limit};
 use crate::service::Service;
-use crate::store::{Held, Loading};
+use crate::store::{HeldWeight, Loading};
 
 /// Handles count up from 1 within the session, and are never given out twice.
 pub struct Handles<'a> {
@@ -25,18 +24,17 @@ pub struct Handles<'a> {
     last: u64,
     regions: BTreeMap<u64, Region<'a>>,
     weights: BTreeMap<u64, (WeightState, [Charge; 3])>,
-    graphs: BTreeMap<u64, (Program, Charge)>,
 }
 
 enum WeightState {
     Loading(Box<Loading>),
-    Ready(Held, Cell<Track>),
+    Ready(HeldWeight, Cell<MissHistory>),
 }
 
 impl<'a> Handles<'a> {
     pub fn new(service: &'a Service, peer: &'a Peer) -> Self {
-        let (regions, weights, graphs) = Default::default();
-        Self { service, peer, last: 0, regions, weights, graphs }
+        let (regions, weights) = Default::default();
+        Self { service, peer, last: 0, regions, weights }
     }
 
     pub fn register(&mut self, fd: OwnedFd, sparse: bool) -> Result<RegionId, Refusal> {
@@ -150,14 +148,17 @@ impl<'a> Handles<'a> {
         self.weights.remove(&id).map(drop).ok_or_else(|| unknown("weight", id))
     }
 
-    pub fn weight(&self, id: WeightId) -> Result<&Held, Refusal> {
-        self.tracked_weight(id).map(|(held, _)| held)
+    pub fn weight(&self, id: WeightId) -> Result<&HeldWeight, Refusal> {
+        self.weight_with_history(id).map(|(held, _)| held)
     }
 
     /// A weight, and how precise this session's products with it have been.
-    pub fn tracked_weight(&self, WeightId(id): WeightId) -> Result<(&Held, &Cell<Track>), Refusal> {
+    pub fn weight_with_history(
+        &self,
+        WeightId(id): WeightId,
+    ) -> Result<(&HeldWeight, &Cell<MissHistory>), Refusal> {
         match self.weights.get(&id).ok_or_else(|| unknown("weight", id))? {
-            (WeightState::Ready(held, track), _) => Ok((held, track)),
+            (WeightState::Ready(held, history), _) => Ok((held, history)),
             _ => {
                 Err(ErrorKind::Invalid
                     .because(format!("weight {id} has not received all its rows")))
@@ -175,23 +176,9 @@ impl<'a> Handles<'a> {
             .charge(graph.nodes.len().max(graph.temporaries.len()).max(1), limit)
     }
 
-    pub fn add_graph(&mut self, program: Program, charge: Charge) -> GraphId {
+    pub fn new_graph_id(&mut self) -> GraphId {
         self.last += 1;
-        self.graphs.insert(self.last, (program, charge));
         GraphId(self.last)
-    }
-
-    pub fn release_graph(&mut self, GraphId(id): GraphId) -> Result<(), Refusal> {
-        self.graphs.remove(&id).map(drop).ok_or_else(|| unknown("graph", id))
-    }
-
-    pub fn graph(&self, GraphId(id): GraphId) -> Result<&Program, Refusal> {
-        self.graphs.get(&id).map(|(program, _)| program).ok_or_else(|| unknown("graph", id))
-    }
-
-    /// The arena that the most demanding graph needs.
-    pub fn arena_bytes(&self) -> usize {
-        self.graphs.values().map(|(program, _)| program.plan.arena_bytes).max().unwrap_or(0)
     }
 }
 
@@ -226,6 +213,6 @@ fn readable<'r>(
     Ok(region.bytes(bytes))
 }
 
-fn unknown(kind: &str, id: u64) -> Refusal {
+pub fn unknown(kind: &str, id: u64) -> Refusal {
     ErrorKind::Invalid.because(format!("this session has no {kind} {id}"))
 }

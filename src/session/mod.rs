@@ -3,14 +3,15 @@
 //! A graph is checked and planned into a `program`, which `execute` runs. A `batch` of products is
 //! turned into a graph first.
 
+mod admission;
 mod batch;
+mod core_choice;
 mod execute;
 mod graphs;
 mod handles;
-mod peer;
+mod miss_history;
 mod program;
 mod region;
-mod seat;
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -18,8 +19,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+pub use admission::Admission;
 use batch::PreparedBatch;
 use execute::Executor;
+use graphs::Graphs;
 use handles::Handles;
 use ork_graph::Operator;
 use ork_protocol::mailbox::{End, Mailbox};
@@ -27,10 +30,9 @@ use ork_protocol::{
     Channel, ChannelError, ErrorKind, GraphId, Hello, Refusal, Reply, Request, VERSION, Welcome,
     plain_text,
 };
-pub use peer::{Admission, Peer};
-pub use region::RetiredMemory;
 use tracing::debug;
 
+use crate::peer::Peer;
 use crate::service::Service;
 use crate::status;
 
@@ -56,6 +58,7 @@ struct Session<'a> {
     peer: &'a Peer,
     channel: Channel,
     handles: Handles<'a>,
+    graphs: Graphs,
     executor: Executor<'a>,
     /// Programs often send one batch again and again, so the latest stays prepared.
     last_batch: Option<PreparedBatch>,
@@ -75,7 +78,17 @@ pub fn serve(admission: &Admission) {
     peer.introduce(&hello);
     let executor = Executor::new(service, peer, hello.priority);
     let handles = Handles::new(service, peer);
-    Session { service, peer, channel, handles, executor, last_batch: None, last_graph: None }.run();
+    Session {
+        service,
+        peer,
+        channel,
+        handles,
+        graphs: Graphs::default(),
+        executor,
+        last_batch: None,
+        last_graph: None,
+    }
+    .run();
     debug!(session = peer.id, "closed");
 }
 

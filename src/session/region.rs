@@ -1,20 +1,23 @@
 //! Memory that a client shares with the daemon.
+//!
+//! Touching a page that the client never filled makes the kernel allocate it at the daemon's cost. So a region
+//! is charged to the quotas before it is used: all at once or, for a sparse one such as a KV cache, piece by piece.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
 use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use ork_driver_api::{DmaBufRange, Kernel, SharedSlice};
+use ork_driver_api::{DmaBufRange, SharedSlice};
 use ork_planner::ByteSet;
-use ork_protocol::{Access, ErrorKind, MemoryId, Refusal, Shareable, SharedMemory};
-use parking_lot::Mutex;
+use ork_protocol::{ErrorKind, MemoryId, Refusal, Shareable};
 
-use super::Peer;
+use crate::mapping::Mapping;
+use crate::peer::Peer;
 use crate::quota::{Charge, Limit};
 use crate::service::Service;
+use ork_linux::dma_buf::{self, Sync};
 
 const BUDGET_KEY: &str = "limits.region_memory";
 /// Sparse regions may together be this many times the budget. More could use up the address space,
@@ -66,43 +69,10 @@ impl MemoryCharge {
     }
 }
 
-/// Shared memory in the daemon's address space, which may have to outlive its session.
-pub struct Mapping {
-    memory: SharedMemory,
-    _charge: Charge,
-}
-
 struct DmaBuf<'a> {
     id: u64,
     fd: OwnedFd,
     service: &'a Service,
-}
-
-/// Clients' memory that a failed device may still write to.
-///
-/// Nothing says when such a device has stopped, so the memory stays here until the daemon does. It
-/// stays mapped, or the writes could land in whatever took its address. And it is never registered
-/// again, or they could land in a later result.
-#[derive(Default)]
-pub struct RetiredMemory(Mutex<BTreeMap<MemoryId, Vec<Arc<Mapping>>>>);
-
-impl RetiredMemory {
-    pub fn extend(&self, mappings: impl IntoIterator<Item = Arc<Mapping>>) {
-        let mut retired = self.0.lock();
-        for mapping in mappings {
-            retired.entry(mapping.memory.id()).or_default().push(mapping);
-        }
-    }
-
-    /// Refuses memory that has been retired.
-    pub fn check(&self, mut ids: impl Iterator<Item = MemoryId>) -> Result<(), Refusal> {
-        let cause = "a device that failed may still write to this memory: use new memory";
-        let retired = self.0.lock();
-        match !retired.is_empty() && ids.any(|id| retired.contains_key(&id)) {
-            true => Err(ErrorKind::Fault.because(cause)),
-            false => Ok(()),
-        }
-    }
 }
 
 impl<'a> Region<'a> {
@@ -128,9 +98,7 @@ impl<'a> Region<'a> {
         };
         service.store.make_room_for_mapping(size)?;
         let memory = shareable.map().map_err(invalid)?;
-        // A simulated board's dma-bufs are memfds that it agrees to sync.
-        let syncs = |kernel: &dyn Kernel| ork_npu::flush_dma_buf(kernel, fd.as_fd()).is_ok();
-        let is_dma_buf = memory.is_dma_buf() || service.stand_in.as_deref().is_some_and(syncs);
+        let is_dma_buf = service.syscalls.is_dma_buf(fd.as_fd());
         let dma_buf = is_dma_buf.then(|| DmaBuf { id: service.new_id(), fd, service });
         let (mapping, touched) =
             (Arc::new(Mapping { memory, _charge }), sparse.then(RefCell::default));
@@ -228,23 +196,19 @@ impl<'a> Region<'a> {
     pub fn acquire(&self) {
         // Dropping stale lines would also drop the client's unsynced writes, so those go out first.
         self.publish();
-        self.sync(Access::Begin);
+        self.sync(Sync::BeforeReadingOrWriting);
     }
 
     /// Makes what the CPU wrote to a dma-buf visible to devices.
     pub fn publish(&self) {
-        self.sync(Access::End);
+        self.sync(Sync::AfterReadingOrWriting);
     }
 
     /// An exporter that refuses has no cache to keep in step.
-    fn sync(&self, access: Access) {
-        let Some(DmaBuf { fd, service, .. }) = &self.dma_buf else { return };
-        let stand_in = service.stand_in.as_deref().filter(|_| !self.mapping.memory.is_dma_buf());
-        let _ = match (stand_in, access) {
-            (None, _) => access.sync(fd.as_fd()),
-            (Some(kernel), Access::Begin) => ork_npu::invalidate_dma_buf(kernel, fd.as_fd()),
-            (Some(kernel), Access::End) => ork_npu::flush_dma_buf(kernel, fd.as_fd()),
-        };
+    fn sync(&self, sync: Sync) {
+        if let Some(DmaBuf { fd, service, .. }) = &self.dma_buf {
+            let _ = dma_buf::sync(&*service.syscalls, fd.as_fd(), sync);
+        }
     }
 }
 
@@ -254,7 +218,9 @@ fn granules(bytes: Range<usize>) -> Range<usize> {
 
 impl Drop for DmaBuf<'_> {
     fn drop(&mut self) {
-        for device in self.service.lanes.iter().filter_map(|lane| lane.health().device) {
+        for device in
+            self.service.processors.iter().filter_map(|processor| processor.health().device)
+        {
             device.driver.forget_dma_buf(self.id);
         }
     }

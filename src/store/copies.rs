@@ -1,4 +1,8 @@
-//! The devices' own copies of weights, which are only a cache.
+//! The accelerators' own copies of weights.
+//!
+//! Each accelerator needs its own layout, and there may be no room for all of a model in it. The CPU can
+//! always use the master, so a copy is only a cache. When room is short, those that save the least time for
+//! their size are dropped.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -11,18 +15,18 @@ use crate::quota::{Charge, Limit, Meter, bytes};
 
 /// A copy gives way to any other once its weight has gone unused for this long. It is also the time
 /// in which what a weight's copy saved counts for half.
-const STALE: Duration = Duration::from_secs(60);
+const UNUSED_AFTER: Duration = Duration::from_secs(60);
 /// Before that, it gives way to one that saves this many times as much for each byte. So a model that
 /// is larger than the budget keeps its best copies, and equal ones do not thrash.
 const CLEARLY_BETTER: f64 = 3.0;
 /// How long before a copy that could not be built is tried again.
 const RETRY: Duration = Duration::from_secs(10);
 
-/// Names one layout on one opening of a device.
+/// Names one layout on one generation of a device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CopyKey {
     pub backend: Backend,
-    pub opening: u64,
+    pub generation: u64,
     pub layout: u32,
 }
 
@@ -36,14 +40,14 @@ pub struct DeviceMemory {
     pub has_own_memory: bool,
 }
 
-pub struct Copy {
+pub struct WeightCopy {
     pub data: DeviceCopy,
     pub charges: [Charge; 2],
 }
 
 /// What a plan finds when it wants a copy.
 pub enum Wanted {
-    Ready(Arc<Copy>),
+    Ready(Arc<WeightCopy>),
     /// Nobody has asked lately. The caller should have it built.
     Missing,
     Building,
@@ -51,7 +55,7 @@ pub enum Wanted {
 }
 
 enum Slot {
-    Ready(Arc<Copy>),
+    Ready(Arc<WeightCopy>),
     Building,
     Refused(Arc<Decline>, Instant),
 }
@@ -71,7 +75,8 @@ impl Default for Usage {
 
 impl Usage {
     fn saved_at(&self, now: Instant) -> f64 {
-        self.saved * (-now.saturating_duration_since(self.last_used).div_duration_f64(STALE)).exp2()
+        self.saved
+            * (-now.saturating_duration_since(self.last_used).div_duration_f64(UNUSED_AFTER)).exp2()
     }
 
     fn set(&mut self, key: CopyKey, slot: Slot) {
@@ -116,7 +121,7 @@ impl Weight {
         }
     }
 
-    pub fn settle_copy(&self, key: CopyKey, built: Result<Arc<Copy>, Arc<Decline>>) {
+    pub fn settle_copy(&self, key: CopyKey, built: Result<Arc<WeightCopy>, Arc<Decline>>) {
         self.usage
             .lock()
             .set(key, built.map_or_else(|why| Slot::Refused(why, Instant::now()), Slot::Ready));
@@ -183,7 +188,7 @@ impl Store {
                 }
                 (Err(refusal), _) | (_, Err(refusal)) => refusal.message,
             };
-            if !self.evict_copy(Some(backend), STALE) && !make_room() {
+            if !self.evict_copy(Some(backend), UNUSED_AFTER) && !make_room() {
                 return Err(Decline::new("copy-budget", refusal));
             }
         }
@@ -211,12 +216,12 @@ impl Store {
         self.weights().iter().for_each(|weight| weight.drop_copies(Some(backend)));
     }
 
-    /// Lets every copy that is not there yet be asked for again, and drops those of earlier openings.
-    pub fn renew_copies(&self, backend: Backend, opening: u64) {
+    /// Lets every copy that is not there yet be asked for again, and drops those of earlier generations.
+    pub fn renew_copies(&self, backend: Backend, generation: u64) {
         for weight in self.weights() {
             weight.drop_slots(|key, slot| {
                 key.backend == backend
-                    && (key.opening != opening || !matches!(slot, Slot::Ready(_)))
+                    && (key.generation != generation || !matches!(slot, Slot::Ready(_)))
             });
         }
     }

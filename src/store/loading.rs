@@ -1,4 +1,8 @@
 //! A weight on its way in.
+//!
+//! It may be a twin of one that is stored already, and packing it would then double the memory for nothing.
+//! A client's word for that cannot be trusted. So rows are hashed and compared as they arrive, and packed only
+//! once they differ.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -11,7 +15,7 @@ use ork_protocol::{ErrorKind, Refusal};
 use ork_tensor::WeightSpec;
 use twox_hash::XxHash3_64;
 
-use super::{Held, Key, Store, Weight};
+use super::{HeldWeight, Key, Store, Weight};
 use crate::quota::Charge;
 
 /// What a weight costs beside its master copy, so that tiny ones are not free.
@@ -74,9 +78,11 @@ impl Store {
         }
     }
 
-    fn twin(&self, opening: u64) -> Option<Arc<Weight>> {
+    fn twin(&self, generation: u64) -> Option<Arc<Weight>> {
         let index = self.index.lock();
-        index.range((opening, 0)..=(opening, u64::MAX)).find_map(|(_, weight)| weight.upgrade())
+        index
+            .range((generation, 0)..=(generation, u64::MAX))
+            .find_map(|(_, weight)| weight.upgrade())
     }
 }
 
@@ -121,7 +127,7 @@ impl Loading {
     }
 
     /// The stored weight with these bytes, whoever loaded it first.
-    pub fn finish(self) -> Held {
+    pub fn finish(self) -> HeldWeight {
         let Self { store, spec, charge, key, sink, .. } = self;
         let master = match sink {
             Sink::Packing(packer) => packer.finish(),

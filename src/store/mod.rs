@@ -1,4 +1,8 @@
-//! The weights: each stored once whoever loads it, within one memory budget.
+//! The weights of all sessions, within one memory budget.
+//!
+//! Memory is what boards lack, and two programs often load the same model. So a weight is stored once,
+//! whoever loads it, and stays for a while after its last holder has gone, in case that program starts again.
+//! `loading` finds such twins, and `copies` manages what accelerators keep beside the master.
 
 mod copies;
 mod loading;
@@ -12,7 +16,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-pub use copies::{Copy, CopyKey, DeviceMemory, Wanted};
+pub use copies::{CopyKey, DeviceMemory, Wanted, WeightCopy};
 pub use loading::Loading;
 use ork_cpu::{Cpu, PackedWeight};
 use ork_guard::WeightNorms;
@@ -55,13 +59,13 @@ pub struct Weight {
 }
 
 /// A session's hold on a weight. The weight lingers after the last one goes.
-pub struct Held {
+pub struct HeldWeight {
     weight: Arc<Weight>,
     store: Arc<Store>,
 }
 
 /// Distinct weights, their bytes, and the bytes of those that nobody holds.
-pub struct Census {
+pub struct WeightCounts {
     pub weights: usize,
     pub bytes: usize,
     pub idle_bytes: usize,
@@ -85,10 +89,10 @@ impl Store {
         self.used.used()
     }
 
-    pub fn census(&self) -> Census {
+    pub fn counts(&self) -> WeightCounts {
         let weights = self.weights();
         let idle = weights.iter().filter(|weight| weight.is_idle());
-        Census {
+        WeightCounts {
             weights: weights.len(),
             bytes: weights.iter().map(|weight| weight.size).sum(),
             idle_bytes: idle.map(|weight| weight.size).sum(),
@@ -116,7 +120,7 @@ impl Store {
     }
 
     /// Forgets weights that have been idle for `keep`, and gives way if memory is short.
-    pub fn tidy(&self, keep: Duration) {
+    pub fn free_unused(&self, keep: Duration) {
         while self.evict_idle(keep) {}
         while self.shortfall(0) > 0 && self.evict_any() {}
         self.index.lock().retain(|_, weight| weight.strong_count() > 0);
@@ -166,13 +170,13 @@ impl Store {
         evicted.is_some()
     }
 
-    fn hold(self: &Arc<Self>, weight: Arc<Weight>) -> Held {
+    fn hold(self: &Arc<Self>, weight: Arc<Weight>) -> HeldWeight {
         let mut idle = self.idle.lock();
         // A weight that has only just been packed is on no list.
         if weight.holders.fetch_add(1, Relaxed) == 0 && Arc::strong_count(&weight) > 1 {
             idle.retain(|(_, other)| !Arc::ptr_eq(other, &weight));
         }
-        Held { weight, store: Arc::clone(self) }
+        HeldWeight { weight, store: Arc::clone(self) }
     }
 }
 
@@ -182,7 +186,7 @@ impl Weight {
     }
 }
 
-impl Deref for Held {
+impl Deref for HeldWeight {
     type Target = Arc<Weight>;
 
     fn deref(&self) -> &Arc<Weight> {
@@ -190,7 +194,7 @@ impl Deref for Held {
     }
 }
 
-impl Drop for Held {
+impl Drop for HeldWeight {
     fn drop(&mut self) {
         let mut idle = self.store.idle.lock();
         if self.weight.holders.fetch_sub(1, Relaxed) == 1 {

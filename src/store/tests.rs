@@ -32,7 +32,7 @@ fn kib(size: usize) -> WeightSpec {
     WeightSpec::new(WeightType::I8, 16, 64 * size).unwrap()
 }
 
-fn load(store: &Arc<Store>, seed: u64) -> Held {
+fn load(store: &Arc<Store>, seed: u64) -> HeldWeight {
     let mut loading = store.reserve(kib(1)).unwrap();
     loading.push(synthetic::weight(kib(1), seed)[..].into()).unwrap();
     loading.finish()
@@ -56,12 +56,12 @@ fn idle_weights_give_way_when_the_machine_runs_short() {
     let (machine, store) = Machine::with_store();
     let _held = load(&store, 1);
     drop(load(&store, 2));
-    store.tidy(FOR_EVER);
-    assert_eq!(store.census().weights, 2);
+    store.free_unused(FOR_EVER);
+    assert_eq!(store.counts().weights, 2);
 
     machine.set_available_kib(1000);
-    store.tidy(FOR_EVER);
-    assert_eq!((store.census().weights, store.census().idle_bytes), (1, 0));
+    store.free_unused(FOR_EVER);
+    assert_eq!((store.counts().weights, store.counts().idle_bytes), (1, 0));
 }
 
 #[test]
@@ -69,7 +69,7 @@ fn reloading_one_weight_does_not_push_out_the_others() {
     let (_machine, store) = Machine::with_store();
     drop(load(&store, 1));
     (0..=MAX_IDLE).for_each(|_| drop(load(&store, 2)));
-    assert_eq!(store.census().weights, 2);
+    assert_eq!(store.counts().weights, 2);
 }
 
 #[test]
@@ -82,5 +82,5 @@ fn weights_whose_hashes_collide_stay_apart() {
     for (weight, listed) in [(&first, &first), (&second, &second), (&twin, &second)] {
         assert!(Arc::ptr_eq(&store.list((7, u64::MAX), Arc::clone(weight)), listed));
     }
-    assert_eq!(store.census().weights, 2);
+    assert_eq!(store.counts().weights, 2);
 }

@@ -46,8 +46,12 @@ fn work_that_ran_on_another_tactic_is_not_shown_as_declined() {
     let text = shell.text("status --profile");
     let (declined, passed_over) =
         text[text.find("DECLINED").unwrap()..].split_once("\n\n").unwrap();
-    assert!(declined.contains(" slower ") && !declined.contains(" k-"), "{text}");
-    assert!(passed_over.starts_with("RAN ANOTHER TACTIC") && passed_over.contains(" k-"), "{text}");
+    assert!(declined.contains(" slower ") && !declined.contains(" k-not-a-power-of-two"), "{text}");
+    assert!(
+        passed_over.starts_with("RAN ANOTHER TACTIC")
+            && passed_over.contains(" k-not-a-power-of-two"),
+        "{text}"
+    );
 }
 
 #[test]

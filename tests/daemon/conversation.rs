@@ -13,7 +13,7 @@ use serde_json::Value;
 use crate::support::cpu_daemon;
 
 /// Fields that programs act on. The others need only keep their types.
-const EXACT: [&str; 5] = ["region", "weight", "kind", "backend", "state"];
+const EXACT: [&str; 6] = ["region", "weight", "kind", "backend", "state", "outcome"];
 
 #[test]
 fn version_1_is_still_served() {
@@ -39,6 +39,14 @@ fn version_1_is_still_served() {
     assert_eq!(after, bytes(&recording["region_after"]));
 }
 
+#[test]
+fn a_reply_in_another_order_does_not_fit() {
+    let [npu, cpu] = ["npu", "cpu"].map(|name| serde_json::json!({"backend": name}));
+    let old = Value::from([npu.clone(), cpu.clone()]);
+    assert!(extends(&[npu.clone(), cpu.clone(), cpu.clone()].into(), &old));
+    assert!(!extends(&[cpu, npu].into(), &old));
+}
+
 /// Whether a client that understood `old` would understand `new`.
 fn extends(new: &Value, old: &Value) -> bool {
     match (new, old) {
@@ -47,10 +55,14 @@ fn extends(new: &Value, old: &Value) -> bool {
                 if EXACT.contains(&key.as_str()) { new == old } else { extends(new, old) }
             })
         }),
-        (Value::Array(new), Value::Array(old)) => old.iter().all(|old| match old {
-            Value::String(_) => new.contains(old),
-            _ => new.iter().any(|new| extends(new, old)),
-        }),
+        // Programs find a backend or an operation's report by its position. Later entries may be added.
+        (Value::Array(new), Value::Array(old)) => {
+            new.len() >= old.len()
+                && new.iter().zip(old).all(|(new, old)| match old {
+                    Value::String(_) => new == old,
+                    _ => extends(new, old),
+                })
+        }
         _ => std::mem::discriminant(new) == std::mem::discriminant(old),
     }
 }

@@ -1,12 +1,14 @@
 //! Who runs when: overtaking, cancellation, and devices that work side by side.
 
+use std::fs::File;
 use std::net::Shutdown;
+use std::os::unix::fs::FileExt;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 use std::time::Duration;
 
 use ork_client::Backend::{Cpu, Npu, Vulkan};
-use ork_client::{Client, Priority};
+use ork_client::{Client, Priority, WeightSpec, WeightType};
 use ork_daemon::{Daemon, Devices};
 use ork_protocol::Reply;
 use serde_json::json;
@@ -103,7 +105,7 @@ fn a_closed_sessions_waiting_and_remaining_products_never_start() {
 }
 
 #[test]
-fn memory_that_is_released_with_a_request_in_flight_outlives_it() {
+fn releases_that_follow_a_request_wait_for_it() {
     let (npu, daemon) = Fake::npu(None, "");
     npu.running.shut();
     let mut raw = start_products(&daemon, 1, 1);
@@ -115,4 +117,35 @@ fn memory_that_is_released_with_a_request_in_flight_outlives_it() {
 
     assert!(matches!(raw.reply(), Reply::Ran { .. }));
     assert_eq!([raw.reply(), raw.reply()], [const { Reply::Done {} }; 2]);
+}
+
+#[test]
+fn memory_outlives_the_request_that_uses_it_whoever_lets_go_of_it_meanwhile() {
+    let (npu, daemon) = Fake::npu(None, "limits.keep_idle_seconds = 0");
+    let (client, memory) = (connect(&daemon), File::from(memfd(4096)));
+    let twin = client.load(WeightSpec::new(WeightType::I8, 4, 4).unwrap(), &[3i8; 16]).unwrap();
+    memory.write_all_at(&[3; 16], 0).unwrap();
+    let mut raw = Raw::greet(daemon.socket());
+    let region = raw.register(&memory);
+    let mut op = product(raw.load([1, 4, 4], region), region, 1024, 1, 4);
+    op["backend"] = json!("npu");
+    let held = |client: &Client| {
+        let memory = client.status().unwrap().memory;
+        (memory.weights, memory.region_bytes)
+    };
+    let before = held(&client);
+    assert_eq!(before.0, 1);
+    npu.running.shut();
+    raw.send(run(&[op]));
+    npu.running.await_arrival();
+
+    // The driver is now inside the product, and both holders of its weight let go.
+    drop(twin);
+    raw.0.socket().shutdown(Shutdown::Both).unwrap();
+    assert_eq!(held(&client), before);
+    npu.running.open();
+    eventually("it has all been freed", || held(&client) == (0, before.1 - 4096));
+    let mut y = [0i32; 4];
+    memory.read_exact_at(bytemuck::cast_slice_mut(&mut y), 1024).unwrap();
+    assert_eq!(y, [36; 4]);
 }

@@ -5,7 +5,7 @@ use std::ffi::{c_char, c_int, c_void};
 use crate::abi::{AbortCallback, FAILED, Graph, Handle, Slot};
 use crate::notices::say;
 use crate::session::Caller;
-use crate::{device, plugin};
+use crate::{name, plugin};
 
 static GUID: [u8; 16] = *b"Ork ggml backend";
 
@@ -19,7 +19,7 @@ pub extern "C" fn new(device: Handle, _parameters: *const c_char) -> Handle {
     // Most programs make a backend as soon as they have loaded a model.
     plugin().session().announce_new_model();
     let table =
-        plugin().host.layout.backend_table([device::name as Slot, free as Slot, compute as Slot]);
+        plugin().ggml.layout.backend_table([name::name as Slot, free as Slot, compute as Slot]);
     let state = Box::into_raw(Box::new(State { object: Vec::new(), caller: Caller::default() }));
     // SAFETY: the state has just been made, and nothing else refers to it.
     let object = unsafe { &mut (*state).object };
@@ -31,7 +31,7 @@ pub extern "C" fn new(device: Handle, _parameters: *const c_char) -> Handle {
 /// `backend` must be a live object from [`new`].
 unsafe fn state(backend: Handle) -> *mut State {
     // SAFETY: the caller's promise.
-    unsafe { backend.cast::<*mut State>().add(1 + plugin().host.layout.backend_slots() + 1).read() }
+    unsafe { backend.cast::<*mut State>().add(1 + plugin().ggml.layout.backend_slots() + 1).read() }
 }
 
 unsafe extern "C" fn free(backend: Handle) {
@@ -58,7 +58,7 @@ pub unsafe extern "C" fn set_abort_callback(
 unsafe extern "C" fn compute(backend: Handle, graph: Handle) -> c_int {
     // SAFETY: as in `set_threads`. The graph is ggml's, and lasts for this call.
     let (caller, graph) =
-        unsafe { (&mut (*state(backend)).caller, Graph::new(&plugin().host, graph)) };
+        unsafe { (&mut (*state(backend)).caller, Graph::new(&plugin().ggml, graph)) };
     plugin().session().compute(graph, caller).unwrap_or_else(|error| {
         say(format_args!("cannot compute: {error:#}"));
         FAILED

@@ -10,7 +10,7 @@ use std::slice;
 use crate::abi::{Handle, Layout, Slot, Tensor, Usage};
 use crate::notices::say;
 use crate::translate::Role;
-use crate::{device, plugin};
+use crate::{name, plugin};
 
 /// A type of buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,7 +42,7 @@ impl Kind {
 
     fn name(self) -> &'static CStr {
         match self {
-            Self::Device => device::NAME,
+            Self::Device => name::NAME,
             Self::Host => c"ORK_Host",
             Self::Weights => c"ORK_WEIGHTS",
         }
@@ -58,11 +58,11 @@ impl Kind {
 
 /// The type of the buffer that holds a tensor, if that is one of the plug-in's.
 pub fn kind_of(tensor: &Tensor) -> Option<Kind> {
-    plugin().objects.kind(plugin().host.buffer_of(tensor)?.buffer_type)
+    plugin().objects.kind(plugin().ggml.buffer_of(tensor)?.buffer_type)
 }
 
 pub fn role(tensor: &Tensor) -> Role {
-    let Some(buffer) = plugin().host.buffer_of(tensor) else { return Role::Unstated };
+    let Some(buffer) = plugin().ggml.buffer_of(tensor) else { return Role::Unstated };
     match (plugin().objects.kind(buffer.buffer_type), buffer.usage) {
         (Some(Kind::Weights), _) | (Some(Kind::Host), Usage::Weights) => Role::Packed,
         (Some(Kind::Device), Usage::Weights) => Role::Weight,
@@ -87,7 +87,7 @@ extern "C" fn alignment(_buffer_type: Handle) -> usize {
 extern "C" fn allocate(buffer_type: Handle, size: usize) -> Handle {
     let table = [free as Slot, base as Slot, fill as Slot, set as Slot, get as Slot, clear as Slot];
     match plugin().session().allocate(Kind::of(buffer_type), size) {
-        Ok(start) => plugin().host.new_buffer(buffer_type, table, start, size),
+        Ok(start) => plugin().ggml.new_buffer(buffer_type, table, start, size),
         Err(error) => {
             say(format_args!("cannot allocate {size} bytes: {error:#}"));
             null()
@@ -97,14 +97,14 @@ extern "C" fn allocate(buffer_type: Handle, size: usize) -> Handle {
 
 unsafe extern "C" fn base(buffer: Handle) -> *mut u8 {
     // SAFETY: ggml calls a buffer's functions with that buffer.
-    unsafe { plugin().host.context(buffer) }
+    unsafe { plugin().ggml.context(buffer) }
 }
 
 /// # Safety
 /// `buffer` must be a live buffer from [`allocate`].
 unsafe fn addresses(buffer: Handle) -> Range<usize> {
     // SAFETY: the caller's promise.
-    let (start, size) = unsafe { (base(buffer).expose_provenance(), plugin().host.size(buffer)) };
+    let (start, size) = unsafe { (base(buffer).expose_provenance(), plugin().ggml.size(buffer)) };
     start..start + size
 }
 
@@ -137,7 +137,7 @@ unsafe extern "C" fn fill(_buffer: Handle, tensor: &Tensor, byte: u8, offset: us
 }
 
 unsafe extern "C" fn set(_: Handle, tensor: &Tensor, from: *const u8, offset: usize, len: usize) {
-    let (host, mut session) = (&plugin().host, plugin().session());
+    let (host, mut session) = (&plugin().ggml, plugin().session());
     let written = part(tensor, offset, len);
     session.before_write(written.clone());
     // SAFETY: `from` has `len` bytes.

@@ -18,9 +18,9 @@ const TOKEN_EMBEDDING: &str = "token_embd.weight";
 const MOST_NODES_TO_PRODUCT: usize = 24;
 
 pub fn takes(tensor: &Tensor) -> bool {
-    let node = &plugin().host.node(tensor, None);
+    let node = &plugin().ggml.node(tensor, None);
     let is_on_trial = |source: &&Tensor| {
-        !source.is_view() && plugin().host.buffer_of(source).is_some_and(|buffer| buffer.is_trial)
+        !source.is_view() && plugin().ggml.buffer_of(source).is_some_and(|buffer| buffer.is_trial)
     };
     match tensor.sources().find(is_on_trial) {
         _ if node.is_leaf_or_view() => true,
@@ -48,7 +48,7 @@ fn takes_node(node: &Node) -> bool {
 
 /// Whether a product's weight is in another backend's buffer. ggml would copy it in for every graph.
 fn has_foreign_weight(node: &Node) -> bool {
-    let buffer = || plugin().host.buffer_of(node.tensor.source(0)?);
+    let buffer = || plugin().ggml.buffer_of(node.tensor.source(0)?);
     node.is_product()
         && buffer().is_some_and(|buffer| {
             buffer.usage == Usage::Weights && plugin().objects.kind(buffer.buffer_type).is_none()
@@ -60,7 +60,7 @@ fn has_foreign_weight(node: &Node) -> bool {
 /// writes to the plug-in's own memory is still taken, since ggml aborts if that is declined.
 fn is_norm_of_foreign_product(node: &Node) -> bool {
     let earlier = successors(node.tensor.source(0), |tensor| tensor.source(0));
-    let mut earlier = earlier.take(MOST_NODES_TO_PRODUCT).map(|it| plugin().host.node(it, None));
+    let mut earlier = earlier.take(MOST_NODES_TO_PRODUCT).map(|it| plugin().ggml.node(it, None));
     matches!(node.operator, "RMS_NORM" | "NORM")
         && buffers::kind_of(node.tensor).is_none()
         && earlier.find(Node::is_product).is_some_and(|product| has_foreign_weight(&product))

@@ -7,9 +7,9 @@ use std::ptr::{self, null};
 
 use crate::abi::{Handle, Layout, Properties, Slot, Tensor, device_type};
 use crate::buffers::Kind;
+use crate::name::{NAME, name};
 use crate::{backend, claims, plugin};
 
-pub const NAME: &CStr = c"ORK";
 const DESCRIPTION: &CStr = c"Ork daemon";
 
 /// The objects that ggml knows the plug-in by.
@@ -79,11 +79,6 @@ fn device_table() -> [Slot; 15] {
         free_event,
         await_event,
     ]
-}
-
-/// The registry, the device and a backend all have the one name.
-pub extern "C" fn name(_object: Handle) -> *const c_char {
-    NAME.as_ptr()
 }
 
 extern "C" fn device_count(_registry: Handle) -> usize {

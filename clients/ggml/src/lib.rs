@@ -12,6 +12,7 @@ mod claims;
 mod device;
 mod faster_gpu;
 mod fork;
+mod name;
 mod notices;
 mod session;
 mod settings;
@@ -24,7 +25,7 @@ use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 use anyhow::{Result, ensure};
 use ork_plugin::Event;
 
-use crate::abi::{CpuDevice, Handle, Host, Registry};
+use crate::abi::{CpuDevice, Ggml, Handle, Registry};
 use crate::device::Objects;
 use crate::notices::GGML;
 use crate::session::Session;
@@ -32,7 +33,7 @@ use crate::settings::{OtherGpus, Settings};
 
 /// Everything that the plug-in keeps. It lasts as long as the process, as ggml expects.
 struct Plugin {
-    host: Host,
+    ggml: Ggml,
     registry: Registry,
     cpu: CpuDevice,
     objects: Objects,
@@ -48,7 +49,7 @@ static PLUGIN: LazyLock<Option<Plugin>> =
 impl Plugin {
     fn start() -> Result<Self> {
         Event::Host.record(GGML.0);
-        let (host, settings) = (Host::find()?, Settings::from_environment()?);
+        let (ggml, settings) = (Ggml::find()?, Settings::from_environment()?);
         let (registry, client) = (Registry::find()?, ork_plugin::connect()?);
         let (cpu, operators) = (CpuDevice::find(&registry)?, client.operators().to_vec());
         ensure!(
@@ -62,8 +63,8 @@ impl Plugin {
         let session = Mutex::new(Session::new(client)?);
         fork::watch()?;
         Ok(Self {
-            objects: Objects::new(host.layout),
-            host,
+            objects: Objects::new(ggml.layout),
+            ggml,
             registry,
             cpu,
             settings,
@@ -101,6 +102,6 @@ pub extern "C" fn ggml_backend_init() -> Handle {
 /// otherwise the reason, which is never freed.
 #[unsafe(no_mangle)]
 pub extern "C" fn ork_ggml_objection() -> *const c_char {
-    let reason = Host::find().err().and_then(|error| CString::new(format!("{error:#}")).ok());
+    let reason = Ggml::find().err().and_then(|error| CString::new(format!("{error:#}")).ok());
     reason.map_or(null(), |reason| reason.into_raw())
 }

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::cost::Costs;
 use crate::model::{Model, NodeId, ValueId};
-use crate::steps::{Operation, Step};
+use crate::steps::{Operation, Step, nodes_of};
 
 /// The groups to take, of a model's claimable `steps`.
 pub fn choose<'a>(model: &Model, steps: &'a [Step], costs: &mut Costs) -> Vec<Vec<&'a Step>> {
@@ -22,10 +22,6 @@ pub fn choose<'a>(model: &Model, steps: &'a [Step], costs: &mut Costs) -> Vec<Ve
 
     let chosen = groups(model, &candidates, costs.claims_all()).into_iter();
     chosen.filter(|group| costs.is_worthwhile(group)).collect()
-}
-
-pub fn nodes_of(group: &[&Step]) -> BTreeSet<NodeId> {
-    group.iter().flat_map(|step| &step.nodes).copied().collect()
 }
 
 /// Whether a group may begin with this step. Other steps only follow: the host fuses an activation

@@ -8,10 +8,9 @@ use std::collections::HashMap;
 
 use ork_client::{Backend, Candidate, Client, ElementType, Precision, WeightSpec, WeightType};
 
-use crate::claims::nodes_of;
 use crate::model::{Model, ValueId};
 use crate::settings::Settings;
-use crate::steps::{Operation, Step};
+use crate::steps::{Operation, Step, nodes_of};
 
 /// Waking the daemon's threads, and the host's again afterwards.
 const CALL_SECONDS: f64 = 150e-6;

@@ -1,16 +1,13 @@
 //! A group of claimed nodes, which ONNX Runtime runs as one.
 
 use std::collections::BTreeMap;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context as _, Result};
 
 use crate::abi::Context;
-use crate::fallback::Fallback;
-use crate::model::{Model, ValueId, count_operators};
-use crate::session;
+use crate::model::{Model, ValueId};
 use crate::settings::Settings;
 use crate::steps::{self, Step};
 use crate::tensor::Tensor;
@@ -24,7 +21,6 @@ pub struct Partition {
     pub inputs: BTreeMap<ValueId, usize>,
     pub outputs: Vec<ValueId>,
     pub settings: Settings,
-    fallback: Fallback,
 }
 
 /// One run of a partition.
@@ -52,29 +48,7 @@ impl Partition {
             inputs: inputs.collect(),
             outputs,
             settings,
-            fallback: Fallback::default(),
         })
-    }
-
-    /// Computes the outputs: on the daemon if it can, and otherwise with ONNX Runtime's own code.
-    pub fn compute(&self, context: &Context) -> Result<()> {
-        let run = Run { partition: self, context };
-        let on_daemon = || {
-            // A bug in the plug-in must not cost the program its result either.
-            let result = catch_unwind(AssertUnwindSafe(|| session::lock().compute(run)));
-            result.unwrap_or(Ok(false))
-        };
-        if context.with_threads_asleep(on_daemon)? {
-            return Ok(());
-        }
-        session::counts().add_declined(&count_operators(self.model.nodes.iter()));
-        self.fallback.compute(run)
-    }
-}
-
-impl Drop for Partition {
-    fn drop(&mut self) {
-        session::lock().release(self.id);
     }
 }
 

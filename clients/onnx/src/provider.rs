@@ -40,7 +40,7 @@ impl Provider {
             claims::choose(model, &steps, &mut Costs::new(model, client, self.settings))
         });
         groups.iter().for_each(|groups| self.announce(model, &groups.concat()));
-        let groups = groups.iter().flatten().map(|group| Vec::from_iter(claims::nodes_of(group)));
+        let groups = groups.iter().flatten().map(|group| Vec::from_iter(steps::nodes_of(group)));
         let groups: Vec<_> = groups.collect();
         let claimed = BTreeSet::from_iter(groups.iter().flatten());
         let left = model.nodes.iter().enumerate().filter(|(id, node)| {

@@ -9,7 +9,7 @@ use ork_client::graph::Control;
 use ork_client::{Client, ConnectOptions, Result, WeightSpec};
 
 use crate::start::{DAEMON_POLL, DAEMON_WAIT};
-use crate::{Event, Host, Placement, Route, percentage, say};
+use crate::{Event, HostLibrary, Placement, Route, percentage, say};
 
 /// While the daemon is away, looking for it takes at most one part in this many of the time.
 const LOOKING_SHARE: u32 = 100;
@@ -18,7 +18,7 @@ const KEEP_AWAY: Duration = Duration::from_secs(600);
 
 /// A connection that is made again when it ends.
 pub struct Link {
-    host: Host,
+    host: HostLibrary,
     client: Client,
     control: Arc<Control>,
     state: State,
@@ -53,7 +53,7 @@ enum State {
 
 impl Link {
     /// Starts with this connection. `host` is named when the daemon stays away.
-    pub fn new(host: Host, client: Client) -> Result<Self> {
+    pub fn new(host: HostLibrary, client: Client) -> Result<Self> {
         Ok(Self {
             host,
             control: Control::new(&client)?.into(),
@@ -141,7 +141,7 @@ impl Link {
                     break;
                 }
                 if Instant::now() > deadline {
-                    let Host(host) = self.host;
+                    let HostLibrary(host) = self.host;
                     say(format_args!("graphs stay with {host} until the daemon is back: {error}"));
                     break;
                 }

@@ -28,9 +28,9 @@ pub fn say(message: impl Display) {
 
 /// The name of the library that has loaded the plug-in.
 #[derive(Clone, Copy)]
-pub struct Host(pub &'static str);
+pub struct HostLibrary(pub &'static str);
 
-impl Host {
+impl HostLibrary {
     /// Says that something stays with the host, unless this topic has come up before.
     pub fn keeps(self, topic: Topic, subject: impl Display, reason: impl Display) {
         static SAID: AtomicU8 = AtomicU8::new(0);

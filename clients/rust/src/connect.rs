@@ -109,3 +109,15 @@ fn unreachable(socket: &Path, error: &io::Error) -> Error {
         format!("cannot connect to {}: {error}; {cure}", socket.display()),
     )
 }
+
+impl Client {
+    /// Connects with the default options.
+    pub fn connect() -> Result<Self> {
+        Self::options().connect()
+    }
+
+    /// The default options, to be changed before connecting.
+    pub fn options() -> ConnectOptions {
+        ConnectOptions::default()
+    }
+}

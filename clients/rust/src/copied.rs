@@ -1,4 +1,4 @@
-//! One operation whose operands are copied through the staging memory.
+//! Single operations, whose operands are copied through the staging memory.
 //!
 //! The slice methods of [`Weight`] and libork both end here. libork knows its types only at run
 //! time and writes results to the caller's buffer, so this is public, but no stable interface.
@@ -6,7 +6,8 @@
 use ork_protocol::{self as wire, Batch, ErrorKind, OpReport};
 use ork_tensor::{Element, ElementType, OpKind};
 
-use crate::staging::{self, Buffer};
+use crate::session::Buffer;
+use crate::staging;
 use crate::{Error, Options, Result, Weight};
 
 const ALIGNMENT: usize = 64;
@@ -49,7 +50,56 @@ impl<'a> Matrix<'a> {
     }
 }
 
+/// A result, and how it was computed.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Product<T> {
+    /// The rows, end to end.
+    pub values: Vec<T>,
+    /// Where and how it ran.
+    pub report: OpReport,
+}
+
 impl Weight {
+    /// `x * W^T`, where `x` is whole rows of K elements.
+    pub fn matmul<X: Element>(&self, x: &[X]) -> Result<Vec<X::Product>> {
+        Ok(self.matmul_with(x, Options::default())?.values)
+    }
+
+    /// [`Weight::matmul`] with options and a report.
+    pub fn matmul_with<X: Element>(
+        &self,
+        x: &[X],
+        options: Options,
+    ) -> Result<Product<X::Product>> {
+        self.call(Inputs::Matmul { x: Matrix::of("x", x, self.spec().k)? }, options)
+    }
+
+    /// A row of N for each id: that expert times a row of `x`, or zeros for -1.
+    ///
+    /// Each token has `experts_used` ids, and either one row of `x` or one for each id.
+    pub fn matmul_id<X: Element>(
+        &self,
+        x: &[X],
+        ids: &[i32],
+        experts_used: usize,
+        options: Options,
+    ) -> Result<Product<X::Product>> {
+        let (x, ids) = (Matrix::of("x", x, self.spec().k)?, Matrix::of("ids", ids, experts_used)?);
+        self.call(Inputs::MatmulId { x, ids }, options)
+    }
+
+    /// The rows that `ids` name, decoded.
+    pub fn get_rows(&self, ids: &[i32], options: Options) -> Result<Product<f32>> {
+        self.call(Inputs::GetRows { ids: Matrix::of("ids", ids, 1)? }, options)
+    }
+
+    fn call<Y: Element>(&self, inputs: Inputs, options: Options) -> Result<Product<Y>> {
+        let (values, report) =
+            self.run_copied(inputs, options, |y| bytemuck::cast_slice(y).to_vec())?;
+        Ok(Product { values, report })
+    }
+
     /// Runs one operation, and gives `read` the bytes of its result.
     #[doc(hidden)]
     pub fn run_copied<R>(

@@ -30,7 +30,8 @@ use std::sync::atomic::Ordering::SeqCst;
 pub use ork_graph::*;
 use ork_protocol::{ControlWords, ErrorKind, GraphId, GraphReport, Reply, Request};
 
-use crate::staging::{self, Buffer};
+use crate::session::Buffer;
+use crate::staging::{self};
 use crate::{Client, Error, Region, Result};
 
 /// A graph that the daemon has checked and planned. It can run until a weight or a region that it
@@ -141,5 +142,12 @@ impl Control {
     fn words(&self) -> &[AtomicU32; 2] {
         // SAFETY: the region is aligned and this large, and is only ever accessed atomically.
         unsafe { &*self.0.as_ptr().cast() }
+    }
+}
+
+impl Client {
+    /// Has the daemon check and plan a graph. A refusal names the node and the cause.
+    pub fn prepare(&self, graph: &Graph) -> Result<PreparedGraph> {
+        PreparedGraph::new(self, graph)
     }
 }

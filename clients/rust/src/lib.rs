@@ -33,6 +33,7 @@ pub mod graph;
 mod interrupt;
 mod memory;
 mod op;
+mod options;
 mod region;
 mod session;
 mod staging;
@@ -42,12 +43,14 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use client::Client;
 pub use connect::ConnectOptions;
+pub use copied::Product;
 pub use copied::{Inputs, Matrix};
 pub use error::{Error, Result};
 pub use graph::{Control, PreparedGraph};
 pub use half::{bf16, f16};
 pub use interrupt::set_interrupt_check;
-pub use op::{Op, Options};
+pub use op::Op;
+pub use options::Options;
 pub use ork_protocol::{
     BackendState, BackendStatus, BackendWork, Candidate, ClientStatus, DeclineCount, Declined,
     ErrorKind, Explanation, Facts, GraphReport, MAX_BATCH_OPS, MemoryStatus, Modelled, OpReport,
@@ -56,7 +59,7 @@ pub use ork_protocol::{
 };
 pub use ork_tensor::{Backend, Element, ElementType, Precision, SpecError, WeightSpec, WeightType};
 pub use region::{Operand, Region};
-pub use weight::{Product, Upload, Weight};
+pub use weight::{Upload, Weight};
 
 /// No lock is held while a caller's code runs, so a panic leaves nothing half done.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

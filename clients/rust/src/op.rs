@@ -1,34 +1,11 @@
 //! Operations on operands in shared memory.
 
 use ork_protocol::{self as wire, ErrorKind};
-use ork_tensor::{Backend, OpKind, Precision};
+use ork_tensor::OpKind;
 
+use crate::Options;
 use crate::{Client, Error, Operand, Result, Weight};
-
-/// How an operation may run. By default: anywhere, at precision `auto`.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Options {
-    pub(crate) backend: Option<Backend>,
-    pub(crate) precision: Precision,
-    pub(crate) declines: bool,
-}
-
-impl Options {
-    /// Run on this backend or fail with the reason. `None` lets the daemon choose and fall back.
-    pub fn backend(self, backend: impl Into<Option<Backend>>) -> Self {
-        Self { backend: backend.into(), ..self }
-    }
-
-    /// How close the result must be.
-    pub fn precision(self, precision: Precision) -> Self {
-        Self { precision, ..self }
-    }
-
-    /// Have the report say why other backends did not run it.
-    pub fn report_declines(self) -> Self {
-        Self { declines: true, ..self }
-    }
-}
+use ork_protocol::{Batch, MAX_BATCH_OPS, OpReport};
 
 /// One operation of a batch for [`Client::run`].
 #[derive(Clone, Copy, Debug)]
@@ -97,5 +74,22 @@ impl<'a> Op<'a> {
             precision,
             backend,
         })
+    }
+}
+
+impl Client {
+    /// Runs operations as if in order, in one round trip, and reports how each ran.
+    ///
+    /// An output may feed a later operation, but may not overlap an input of its own operation or
+    /// of an earlier one. So a batch that failed can be run again.
+    pub fn run(&self, ops: &[Op]) -> Result<Vec<OpReport>> {
+        if ops.len() > MAX_BATCH_OPS {
+            let message =
+                format!("a batch of {} operations is over the limit of {MAX_BATCH_OPS}", ops.len());
+            return Err(Error::new(ErrorKind::Limit, message));
+        }
+        let declines = ops.iter().any(Op::wants_declines);
+        let ops = ops.iter().map(|op| op.encode(self)).collect::<Result<_>>()?;
+        self.0.lock_link()?.link().connection.run(Batch { ops, declines })
     }
 }

@@ -10,6 +10,8 @@ use ork_tensor::{Element, ElementType};
 
 use crate::memory::Memory;
 use crate::{Client, Error, Result, interrupt};
+use ork_protocol::SharedMemory;
+use std::os::fd::OwnedFd;
 
 /// Memory that the daemon reads and writes in place. What a forked child writes to it stays in
 /// that child.
@@ -235,4 +237,33 @@ impl Operand<'_> {
 
 fn register(client: &Client, memory: &Memory, origin: Origin) -> Result<RegionId> {
     client.0.lock_link()?.link().connection.register(memory.as_fd(), origin == Origin::Sparse)
+}
+
+impl Client {
+    /// New shared memory for operands, filled with zeros.
+    pub fn region(&self, bytes: usize) -> Result<Region> {
+        Region::new(self, Memory::new(bytes)?, Origin::Library)
+    }
+
+    /// As [`Client::region`], but it counts against the daemon's quotas only for the bytes that
+    /// requests touch. So it suits a cache that is large and mostly unused. A request that would
+    /// pass a quota is refused, and a graph is refused before its commit point.
+    pub fn sparse_region(&self, bytes: usize) -> Result<Region> {
+        Region::new(self, Memory::new(bytes)?, Origin::Sparse)
+    }
+
+    /// As [`Client::region`], but a dma-buf if the system's dma-heap gives one. The NPU can use
+    /// that in place. [`Region::is_dma_buf`] tells which it is.
+    pub fn device_region(&self, bytes: usize) -> Result<Region> {
+        let memory =
+            SharedMemory::new_dma_buf(bytes).map_or_else(|_| Memory::new(bytes), Memory::map);
+        Region::new(self, memory?, Origin::Library)
+    }
+
+    /// Shares a dma-buf, or a memfd that is sealed against shrinking.
+    ///
+    /// Memory that already is a region of this process is refused, since both could lend it out.
+    pub fn register(&self, fd: OwnedFd) -> Result<Region> {
+        Region::new(self, Memory::map(fd)?, Origin::Program)
+    }
 }

@@ -13,8 +13,10 @@ use ork_protocol::{ErrorKind, Request};
 
 use crate::connection::Connection;
 use crate::fork::{self, Process};
-use crate::staging::Staging;
+use crate::memory::Memory;
 use crate::{Error, Result, interrupt, lock};
+use ork_protocol::RegionId;
+use std::time::Instant;
 
 #[derive(Debug)]
 pub(crate) struct Session {
@@ -47,6 +49,21 @@ pub(crate) struct Link {
 pub(crate) struct LinkGuard<'a> {
     session: &'a Session,
     link: Option<Box<Link>>,
+}
+
+/// The memory that carries the operands of calls on slices. `staging.rs` manages it.
+#[derive(Debug, Default)]
+pub(crate) struct Staging {
+    pub buffer: Option<Buffer>,
+    pub last_large_call: Option<Instant>,
+    /// A thread will give a large buffer back once it is no longer used.
+    pub has_timer: bool,
+}
+
+#[derive(Debug)]
+pub(crate) struct Buffer {
+    pub id: RegionId,
+    pub memory: Memory,
 }
 
 impl Session {

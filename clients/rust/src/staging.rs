@@ -9,31 +9,17 @@ use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use ork_protocol::{MAX_CHUNK_BYTES, RegionId, Request};
+use ork_protocol::{MAX_CHUNK_BYTES, Request};
 
 use crate::Result;
 use crate::connection::Connection;
 use crate::memory::Memory;
-use crate::session::{Link, Session};
+use crate::session::{Buffer, Link, Session, Staging};
 
 const GRANULE: usize = 1 << 20;
 /// A buffer up to this size is kept for the life of the session.
 const SMALL: usize = MAX_CHUNK_BYTES;
-const QUIET: Duration = Duration::from_secs(1);
-
-#[derive(Debug, Default)]
-pub(crate) struct Staging {
-    buffer: Option<Buffer>,
-    last_large_call: Option<Instant>,
-    /// A thread will give a large buffer back once it is no longer used.
-    has_timer: bool,
-}
-
-#[derive(Debug)]
-pub(crate) struct Buffer {
-    pub id: RegionId,
-    pub memory: Memory,
-}
+const KEPT_WHILE_UNUSED: Duration = Duration::from_secs(1);
 
 /// Takes the link, and lends `work` a buffer of at least `bytes`.
 pub(crate) fn lend<R>(
@@ -76,7 +62,7 @@ pub(crate) fn lend<R>(
 
 fn give_back_when_quiet(session: &Weak<Session>) {
     loop {
-        thread::sleep(QUIET / 4);
+        thread::sleep(KEPT_WHILE_UNUSED / 4);
         let Some(session) = session.upgrade() else { return };
         let Ok(mut guard) = session.lock_link() else { return };
         let staging = &mut guard.link().staging;
@@ -89,7 +75,7 @@ fn give_back_when_quiet(session: &Weak<Session>) {
 
 impl Staging {
     fn had_large_call_lately(&self) -> bool {
-        self.last_large_call.is_some_and(|when| when.elapsed() < QUIET)
+        self.last_large_call.is_some_and(|when| when.elapsed() < KEPT_WHILE_UNUSED)
     }
 
     fn give_back_if_large(&mut self, session: &Session) {

@@ -2,11 +2,14 @@
 
 use std::time::Instant;
 
-use ork_protocol::{ErrorKind, OpReport, Request, WeightId};
-use ork_tensor::{Element, WeightSpec};
+use ork_protocol::{ErrorKind, Request, WeightId};
+use ork_tensor::WeightSpec;
 
-use crate::staging::{self, Buffer};
-use crate::{Client, Error, Inputs, Matrix, Options, Result, interrupt};
+use crate::Options;
+use crate::session::Buffer;
+use crate::staging::{self};
+use crate::{Client, Error, Result, interrupt};
+use ork_protocol::Reply;
 
 /// Small enough to stay in cache between the two processes.
 const CHUNK_BYTES: usize = 1 << 20;
@@ -17,16 +20,6 @@ pub struct Weight {
     pub(crate) client: Client,
     pub(crate) id: WeightId,
     spec: WeightSpec,
-}
-
-/// A result, and how it was computed.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Product<T> {
-    /// The rows, end to end.
-    pub values: Vec<T>,
-    /// Where and how it ran.
-    pub report: OpReport,
 }
 
 impl Weight {
@@ -44,39 +37,6 @@ impl Weight {
     pub fn product(&self, options: Options) -> ork_graph::Product {
         let Options { backend, precision, .. } = options;
         ork_graph::Product { weight: self.id, precision, backend }
-    }
-
-    /// `x * W^T`, where `x` is whole rows of K elements.
-    pub fn matmul<X: Element>(&self, x: &[X]) -> Result<Vec<X::Product>> {
-        Ok(self.matmul_with(x, Options::default())?.values)
-    }
-
-    /// [`Weight::matmul`] with options and a report.
-    pub fn matmul_with<X: Element>(
-        &self,
-        x: &[X],
-        options: Options,
-    ) -> Result<Product<X::Product>> {
-        self.call(Inputs::Matmul { x: Matrix::of("x", x, self.spec.k)? }, options)
-    }
-
-    /// A row of N for each id: that expert times a row of `x`, or zeros for -1.
-    ///
-    /// Each token has `experts_used` ids, and either one row of `x` or one for each id.
-    pub fn matmul_id<X: Element>(
-        &self,
-        x: &[X],
-        ids: &[i32],
-        experts_used: usize,
-        options: Options,
-    ) -> Result<Product<X::Product>> {
-        let (x, ids) = (Matrix::of("x", x, self.spec.k)?, Matrix::of("ids", ids, experts_used)?);
-        self.call(Inputs::MatmulId { x, ids }, options)
-    }
-
-    /// The rows that `ids` name, decoded.
-    pub fn get_rows(&self, ids: &[i32], options: Options) -> Result<Product<f32>> {
-        self.call(Inputs::GetRows { ids: Matrix::of("ids", ids, 1)? }, options)
     }
 
     /// Fills `bytes` with all that was loaded, byte for byte.
@@ -97,12 +57,6 @@ impl Weight {
             })?;
         }
         Ok(())
-    }
-
-    fn call<Y: Element>(&self, inputs: Inputs, options: Options) -> Result<Product<Y>> {
-        let (values, report) =
-            self.run_copied(inputs, options, |y| bytemuck::cast_slice(y).to_vec())?;
-        Ok(Product { values, report })
     }
 }
 
@@ -191,4 +145,19 @@ fn wrong_size(spec: WeightSpec, given: usize) -> Error {
         ErrorKind::Invalid,
         format!("a {spec} weight is {bytes} bytes in rows of {row}, but got {given}"),
     )
+}
+
+impl Client {
+    /// Loads a weight from its blocks, or from its elements.
+    pub fn load<T: bytemuck::Pod>(&self, spec: WeightSpec, data: &[T]) -> Result<Weight> {
+        self.reserve(spec)?.load(data)
+    }
+
+    /// Sets the daemon's memory aside for a weight whose bytes come later.
+    pub fn reserve(&self, spec: WeightSpec) -> Result<Upload> {
+        match self.call(&Request::Reserve(spec))? {
+            Reply::Reserved { weight } => Ok(Upload::new(self.clone(), weight, spec)),
+            reply => Err(Error::unexpected(&reply)),
+        }
+    }
 }

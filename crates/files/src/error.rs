@@ -1,9 +1,8 @@
 //! Why a file cannot be used.
 
+use ork_tensor::SpecError;
 use std::io;
 use std::path::{Path, PathBuf};
-
-use crate::Unusable;
 
 /// Why a file, or a tensor in it, cannot be used. Names from the file are quoted and escaped.
 #[derive(Debug, thiserror::Error)]
@@ -59,3 +58,26 @@ macro_rules! require {
 }
 
 pub(crate) use {malformed, require};
+
+/// Why a well-formed tensor is not a weight.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages say it")]
+#[non_exhaustive]
+pub enum Unusable {
+    #[error("Ork has no kernels for {0}; convert it to f16, q8_0 or another supported type")]
+    Type(String),
+    #[error("it is too small to show which of the two layouts of GGUF type 42 it has")]
+    AmbiguousType,
+    #[error("integer weights must be from -128 to 127; convert with astype(\"float32\")")]
+    WideIntegers,
+    #[error("it has a value that does not fit in float32")]
+    WideFloats,
+    #[error("it is empty")]
+    Empty,
+    #[error("it is not a matrix")]
+    NotAMatrix,
+    #[error("it has {0} dimensions, and a weight has 2, or 3 for experts")]
+    Rank(usize),
+    #[error(transparent)]
+    Shape(#[from] SpecError),
+}

@@ -10,6 +10,7 @@
 //! ```
 
 mod error;
+mod file;
 pub mod gguf;
 mod model;
 mod npy;
@@ -17,8 +18,10 @@ mod rotation;
 mod safetensors;
 mod tensor;
 
+pub use error::Unusable;
 pub use error::{Error, Malformed};
-pub use model::{Format, Model};
+pub use file::Format;
+pub use model::Model;
 pub use npy::{Array, Values};
 pub use rotation::Rotation;
-pub use tensor::{Tensor, Unusable, Weight};
+pub use tensor::{Tensor, Weight};

@@ -3,8 +3,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use ork_tensor::{SpecError, WeightSpec, WeightType};
+use ork_tensor::{WeightSpec, WeightType};
 
+use crate::Unusable;
 use crate::{Error, Rotation};
 
 /// A mapped file, or values that had to be converted.
@@ -34,29 +35,6 @@ pub struct Weight<'a> {
     pub bytes: &'a [u8],
     /// If set, products and rows are wrong unless this is applied.
     pub rotation: Option<&'a Rotation>,
-}
-
-/// Why a well-formed tensor is not a weight.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[allow(missing_docs, reason = "the messages say it")]
-#[non_exhaustive]
-pub enum Unusable {
-    #[error("Ork has no kernels for {0}; convert it to f16, q8_0 or another supported type")]
-    Type(String),
-    #[error("it is too small to show which of the two layouts of GGUF type 42 it has")]
-    AmbiguousType,
-    #[error("integer weights must be from -128 to 127; convert with astype(\"float32\")")]
-    WideIntegers,
-    #[error("it has a value that does not fit in float32")]
-    WideFloats,
-    #[error("it is empty")]
-    Empty,
-    #[error("it is not a matrix")]
-    NotAMatrix,
-    #[error("it has {0} dimensions, and a weight has 2, or 3 for experts")]
-    Rank(usize),
-    #[error(transparent)]
-    Shape(#[from] SpecError),
 }
 
 /// The nearest f32, unless that would turn a number into infinity.

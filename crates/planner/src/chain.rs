@@ -1,4 +1,8 @@
 //! Row operators that run together, a few rows at a time.
+//!
+//! A norm, its gains and a residual do almost no arithmetic, so one by one they would spend their time on memory
+//! and on waking threads. But each row of their results comes from the same row of their inputs. So a thread can
+//! take a few rows through all of them while those stay in its cache.
 
 use ork_graph::{Graph, Operator};
 

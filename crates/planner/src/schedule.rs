@@ -1,4 +1,6 @@
 //! Grouping nodes into steps.
+//!
+//! Each step wakes the threads or calls a device, so fewer are better.
 
 use ork_graph::Graph;
 

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::ChannelError;
 use crate::mailbox::Mailbox;
 use crate::{Socket, WaitPolicy, frame};
 
@@ -23,27 +24,6 @@ pub struct Channel {
     mailbox: Option<Mailbox>,
     wait_policy: Option<WaitPolicy>,
     message: Vec<u8>,
-}
-
-/// Why a message did not get through. Only after `Garbled` and `Interrupted` can the channel still
-/// be used.
-#[derive(Debug, thiserror::Error)]
-#[allow(missing_docs, reason = "the messages say it")]
-pub enum ChannelError {
-    #[error(transparent)]
-    Io(#[from] io::Error),
-    #[error("the wait was interrupted")]
-    Interrupted,
-    #[error("a message of {0} bytes is over the limit of {max}", max = frame::MAX_BYTES)]
-    TooLong(usize),
-    #[error("a frame carried more than one descriptor, or the receiver has none to spare")]
-    TooManyDescriptors,
-    #[error("a frame declared {declared} descriptors and carried {received}")]
-    DescriptorCount { declared: usize, received: usize },
-    #[error("the mailbox claims a message of {0} bytes, which it cannot hold")]
-    Mailbox(usize),
-    #[error("a message could not be read: {0}")]
-    Garbled(#[from] rmp_serde::decode::Error),
 }
 
 impl Channel {

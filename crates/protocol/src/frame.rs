@@ -11,12 +11,33 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
 
-use crate::{ChannelError, Socket};
+use crate::Socket;
 
 /// The longest message.
 pub const MAX_BYTES: usize = 1 << 20;
 
 const HEADER_BYTES: usize = 8;
+
+/// Why a message did not get through. Only after `Garbled` and `Interrupted` can the channel still
+/// be used.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages say it")]
+pub enum ChannelError {
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error("the wait was interrupted")]
+    Interrupted,
+    #[error("a message of {0} bytes is over the limit of {max}", max = MAX_BYTES)]
+    TooLong(usize),
+    #[error("a frame carried more than one descriptor, or the receiver has none to spare")]
+    TooManyDescriptors,
+    #[error("a frame declared {declared} descriptors and carried {received}")]
+    DescriptorCount { declared: usize, received: usize },
+    #[error("the mailbox claims a message of {0} bytes, which it cannot hold")]
+    Mailbox(usize),
+    #[error("a message could not be read: {0}")]
+    Garbled(#[from] rmp_serde::decode::Error),
+}
 
 /// Sends one frame. A dead peer is an error, never a `SIGPIPE`.
 pub fn send<'a>(

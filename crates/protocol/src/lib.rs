@@ -7,17 +7,20 @@ pub mod frame;
 pub mod mailbox;
 mod memory;
 mod message;
+mod priority;
 mod report;
 mod socket;
 mod text;
 
-pub use channel::{Channel, ChannelError, decode};
-pub use memory::{Access, MemoryError, MemoryId, Shareable, SharedMemory};
+pub use channel::{Channel, decode};
+pub use frame::ChannelError;
+pub use memory::{MemoryError, MemoryId, Shareable, SharedMemory};
 pub use message::{
-    Batch, Changes, ControlWords, ErrorKind, GraphId, Hello, Op, Operand, Priority, Question,
-    Refusal, Reply, Request, Welcome,
+    Batch, Changes, ControlWords, ErrorKind, GraphId, Hello, Op, Operand, Question, Refusal, Reply,
+    Request, Welcome,
 };
 pub use ork_graph::{RegionId, WeightId};
+pub use priority::Priority;
 pub use report::{
     BackendState, BackendStatus, BackendWork, Candidate, ClientStatus, DeclineCount, Declined,
     Explanation, Facts, GraphReport, MemoryStatus, Modelled, OpReport, OperatorProfile, Redone,
@@ -40,3 +43,8 @@ pub const MAX_BATCH_IDS: usize = 1 << 22;
 
 /// The most bytes of a weight in one `write`: room for the longest row.
 pub const MAX_CHUNK_BYTES: usize = 4 * ork_tensor::MAX_K;
+
+/// Defaults are left out, since every field costs time on the hot path.
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}

@@ -1,19 +1,16 @@
 //! Memory that a client and the daemon both map: a sealed memfd or a dma-buf.
 
-use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::ptr::NonNull;
 
 use memmap2::{MmapOptions, MmapRaw};
+use ork_linux::{Linux, Syscalls, dma_buf};
 use rustix::fs::{self, MemfdFlags, SealFlags, SeekFrom};
 use rustix::io::Errno;
-use rustix::ioctl::{Opcode, Setter, Updater, ioctl, opcode};
 use rustix::mm::{MapFlags, ProtFlags, mmap};
 
 const TMPFS_MAGIC: fs::FsWord = 0x0102_1994;
-const DMA_BUF_MAGIC: fs::FsWord = 0x444d_4142;
-const SYSTEM_HEAP: &str = "/dev/dma_heap/system";
 
 /// The device and inode, which all descriptors of the same memory share.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -61,35 +58,11 @@ impl From<Errno> for MemoryError {
     }
 }
 
-/// The two ends of a spell of CPU access to a dma-buf.
-#[derive(Clone, Copy, Debug)]
-#[repr(u64)]
-pub enum Access {
-    /// Before the CPU reads or writes: drops what a device has made stale.
-    Begin = 3,
-    /// After it: writes the CPU's changes back for devices.
-    End = 7,
-}
-
-impl Access {
-    /// Syncs a whole dma-buf's cache lines.
-    pub fn sync(self, dma_buf: BorrowedFd) -> io::Result<()> {
-        const SYNC: Opcode = opcode::write::<u64>(b'b', 0);
-        loop {
-            // SAFETY: the request reads one u64 of flags, and only dma-bufs know its number.
-            match unsafe { ioctl(dma_buf, Setter::<SYNC, u64>::new(self as u64)) } {
-                Err(Errno::INTR | Errno::AGAIN) => {}
-                result => return Ok(result?),
-            }
-        }
-    }
-}
-
 impl<'a> Shareable<'a> {
     /// Asks the kernel what a descriptor is. The sender's word is never taken.
     pub fn inspect(fd: BorrowedFd<'a>) -> Result<Self, MemoryError> {
         let is_dma_buf = match fs::fstatfs(fd)?.f_type {
-            DMA_BUF_MAGIC => true,
+            _ if Linux.is_dma_buf(fd) => true,
             TMPFS_MAGIC
                 if fs::fcntl_get_seals(fd).is_ok_and(|seals| seals.contains(SealFlags::SHRINK)) =>
             {
@@ -131,22 +104,8 @@ impl SharedMemory {
 
     /// A new dma-buf from the system heap, which many users may not open.
     pub fn new_dma_buf(bytes: usize) -> io::Result<OwnedFd> {
-        #[repr(C)]
-        struct Allocation {
-            len: u64,
-            fd: i32,
-            fd_flags: u32,
-            heap_flags: u64,
-        }
-        const ALLOCATE: Opcode = opcode::read_write::<Allocation>(b'H', 0);
-        let fd_flags = (fs::OFlags::RDWR | fs::OFlags::CLOEXEC).bits();
-        let mut allocation = Allocation { len: bytes as u64, fd: 0, fd_flags, heap_flags: 0 };
-        let heap = File::open(SYSTEM_HEAP)?;
-        // SAFETY: the struct is the kernel's, and on success it holds a descriptor that is ours.
-        unsafe {
-            ioctl(&heap, Updater::<ALLOCATE, _>::new(&mut allocation))?;
-            Ok(std::os::fd::FromRawFd::from_raw_fd(allocation.fd))
-        }
+        // SAFETY: the descriptor is new, and nothing else owns it.
+        dma_buf::allocate(&Linux, bytes).map(|fd| unsafe { OwnedFd::from_raw_fd(fd) })
     }
 
     /// Maps all of a sealed memfd or a dma-buf.

@@ -4,9 +4,10 @@ use ork_graph::{RegionId, WeightId};
 use ork_tensor::{Backend, ElementType, OpKind, Precision, WeightSpec};
 use serde::de::{IgnoredAny, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
-use strum::{Display, EnumString};
+use strum::Display;
 
 use crate::{Explanation, GraphReport, MAX_BATCH_OPS, OpReport, SelfTestReport, Status};
+use crate::{Priority, is_default};
 
 /// A session's name for a graph that it has prepared.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -143,23 +144,6 @@ pub struct Changes {
     pub region: RegionId,
     /// The start and the end of each range that may have changed.
     pub changed: Vec<[usize; 2]>,
-}
-
-/// A session's share of a busy device, beside its user's other sessions.
-#[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, Display, EnumString,
-)]
-#[serde(rename_all = "snake_case")]
-#[strum(serialize_all = "snake_case")]
-#[non_exhaustive]
-pub enum Priority {
-    /// Four times the normal share.
-    Interactive,
-    /// The normal share.
-    #[default]
-    Normal,
-    /// A quarter of the normal share, beside other users too.
-    Batch,
 }
 
 /// Operations that run as if in order.
@@ -299,9 +283,4 @@ fn limited_ops<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Op>, D:
     }
 
     deserializer.deserialize_seq(Ops)
-}
-
-/// Defaults are left out, since every field costs time on the hot path.
-pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
-    *value == T::default()
 }

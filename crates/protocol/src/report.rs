@@ -7,8 +7,7 @@ use ork_tensor::Backend;
 use serde::{Deserialize, Serialize};
 use strum::Display;
 
-use crate::Priority;
-use crate::message::is_default;
+use crate::{Priority, is_default};
 
 /// Named values for people to read. The names may change between releases.
 pub type Facts = BTreeMap<String, String>;

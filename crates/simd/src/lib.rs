@@ -42,6 +42,7 @@ mod neon;
 mod operations;
 mod portable;
 mod prefetch;
+pub mod scaling;
 mod transpose;
 mod vectorised;
 

@@ -1,8 +1,9 @@
 //! The trait that every device implements.
 
-use ork_tensor::{Backend, ElementType, OpKind, Precision, WeightType};
+use ork_tensor::Backend;
 use serde::{Deserialize, Serialize};
 
+use crate::Claim;
 use crate::{
     Attends, Decline, DeviceCopy, Facts, Fault, Host, Plan, Residency, RunsBands, RunsGraphs,
     Shape, Task, WeightSource,
@@ -66,19 +67,6 @@ pub trait Driver: Send + Sync {
 
     /// Lets go of a dma-buf that no task will name again. See [`DmaBufRange`](crate::DmaBufRange).
     fn forget_dma_buf(&self, _id: u64) {}
-}
-
-/// A kind of work, whatever its size.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Claim {
-    /// The operation.
-    pub op: OpKind,
-    /// The weight's type.
-    pub weight: WeightType,
-    /// The type of X: i8 only with i8 weights, and f32 for `get_rows`.
-    pub input: ElementType,
-    /// The precision asked for.
-    pub precision: Precision,
 }
 
 /// A device, for people and for the router.

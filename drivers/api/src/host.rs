@@ -1,5 +1,7 @@
 //! What the daemon lends a driver while it works.
 
+use std::sync::Mutex;
+
 use ork_timeline::{Load, Timeline};
 
 /// The work is no longer wanted.
@@ -15,6 +17,16 @@ pub trait Workers: Sync {
     ///
     /// The caller works too, and alone if the pool is busy. A job's panic resumes in the caller.
     fn run(&self, jobs: usize, job: &(dyn Fn(usize) + Sync));
+}
+
+impl dyn Workers + '_ {
+    /// Calls `job` once with each item.
+    pub fn for_each<T: Send>(&self, items: impl IntoIterator<Item = T>, job: impl Fn(T) + Sync) {
+        // A job gets only an index and a shared reference, so each item waits in a lock of its own.
+        let items = Vec::from_iter(items.into_iter().map(|item| Mutex::new(Some(item))));
+        let take = |index: usize| items[index].lock().ok()?.take();
+        self.run(items.len(), &|index| take(index).into_iter().for_each(&job));
+    }
 }
 
 /// Workers that are just the calling thread.

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use ork_tensor::{ElementType, OpKind, Precision, WeightSpec};
 
-use crate::{Claim, Rounding};
+use crate::Rounding;
+use ork_tensor::WeightType;
 
 /// Named values for people to read. Numbers are written in plain decimal.
 pub type Facts = BTreeMap<String, String>;
@@ -103,4 +104,17 @@ impl Decline {
     pub fn new(clause: &'static str, detail: impl Into<String>) -> Self {
         Self { clause, detail: detail.into() }
     }
+}
+
+/// A kind of work, whatever its size.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Claim {
+    /// The operation.
+    pub op: OpKind,
+    /// The weight's type.
+    pub weight: WeightType,
+    /// The type of X: i8 only with i8 weights, and f32 for `get_rows`.
+    pub input: ElementType,
+    /// The precision asked for.
+    pub precision: Precision,
 }

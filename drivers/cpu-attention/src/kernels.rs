@@ -1,14 +1,11 @@
-//! The choice of an instruction set, and the way in.
+//! The choice of an instruction set.
 
 use std::fmt;
 
-use ork_driver_api::{Cancelled, Pacer, Tensor};
-use ork_graph::Operator;
 use ork_simd::Portable;
 
 use crate::fp16::Fp16;
 use crate::routines::{Routines, Tiles};
-use crate::{attention, matmul};
 
 /// Attention and products of views, for one instruction set that this CPU has.
 #[derive(Clone, Copy)]
@@ -67,36 +64,6 @@ impl Kernels {
         Neon::<true>::detect()?;
         let fp16 = crate::fp16::NeonFp16::detect();
         Some(Self { name: Neon::<true>::NAME, fp16, ..Self::of::<Neon<false>>(12.0)? })
-    }
-
-    /// Runs a node of [`Operator::Attention`] or [`Operator::MatmulViews`]. The result has the same
-    /// bits on any number of threads.
-    ///
-    /// # Safety
-    /// The node has passed [`ork_graph::check::node`], and all rows of its tensors are valid.
-    ///
-    /// # Panics
-    /// For any other operator.
-    pub unsafe fn run(
-        &self,
-        operator: &Operator,
-        inputs: &[Tensor],
-        output: &Tensor,
-        pacer: &mut Pacer,
-    ) -> Result<(), Cancelled> {
-        match *operator {
-            Operator::Attention(parameters) => {
-                // SAFETY: the caller vouches for the node.
-                let node = unsafe { attention::Node::new(parameters, inputs, output) };
-                attention::run(self, &node, pacer)
-            }
-            Operator::MatmulViews => {
-                // SAFETY: as above.
-                let node = unsafe { matmul::Node::new(inputs, output) };
-                matmul::run(self, &node, pacer)
-            }
-            _ => panic!("{} is neither attention nor a product of views", operator.name()),
-        }
     }
 }
 

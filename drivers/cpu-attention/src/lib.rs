@@ -19,3 +19,38 @@ mod scratch;
 mod tiling;
 
 pub use kernels::Kernels;
+
+use ork_driver_api::{Cancelled, Pacer, Tensor};
+use ork_graph::Operator;
+
+impl Kernels {
+    /// Runs a node of [`Operator::Attention`] or [`Operator::MatmulViews`]. The result has the same
+    /// bits on any number of threads.
+    ///
+    /// # Safety
+    /// The node has passed [`ork_graph::check::node`], and all rows of its tensors are valid.
+    ///
+    /// # Panics
+    /// For any other operator.
+    pub unsafe fn run(
+        &self,
+        operator: &Operator,
+        inputs: &[Tensor],
+        output: &Tensor,
+        pacer: &mut Pacer,
+    ) -> Result<(), Cancelled> {
+        match *operator {
+            Operator::Attention(parameters) => {
+                // SAFETY: the caller vouches for the node.
+                let node = unsafe { attention::Node::new(parameters, inputs, output) };
+                attention::run(self, &node, pacer)
+            }
+            Operator::MatmulViews => {
+                // SAFETY: as above.
+                let node = unsafe { matmul::Node::new(inputs, output) };
+                matmul::run(self, &node, pacer)
+            }
+            _ => panic!("{} is neither attention nor a product of views", operator.name()),
+        }
+    }
+}

@@ -10,15 +10,15 @@ use ork_driver_api::{Cancelled, Input, Pacer, SharedSlice};
 use ork_simd::BIAS;
 use parking_lot::Mutex;
 
-use crate::kernels::quantise::{GROUP, Group, Row};
+use crate::kernels::INTEGER_HEADER;
+use crate::kernels::quantise::{Group, Row};
 use crate::kernels::rotated::activations::{Rotation, Span};
 use crate::kernels::ternary::Coefficients;
 use crate::kernels::{Kernels, SPAN};
+use crate::layout::GROUP;
 use crate::tactic::Form;
 use crate::{RowSource, cost};
 
-/// A row of integers starts with the i32 that undoes the weights' [`BIAS`], padded to this.
-pub const INTEGER_HEADER: usize = 64;
 /// The nanoseconds that one job of converting should take.
 const JOB_TIME: f32 = 6_000.0;
 

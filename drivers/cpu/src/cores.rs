@@ -2,8 +2,8 @@
 
 use std::fs;
 
-use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
-use nix::unistd::Pid;
+use rustix::process::getpid;
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 /// The part numbers of the Cortex-A53 and A55.
 const LITTLE_PARTS: [u64; 2] = [0xd03, 0xd05];
@@ -17,8 +17,8 @@ pub struct Cores {
 
 impl Cores {
     pub fn detect() -> Self {
-        let mask = sched_getaffinity(Pid::this()).unwrap_or_default();
-        let allowed = (0..CpuSet::count()).filter(|&core| mask.is_set(core) == Ok(true)).collect();
+        let mask = sched_getaffinity(Some(getpid())).unwrap_or_default();
+        let allowed = (0..CpuSet::MAX_CPU).filter(|&core| mask.is_set(core)).collect();
         Self::classify(allowed, |core, file| {
             fs::read_to_string(format!("/sys/devices/system/cpu/cpu{core}/{file}")).ok()
         })
@@ -48,18 +48,17 @@ impl Cores {
     pub fn place(&self, rank: usize) {
         if rank < self.big.len() && self.big.len() < self.allowed.len() {
             let mask = own_mask();
-            confine(&mask_of(
-                self.big.iter().copied().filter(|&core| mask.is_set(core) == Ok(true)),
-            ));
+            confine(&mask_of(self.big.iter().copied().filter(|&core| mask.is_set(core))));
         }
     }
 }
 
 /// Moves the calling thread to `core`, if its mask has that core, and leaves the mask as it was.
 pub fn visit(core: usize) -> bool {
-    let (before, only) = (own_mask(), mask_of([core]));
-    let is_allowed = before.is_set(core) == Ok(true);
+    let before = own_mask();
+    let is_allowed = core < CpuSet::MAX_CPU && before.is_set(core);
     if is_allowed {
+        let only = mask_of([core]);
         confine(&only);
         // The move takes a while, in which the owner may have set another mask.
         if own_mask() == only {
@@ -69,23 +68,21 @@ pub fn visit(core: usize) -> bool {
     is_allowed
 }
 
-const THIS_THREAD: Pid = Pid::from_raw(0);
-
 fn own_mask() -> CpuSet {
-    sched_getaffinity(THIS_THREAD).unwrap_or_default()
+    sched_getaffinity(None).unwrap_or_default()
 }
 
 fn mask_of(cores: impl IntoIterator<Item = usize>) -> CpuSet {
     let mut mask = CpuSet::new();
     for core in cores {
-        mask.set(core).expect("the core came from a mask");
+        mask.set(core);
     }
     mask
 }
 
 /// Placement is a preference: an empty mask, or a sandbox that forbids the call, costs only speed.
 fn confine(mask: &CpuSet) {
-    let _ = sched_setaffinity(THIS_THREAD, mask);
+    let _ = sched_setaffinity(None, mask);
 }
 
 #[cfg(test)]

@@ -6,8 +6,9 @@ use ork_driver_api::Shape;
 use ork_tensor::{OpKind, WeightSpec, WeightType};
 use strum::EnumCount;
 
+use crate::kernels::Method;
 use crate::layout::PANEL;
-use crate::tactic::{Form, Method, spread};
+use crate::tactic::{Form, spread};
 
 /// A call with nothing to do.
 const CALL: f32 = 300.0;

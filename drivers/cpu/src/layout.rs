@@ -8,6 +8,11 @@ use std::ops::Range;
 
 use ork_simd::BIAS;
 
+/// Elements that share a scale.
+pub const GROUP: usize = 32;
+/// The depth that is decoded at once, and that shares a scale after rotation. Every type's block
+/// divides it.
+pub const SPAN: usize = 256;
 /// Rows in a panel.
 pub const PANEL: usize = 16;
 
@@ -73,14 +78,7 @@ pub trait Layout {
     /// A block's fields in order, each with the number of times that it repeats.
     const FIELDS: &[(Field, usize)];
     /// Bytes in one row's block.
-    const BYTES: usize = {
-        let (mut bytes, mut run) = (0, 0);
-        while run < Self::FIELDS.len() {
-            bytes += Self::FIELDS[run].0.bytes() * Self::FIELDS[run].1;
-            run += 1;
-        }
-        bytes
-    };
+    const BYTES: usize = bytes_of(Self::FIELDS);
 
     /// Whether [`Layout::rearrange`] does anything. The rows of such a type are whole blocks.
     const REARRANGES: bool = false;
@@ -88,6 +86,14 @@ pub trait Layout {
     /// Moves bits among the fields of a row's block before it is packed or, without `pack`, back.
     #[inline(always)]
     fn rearrange(_block: &mut [u8], _pack: bool) {}
+}
+
+/// The size of some runs of fields.
+pub const fn bytes_of(runs: &[(Field, usize)]) -> usize {
+    match runs {
+        [] => 0,
+        [(field, count), rest @ ..] => field.bytes() * *count + bytes_of(rest),
+    }
 }
 
 /// The most bytes in a row's block.

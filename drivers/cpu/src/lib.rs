@@ -31,16 +31,17 @@ use ork_driver_api::{
 use ork_tensor::{Backend, ElementType, OpKind, WeightSpec, WeightType};
 
 use crate::cost::Costs;
-use crate::kernels::quantise::GROUP;
+use crate::kernels::Method;
 pub use crate::kernels::widen::Column;
 use crate::kernels::widen::Widening;
 pub use crate::kernels::{KernelSet, SPAN};
 use crate::kernels::{Kernels, rotated};
+use crate::layout::GROUP;
 pub use crate::layout::PANEL;
 use crate::memory::{Arena, Memory, Scratch};
 use crate::pool::Pool;
 pub use crate::source::RowSource;
-use crate::tactic::{Form, Method};
+use crate::tactic::Form;
 pub use crate::tactic::{ROTATED_ROWS, spread};
 pub use crate::weight::{PackedWeight, Packer};
 

@@ -1,6 +1,5 @@
 //! Zeroed, aligned memory whose allocation can fail.
 
-use std::num::NonZero;
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 use std::slice;
@@ -8,10 +7,10 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytemuck::{Pod, Zeroable};
-use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap_anonymous, munmap};
-use nix::unistd::{SysconfVar, sysconf};
 use ork_driver_api::Fault;
 use parking_lot::Mutex;
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
+use rustix::param::page_size;
 
 const HUGE_PAGE: usize = 2 << 20;
 /// How much address space an arena maps at a time.
@@ -30,7 +29,7 @@ pub enum Memory {
 impl Memory {
     /// What [`Memory::zeroed`] really takes for `len` bytes.
     pub fn footprint(len: usize) -> usize {
-        if len < page_bytes() {
+        if len < page_size() {
             len.next_multiple_of(size_of::<CacheLine>())
         } else {
             whole_pages(len)
@@ -42,7 +41,7 @@ impl Memory {
     /// The heap cannot give a freed block back to the system while its neighbours live, so anything
     /// of a page or more gets pages of its own.
     pub fn zeroed(len: usize) -> Result<Self, Fault> {
-        let memory = if len < page_bytes() {
+        let memory = if len < page_size() {
             let lines = bytemuck::try_zeroed_slice_box(len.div_ceil(size_of::<CacheLine>()));
             lines.ok().map(Self::Heap)
         } else {
@@ -62,7 +61,7 @@ pub struct Arena {
 impl Arena {
     /// As [`Memory::zeroed`].
     pub fn zeroed(&self, len: usize) -> Result<Memory, Fault> {
-        if (page_bytes()..SLAB / 4).contains(&len) {
+        if (page_size()..SLAB / 4).contains(&len) {
             let mut unused = self.unused.lock();
             if unused.as_ref().is_none_or(|pages| pages.len <= whole_pages(len)) {
                 *unused = Pages::map(SLAB);
@@ -86,28 +85,26 @@ unsafe impl Send for Pages {}
 // SAFETY: as above.
 unsafe impl Sync for Pages {}
 
-fn page_bytes() -> usize {
-    let page = sysconf(SysconfVar::PAGE_SIZE).ok().flatten().and_then(|page| page.try_into().ok());
-    page.expect("Linux has a page size")
-}
-
 fn whole_pages(len: usize) -> usize {
-    len.next_multiple_of(page_bytes())
+    len.next_multiple_of(page_size())
 }
 
 impl Pages {
     fn map(len: usize) -> Option<Self> {
         let len = whole_pages(len);
         let slack = if len >= HUGE_PAGE { HUGE_PAGE } else { 0 };
-        let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+        let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
         let start = unsafe {
-            mmap_anonymous(None, NonZero::new(len + slack)?, access, MapFlags::MAP_PRIVATE).ok()?
+            NonNull::new(
+                mmap_anonymous(std::ptr::null_mut(), len + slack, access, MapFlags::PRIVATE)
+                    .ok()?,
+            )?
         };
         let mut pages = Self { start: start.cast(), len: len + slack };
         if slack > 0 {
             // SAFETY: the advice changes no contents. Kernels without huge pages refuse it.
-            let _ = unsafe { madvise(start, pages.len, MmapAdvise::MADV_HUGEPAGE) };
+            let _ = unsafe { madvise(start.as_ptr(), pages.len, Advice::LinuxHugepage) };
             drop(pages.split_off_front(start.addr().get().wrapping_neg() % HUGE_PAGE));
         }
         Some(pages.split_off_front(len))
@@ -128,8 +125,9 @@ impl Drop for Pages {
             // SAFETY: nothing else has these pages. If the process has too many mappings to split
             // this one, the memory can still be given back.
             let _ = unsafe {
-                munmap(self.start.cast(), self.len)
-                    .or_else(|_| madvise(self.start.cast(), self.len, MmapAdvise::MADV_DONTNEED))
+                munmap(self.start.as_ptr().cast(), self.len).or_else(|_| {
+                    madvise(self.start.as_ptr().cast(), self.len, Advice::LinuxDontNeed)
+                })
             };
         }
     }
@@ -192,17 +190,17 @@ impl Scratch {
         let spare = self.spare.lock().pop().filter(|memory| memory.len() >= len);
         let memory = spare.map_or_else(|| Memory::zeroed(len), Ok)?;
         self.lent_bytes.fetch_add(memory.len(), Relaxed);
-        Ok(work(&mut Loan { scratch: self, memory }.memory))
+        Ok(work(&mut Borrowed { scratch: self, memory }.memory))
     }
 }
 
 /// Returns a buffer when its borrower is done, or panics.
-struct Loan<'a> {
+struct Borrowed<'a> {
     scratch: &'a Scratch,
     memory: Memory,
 }
 
-impl Drop for Loan<'_> {
+impl Drop for Borrowed<'_> {
     fn drop(&mut self) {
         let memory = std::mem::replace(&mut self.memory, Memory::Heap(Box::default()));
         self.scratch.lent_bytes.fetch_sub(memory.len(), Relaxed);

@@ -1,7 +1,9 @@
-//! The thread pool.
+//! The thread pool, which runs one parallel loop at a time.
 //!
-//! Jobs are claimed one at a time from a counter, so a caller waits only for jobs that are under
-//! way, and never for a worker that is asleep or has no core.
+//! A token is about 170 loops of tens of microseconds each, and waking a sleeping thread takes as long as
+//! one of them. So workers spin for a while between loops. And on a shared board any worker may lose its core,
+//! so none is given a fixed part. Each claims one index at a time from a counter, and the caller waits only for
+//! the indices that are under way.
 
 use std::any::Any;
 use std::cell::UnsafeCell;
@@ -20,25 +22,25 @@ use crate::cores::Cores;
 
 const MAX_THREADS: usize = 256;
 /// How long a thread waits awake. It spans the gaps between the products of one token.
-const PATIENCE: Duration = Duration::from_micros(500);
+const SPIN_BETWEEN_RUNS: Duration = Duration::from_micros(500);
 /// How long it keeps its core meanwhile. Beside a busy process, an offer of the core costs a whole
 /// time slice.
-const INSISTENCE: Duration = Duration::from_micros(50);
+const SPIN_WITHOUT_YIELDING: Duration = Duration::from_micros(50);
 /// Polls between offers of the core to another thread: a few microseconds' worth.
 const POLLS_PER_YIELD: usize = if cfg!(target_arch = "x86_64") { 128 } else { 32 };
 
-type Job<'a> = &'a (dyn Fn(usize) + Sync);
+type LoopBody<'a> = &'a (dyn Fn(usize) + Sync);
 
 /// The calling thread and some workers.
 pub struct Pool {
     shared: Arc<Shared>,
     workers: Mutex<Vec<JoinHandle<()>>>,
-    /// Held by the caller whose jobs are on the board.
+    /// Held by the caller whose loop is running.
     turn: Mutex<()>,
 }
 
 struct Shared {
-    board: Board,
+    current: CurrentLoop,
     /// Threads in use, counting the caller. Zero tells the workers to end.
     threads: AtomicUsize,
     /// Whether workers wait awake for more.
@@ -53,7 +55,7 @@ struct Shared {
 
 /// The current jobs, alone in their cache line.
 #[repr(align(128))]
-struct Board {
+struct CurrentLoop {
     unclaimed: AtomicUsize,
     unfinished: AtomicUsize,
     /// The number of jobs and their function, which lives until `unfinished` is zero.
@@ -61,9 +63,9 @@ struct Board {
 }
 
 // SAFETY: `posted` is written only while no job is unfinished, and read only under a claim.
-unsafe impl Sync for Board {}
+unsafe impl Sync for CurrentLoop {}
 // SAFETY: the pointer is to a `Sync` function.
-unsafe impl Send for Board {}
+unsafe impl Send for CurrentLoop {}
 
 /// A place to sleep that costs the waker one load while nobody does.
 #[derive(Default)]
@@ -75,12 +77,12 @@ struct Signal {
 
 impl Signal {
     /// Returns once `ready`, which must read with `SeqCst` what the waker wrote with it. It sleeps
-    /// once it has waited for as long as `patience` says.
-    fn wait(&self, patience: impl Fn() -> Duration, ready: impl Fn() -> bool) {
+    /// once it has waited for as long as `spin_for` says.
+    fn wait(&self, spin_for: impl Fn() -> Duration, ready: impl Fn() -> bool) {
         let mut since = None;
         while !(0..POLLS_PER_YIELD).any(|_| ready() || pause()) {
             let waited = since.get_or_insert_with(Instant::now).elapsed();
-            if waited >= patience() {
+            if waited >= spin_for() {
                 let mut guard = self.lock.lock();
                 self.sleepers.fetch_add(1, SeqCst);
                 if !ready() {
@@ -88,7 +90,7 @@ impl Signal {
                 }
                 self.sleepers.fetch_sub(1, SeqCst);
                 since = None;
-            } else if waited >= INSISTENCE {
+            } else if waited >= SPIN_WITHOUT_YIELDING {
                 thread::yield_now();
             }
         }
@@ -110,9 +112,9 @@ fn pause() -> bool {
 
 impl Pool {
     pub fn new(threads: Option<usize>) -> Self {
-        let nothing: Job<'static> = &|_| {};
+        let nothing: LoopBody<'static> = &|_| {};
         let shared = Shared {
-            board: Board {
+            current: CurrentLoop {
                 unclaimed: AtomicUsize::new(0),
                 unfinished: AtomicUsize::new(0),
                 posted: UnsafeCell::new((0, nothing)),
@@ -164,23 +166,25 @@ impl Workers for Pool {
         self.shared.threads.load(Relaxed)
     }
 
-    fn run(&self, jobs: usize, job: Job) {
+    fn run(&self, jobs: usize, job: LoopBody) {
         let turn = (jobs > 1 && self.threads() > 1).then(|| self.turn.try_lock()).flatten();
         let Some(_turn) = turn else { return Inline.run(jobs, job) };
-        let Shared { board, expects_work, work_posted, work_done, panic, panicked, .. } =
+        let Shared { current, expects_work, work_posted, work_done, panic, panicked, .. } =
             &*self.shared;
         // SAFETY: the last turn's jobs are finished, so nobody reads `posted`. The lifetime can be
         // erased because this call neither returns nor unwinds until its own jobs are finished.
-        unsafe { *board.posted.get() = (jobs, std::mem::transmute::<Job, Job<'static>>(job)) };
+        unsafe {
+            *current.posted.get() = (jobs, std::mem::transmute::<LoopBody, LoopBody<'static>>(job))
+        };
         // Waiting workers poll the flag, so a needless store would take it out of their caches.
         if !expects_work.load(Relaxed) {
             expects_work.store(true, Relaxed);
         }
-        board.unfinished.store(jobs, Relaxed);
-        board.unclaimed.store(jobs, SeqCst);
+        current.unfinished.store(jobs, Relaxed);
+        current.unclaimed.store(jobs, SeqCst);
         work_posted.wake();
         self.shared.work();
-        work_done.wait(|| INSISTENCE, || board.unfinished.load(SeqCst) == 0);
+        work_done.wait(|| SPIN_WITHOUT_YIELDING, || current.unfinished.load(SeqCst) == 0);
         if panicked.load(Relaxed) {
             panicked.store(false, Relaxed);
             resume_unwind(panic.lock().take().expect("stored before the flag"));
@@ -209,12 +213,13 @@ impl Shared {
     fn serve(&self, rank: usize) {
         self.cores.place(rank);
         let threads = || self.threads.load(SeqCst);
-        let patience = || if self.expects_work.load(Relaxed) { PATIENCE } else { Duration::ZERO };
+        let spin_for =
+            || if self.expects_work.load(Relaxed) { SPIN_BETWEEN_RUNS } else { Duration::ZERO };
         while threads() > 0 {
             if rank < threads() {
                 self.work();
-                let ready = || self.board.unclaimed.load(SeqCst) > 0 || rank >= threads();
-                self.work_posted.wait(patience, ready);
+                let ready = || self.current.unclaimed.load(SeqCst) > 0 || rank >= threads();
+                self.work_posted.wait(spin_for, ready);
             } else {
                 self.resized.wait(|| Duration::ZERO, || !(1..=rank).contains(&threads()));
             }
@@ -223,7 +228,7 @@ impl Shared {
 
     /// Runs jobs until none is left to claim.
     fn work(&self) {
-        let Board { unclaimed, unfinished, posted } = &self.board;
+        let CurrentLoop { unclaimed, unfinished, posted } = &self.current;
         let mut finished = 0;
         while let Ok(left) = unclaimed.fetch_update(Acquire, Relaxed, |left| left.checked_sub(1)) {
             // SAFETY: the claim counts as unfinished until below, which keeps the caller waiting.

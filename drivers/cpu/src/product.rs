@@ -10,11 +10,12 @@ use ork_driver_api::{Output, WeightSource};
 
 use crate::PackedWeight;
 use crate::activations::Activations;
-use crate::kernels::quantise::GROUP;
+use crate::kernels::Method;
 use crate::kernels::{Filling, Kernels, MAX_TILE_ROWS, Routine, SPAN, Stage, Tile};
+use crate::layout::GROUP;
 use crate::layout::PANEL;
 use crate::memory::CacheLine;
-use crate::tactic::{Form, Method};
+use crate::tactic::Form;
 
 /// The weights that a job keeps in the L2 cache while its rows of X pass by.
 const BLOCK_BYTES: usize = if cfg!(target_arch = "x86_64") { 384 << 10 } else { 192 << 10 };
@@ -59,7 +60,7 @@ impl Rows {
     }
 }
 
-pub struct Product<'a> {
+pub struct Multiplication<'a> {
     x: &'a Activations<'a>,
     panels: &'a [u8],
     panel_bytes: usize,
@@ -83,7 +84,7 @@ fn steps(range: Range<usize>, step: usize) -> impl Iterator<Item = Range<usize>>
     range.clone().step_by(step).map(move |start| start..(start + step).min(range.end))
 }
 
-impl<'a> Product<'a> {
+impl<'a> Multiplication<'a> {
     /// A product of one job. `x` must have the form that was chosen for the weight's type.
     pub fn new(
         x: &'a Activations<'a>,

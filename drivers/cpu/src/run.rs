@@ -8,7 +8,7 @@ use ork_driver_api::{Fault, Host, Op, Pacer, Routes, Task};
 use ork_tensor::WeightType;
 
 use crate::activations::{Activations, Conversion};
-use crate::product::{Product, Rows};
+use crate::product::{Multiplication, Rows};
 use crate::tactic::Form;
 use crate::{Cpu, PackedWeight, RowSource};
 
@@ -59,7 +59,7 @@ impl Cpu {
         tasks: &'a mut [Task],
         x: &'a Activations,
         band: Range<usize>,
-    ) -> Result<Vec<(Product<'a>, f32)>, Fault> {
+    ) -> Result<Vec<(Multiplication<'a>, f32)>, Fault> {
         let mut products = Vec::with_capacity(tasks.len());
         for task in tasks {
             let spec = task.shape.weight;
@@ -86,8 +86,10 @@ impl Cpu {
             let dense = matches!(task.op, Op::Matmul { .. }).then(|| (0, Rows::All(band.clone())));
             for (expert, rows) in routed.into_iter().chain(dense) {
                 let time = self.costs.product(spec, x.form, rows.len());
-                products
-                    .push((Product::new(x, (weight, expert), &task.y, rows, &self.kernels), time));
+                products.push((
+                    Multiplication::new(x, (weight, expert), &task.y, rows, &self.kernels),
+                    time,
+                ));
             }
         }
         Ok(products)
@@ -95,7 +97,7 @@ impl Cpu {
 }
 
 /// Cuts all the products into jobs of about equal length, and runs them together.
-fn run_products(mut products: Vec<(Product, f32)>, pacer: &mut Pacer) -> Result<(), Fault> {
+fn run_products(mut products: Vec<(Multiplication, f32)>, pacer: &mut Pacer) -> Result<(), Fault> {
     let total: f32 = products.iter().map(|(_, time)| time).sum();
     let wanted = pacer.job_time(total);
     let mut jobs = 0;

@@ -11,9 +11,10 @@ use ork_tensor::{ElementType, OpKind, Precision, WeightSpec, WeightType, referen
 
 use crate::activations::Conversion;
 use crate::cost::equivalent_rows;
+use crate::kernels::Method;
 use crate::memory::Memory;
-use crate::product::{Product, Rows};
-use crate::tactic::{Form, Method, ROTATED_ROWS};
+use crate::product::{Multiplication, Rows};
+use crate::tactic::{Form, ROTATED_ROWS};
 use crate::weight::packed_bytes;
 use crate::{Cpu, PackedWeight, Packer};
 
@@ -119,7 +120,7 @@ impl Cpu {
             let conversion = Conversion { x, source: None, form, kernels: &self.kernels };
             let x =
                 conversion.run(0..m, &mut Pacer::new(&Host::uninterrupted(&Inline)), scratch)?;
-            let product = Product::new(&x, (weight, 0), &y, Rows::All(0..m), &self.kernels);
+            let product = Multiplication::new(&x, (weight, 0), &y, Rows::All(0..m), &self.kernels);
             // SAFETY: this function owns the output.
             let time = best_time(|| unsafe { product.run(0) });
             self.costs

@@ -5,6 +5,7 @@ use ork_tensor::{ElementType, Precision, WeightType};
 
 use crate::formats::Codes;
 use crate::kernels::MAX_TILE_ROWS;
+use crate::kernels::Method;
 
 /// From this many rows on, quantising float weights pays for itself.
 const QUANTISED_ROWS: usize = 16;
@@ -26,25 +27,6 @@ pub enum Form {
     Refined,
     /// f32 coefficients for `ptq1_0`.
     Coefficients,
-}
-
-/// A family of kernels.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumCount)]
-pub enum Method {
-    /// i8 by i8.
-    Exact,
-    /// Floats by f32.
-    Float,
-    /// One row by quantised weights.
-    OneRow,
-    /// A few rows by quantised weights.
-    FewRows,
-    /// Many rows by weights that are decoded or quantised into the cache.
-    Staged,
-    /// Very many rows by weights that are rotated into the cache.
-    Rotated,
-    /// One row of f32 by `ptq1_0`.
-    Ternary,
 }
 
 fn is_float(ty: WeightType) -> bool {

@@ -5,8 +5,8 @@ use ork_cpu::{Column, Cpu, PANEL, SPAN};
 use ork_driver_api::{Cancelled, Host, Pacer, Task};
 use ork_simd::vectorised;
 
-use crate::norms::WEIGHT_TIME;
 use crate::packed;
+use crate::squares::WEIGHT_TIME;
 
 /// The most rows that share the decoding of a panel.
 const JOB_ROWS: usize = 32;

@@ -15,14 +15,13 @@ use parking_lot::Mutex;
 
 use crate::probe::Probe;
 use crate::rotated::RotationErrors;
+use crate::squares::WEIGHT_TIME;
 use crate::squares::{self, GROUP, GroupLine, LINE};
 
 /// How far a row's error may be over its limit, by bad luck that has about one chance in 10,000.
 pub const BAD_LUCK: f64 = 1.4;
 /// The panels that one job goes through.
 const JOB_PANELS: usize = 128;
-/// The nanoseconds that measuring one weight takes, roughly.
-pub const WEIGHT_TIME: f32 = 0.4;
 
 /// The norms of each expert of a weight, which are measured when a product first needs them.
 pub struct WeightNorms(Box<[OnceLock<Norms>]>);
@@ -74,10 +73,10 @@ impl WeightNorms {
         if self.0[expert].get().is_none() {
             let _ = self.0[expert].set(Norms::new(cpu, weight, expert, pacer)?);
         }
-        let rotated = &self.of(expert).rotated;
+        let Norms { rotated, probe, energy, .. } = self.of(expert);
         if rounding.of_rotated_spans != 0.0 && rotated.get().is_none() {
             let _ =
-                rotated.set(RotationErrors::new(cpu, (weight, expert), self.of(expert), pacer)?);
+                rotated.set(RotationErrors::new(cpu, (weight, expert), (probe, *energy), pacer)?);
         }
         Ok(())
     }

@@ -13,7 +13,8 @@ use ork_driver_api::{Cancelled, Pacer, WeightSource};
 use ork_tensor::WeightSpec;
 use parking_lot::Mutex;
 
-use crate::norms::{Norms, WEIGHT_TIME};
+use crate::probe::Probe;
+use crate::squares::WEIGHT_TIME;
 use crate::squares::{GROUP, GroupLine, LINE};
 
 const GROUPS: usize = SPAN / GROUP;
@@ -83,11 +84,10 @@ impl RotationErrors {
     pub fn new(
         cpu: &Cpu,
         (weight, expert): (&PackedWeight, usize),
-        norms: &Norms,
+        (probe, matrix_energy): (&Probe, f64),
         pacer: &mut Pacer,
     ) -> Result<Self, Cancelled> {
-        let (WeightSpec { n, k, .. }, strongest) =
-            (weight.spec(), norms.probe.outputs.start / PANEL);
+        let (WeightSpec { n, k, .. }, strongest) = (weight.spec(), probe.outputs.start / PANEL);
         let spread = (0..n.div_ceil(PANEL)).step_by(n.div_ceil(PANEL * SAMPLED_PANELS));
         let panels = Vec::from_iter(spread.filter(|&it| it != strongest).chain(once(strongest)));
         let samples = Vec::from_iter((0..k.div_ceil(SPAN)).map(|_| Mutex::new(Sample::default())));
@@ -100,7 +100,7 @@ impl RotationErrors {
         let of_rows = energy(&Vec::from_iter((0..panels.len() * PANEL).map(row_sum))) / k as f32;
         // The other rows are taken to err as much for their size. The floor is what underflow may hide.
         let sampled: f64 = samples.iter().map(|sample| sample.weight_energy).sum();
-        let gain = (norms.energy / sampled.max(f32::MIN_POSITIVE.into())) as f32;
+        let gain = (matrix_energy / sampled.max(f32::MIN_POSITIVE.into())) as f32;
         let whole = |sampled: &f32| sampled.max(of_rows) * gain + n as f32 * f32::MIN_POSITIVE;
         Ok(Self(samples.iter().flat_map(|sample| &sample.by_group).map(whole).collect()))
     }

@@ -8,6 +8,8 @@ use ork_simd::{Simd, vectorised};
 pub const GROUP: usize = 32;
 /// The floats in a cache line, which fill whole vectors of any width.
 pub const LINE: usize = 16;
+/// The nanoseconds that measuring one weight takes, roughly.
+pub const WEIGHT_TIME: f32 = 0.4;
 
 /// Two figures for each of some groups. Groups past the end of a row have zeros.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]

@@ -2,63 +2,19 @@
 
 use std::collections::BTreeSet;
 use std::io;
-use std::os::fd::{BorrowedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::path::{Path, PathBuf};
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::time::Duration;
 
-use ork_driver_api::Kernel;
 use parking_lot::{Condvar, Mutex};
 
-use crate::kernel::{Call, Request, State};
+use crate::kernel::{Call, Request, State, is_simulated_dma_buf};
 use crate::violation::Record;
+use crate::{Counters, DmaBufSyncs};
 use crate::{Injection, Profile, Violation};
-
-/// What a board has been asked to do so far.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Counters {
-    /// Attempts to open a device node of any kind.
-    pub opens: usize,
-    /// Submit requests.
-    pub submits: usize,
-    /// Those of `rknpu`, by their core mask.
-    pub core_masks: [usize; 8],
-    /// Programs in the jobs that were accepted.
-    pub tasks: usize,
-    /// Jobs that each core was given.
-    pub core_jobs: [usize; 3],
-    /// Bytes of weights that those programs stream.
-    pub weight_bytes: usize,
-    /// The sum of the jobs' modelled times.
-    pub modelled_time: Duration,
-    /// Cache syncs, one for each direction of a request.
-    pub syncs: usize,
-    /// Bytes that those syncs covered.
-    pub synced_bytes: usize,
-    /// Buffers created.
-    pub creates: usize,
-    /// Foreign dma-bufs mapped for the NPU.
-    pub imports: usize,
-    /// Resets, requested or after a timeout.
-    pub resets: usize,
-    /// Jobs that would have frozen the board. See [`Symptom::Freeze`](crate::Symptom::Freeze).
-    pub freezes: usize,
-    /// Bytes that are mapped for the NPU now.
-    pub live_bytes: usize,
-    /// Jobs that are queued or running now.
-    pub jobs_in_flight: usize,
-}
-
-/// The sync requests for one dma-buf. On a board each covers the whole buffer.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct DmaBufSyncs {
-    /// Requests to write the CPU's cache back.
-    pub flushes: usize,
-    /// Requests to drop it.
-    pub invalidations: usize,
-}
+use ork_linux::dma_buf::SYNC_REQUEST;
+use ork_linux::{Linux, Syscalls};
 
 /// A Rockchip board's kernel and NPU.
 pub struct Board {
@@ -75,7 +31,7 @@ impl Board {
         Self::boot(profile, false)
     }
 
-    /// The same, but [`Kernel::is_simulated`] is false, so that a test reaches what a driver does
+    /// The same, but [`Syscalls::is_simulated`] is false, so that a test reaches what a driver does
     /// only on real boards. Each board has a boot id of its own, so a second one is a reboot.
     pub fn posing_as_real(profile: Profile) -> Arc<Self> {
         Self::boot(profile, true)
@@ -133,7 +89,7 @@ impl Board {
     /// The syncs so far of a dma-buf, through any of its descriptors, and whether or not it was
     /// imported. Only the newest thousand dma-bufs are remembered.
     pub fn dma_buf_syncs(&self, dma_buf: BorrowedFd) -> DmaBufSyncs {
-        let inode = nix::sys::stat::fstat(dma_buf).map(|status| status.st_ino);
+        let inode = rustix::fs::fstat(dma_buf).map(|status| status.st_ino);
         let state = self.state.lock();
         inode.ok().and_then(|inode| state.dma_buf_syncs.get(&inode).copied()).unwrap_or_default()
     }
@@ -149,7 +105,7 @@ impl Board {
     }
 }
 
-impl Kernel for Board {
+impl Syscalls for Board {
     fn is_simulated(&self) -> bool {
         !self.poses_as_real
     }
@@ -157,6 +113,10 @@ impl Kernel for Board {
     /// A busy machine without VNNI has taken four seconds over a millisecond's work.
     fn slowdown(&self) -> f64 {
         4000.0
+    }
+
+    fn is_dma_buf(&self, fd: BorrowedFd) -> bool {
+        is_simulated_dma_buf(fd.as_raw_fd()) || Linux.is_dma_buf(fd)
     }
 
     fn read_dir(&self, path: &Path) -> io::Result<Vec<PathBuf>> {
@@ -180,6 +140,13 @@ impl Kernel for Board {
     }
 
     unsafe fn ioctl(&self, fd: RawFd, request: u32, argument: &mut [u8]) -> io::Result<i32> {
+        // A client may share a real dma-buf with a daemon whose NPU is simulated.
+        // SAFETY: the descriptor is only asked what it is, and the caller vouches for the argument.
+        unsafe {
+            if request == SYNC_REQUEST && Linux.is_dma_buf(BorrowedFd::borrow_raw(fd)) {
+                return Linux.ioctl(fd, request, argument);
+            }
+        }
         // SAFETY: The caller vouches for the argument's pointers.
         let mut request = unsafe { Request::copy_in(request, argument) }?;
         let result = self.enter().ioctl(fd, &mut request);

@@ -9,7 +9,7 @@
 //! so passing here is not validation on a board. Job times are modelled.
 //!
 //! ```
-//! use ork_driver_api::Kernel;
+//! use ork_linux::Syscalls;
 //! use ork_npu_sim::{Board, Check};
 //!
 //! let board = Board::new("rk3588".parse()?);
@@ -23,6 +23,7 @@
 
 mod bare;
 mod board;
+mod counters;
 mod defect;
 mod injection;
 mod kernel;
@@ -33,7 +34,8 @@ mod sysfs;
 mod violation;
 
 pub use bare::BareNpu;
-pub use board::{Board, Counters, DmaBufSyncs};
+pub use board::Board;
+pub use counters::{Counters, DmaBufSyncs};
 pub use defect::{Symptom, Trigger};
 pub use injection::Injection;
 pub use kernel::dma_buf;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use nix::errno::Errno;
+use rustix::io::Errno;
 
 use crate::Profile;
 
@@ -145,32 +145,32 @@ impl Tree {
         self.0.insert(path.into(), Entry::Node(node));
     }
 
-    pub fn read_dir(&self, directory: &Path) -> nix::Result<Vec<PathBuf>> {
+    pub fn read_dir(&self, directory: &Path) -> rustix::io::Result<Vec<PathBuf>> {
         let names =
             self.0.keys().filter_map(|path| path.strip_prefix(directory).ok()?.iter().next());
         let mut entries: Vec<PathBuf> = names.map(|name| directory.join(name)).collect();
         entries.dedup();
-        if entries.is_empty() { Err(Errno::ENOENT) } else { Ok(entries) }
+        if entries.is_empty() { Err(Errno::NOENT) } else { Ok(entries) }
     }
 
-    pub fn read_link(&self, path: &Path) -> nix::Result<PathBuf> {
-        match self.0.get(path).ok_or(Errno::ENOENT)? {
+    pub fn read_link(&self, path: &Path) -> rustix::io::Result<PathBuf> {
+        match self.0.get(path).ok_or(Errno::NOENT)? {
             Entry::Link(target) => Ok(target.into()),
-            _ => Err(Errno::EINVAL),
+            _ => Err(Errno::INVAL),
         }
     }
 
-    pub fn read(&self, path: &Path) -> nix::Result<Vec<u8>> {
-        match self.0.get(path).ok_or(Errno::ENOENT)? {
+    pub fn read(&self, path: &Path) -> rustix::io::Result<Vec<u8>> {
+        match self.0.get(path).ok_or(Errno::NOENT)? {
             Entry::File(contents) => Ok(contents.clone().into_bytes()),
-            _ => Err(Errno::EISDIR),
+            _ => Err(Errno::ISDIR),
         }
     }
 
-    pub fn node_at(&self, path: &Path) -> nix::Result<Node> {
+    pub fn node_at(&self, path: &Path) -> rustix::io::Result<Node> {
         match self.0.get(path) {
             Some(Entry::Node(node)) => Ok(*node),
-            _ => Err(Errno::ENOENT),
+            _ => Err(Errno::NOENT),
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Buffers under a limit on the address space. The limit is the process's, so this test has its own.
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use ork_driver_api::Kernel;
+use ork_linux::Syscalls;
 use ork_npu_sim::{Board, Profile};
 
 const CREATE_BO: u32 = 0xc018_6440;

@@ -14,9 +14,9 @@ use parking_lot::Mutex;
 
 use crate::Npu;
 use crate::host::{self, Rotation, Scaled};
-use crate::plan::{Arithmetic, Limits, Product, Recipe};
+use crate::plan::{Arithmetic, Limits, ProductOutline, Recipe};
 use crate::program::Format;
-use crate::run::{Flight, Launcher, QUAD, Results, StagedJob, Stop, quads, verify};
+use crate::run::{Launcher, QUAD, Results, RunningJob, StagedJob, Stop, quads, verify};
 use crate::weight::{Panel, Resident, RowConverter};
 
 /// What one task holds at K = 2048. A taller band would stream the weights again anyway.
@@ -52,7 +52,7 @@ struct Row {
 enum State<'a> {
     Staged(StagedJob<'a>),
     /// The lock is never taken. It lets threads share a band, as they do in the other states.
-    Flying(Mutex<Flight<'a>>),
+    Flying(Mutex<RunningJob<'a>>),
     Landed(Results<'a>),
     Failed,
 }
@@ -69,12 +69,12 @@ impl RunsBands for Npu {
         let depth = recipe.depth(shapes[0].weight.k);
         let product = |shape: &Shape| {
             let panels = recipe.panels(&depth, shape.weight.n, recipe.panel_bytes());
-            Product { rows: MOST_ROWS, input: 0, panels: recipe.outline(0, &panels) }
+            ProductOutline { rows: MOST_ROWS, input: 0, panels: recipe.outline(0, &panels) }
         };
         let products = Vec::from_iter(shapes.iter().map(product));
         let launcher = Launcher::new(&self.engine, settings, &depth);
         match launcher.work(&products).rows_in_one_job(MOST_ROWS, &self.engine.limits()) {
-            _ if self.engine.is_cramped() => Err(Self::cramped()),
+            _ if self.engine.is_short_of_memory() => Err(Self::short_of_memory()),
             rows @ FEWEST_ROWS.. => Ok(rows),
             rows => Err(Decline::new(
                 "band-too-short",
@@ -108,7 +108,8 @@ impl RunsBands for Npu {
         if work.rows_in_one_job(rows, &Limits::roomy(f64::INFINITY)) < rows {
             return Err(Fault::Memory("the weights are in too many pieces for one job".into()));
         }
-        let staged = launcher.stage(work.one_job()).inspect_err(|_| self.engine.cramp())?;
+        let staged =
+            launcher.stage(work.one_job()).inspect_err(|_| self.engine.note_memory_shortage())?;
 
         let mut weight_sum = vec![0; depth.padded()];
         for (product, panels) in panels.iter().enumerate() {
@@ -202,16 +203,17 @@ impl Band for OpenBand<'_> {
         }
         let elements = self.rows.len() * self.launcher.depth.padded();
         host.note(Load::of(elements, cycles::ROTATE + cycles::CHECK));
-        let flight = staged.start(&self.panels, host).map_err(|stop| self.blame(stop))?;
-        self.state = State::Flying(Mutex::new(flight));
+        let running = staged.start(&self.panels, host).map_err(|stop| self.blame(stop))?;
+        self.state = State::Flying(Mutex::new(running));
         Ok(())
     }
 
     fn finish(&mut self, host: &Host) -> Result<Duration, Fault> {
-        let State::Flying(flight) = mem::replace(&mut self.state, State::Failed) else {
+        let State::Flying(running) = mem::replace(&mut self.state, State::Failed) else {
             panic!("the band is not on the device")
         };
-        let results = flight.into_inner().land(host).map_err(|stop| self.blame(stop))?;
+        let results =
+            Results::wait_for(running.into_inner(), host).map_err(|stop| self.blame(stop))?;
         let columns = self.panels.iter().copied().flatten().map(|panel| panel.scales.len());
         host.note(Load::of(self.rows.len() * columns.sum::<usize>(), cycles::SCALE));
         self.npu.engine.calibration.observe(&results.timing);

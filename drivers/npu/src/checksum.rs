@@ -165,7 +165,7 @@ mod tests {
     #[test]
     fn no_rounding_of_any_operands_is_judged_wrong() {
         let rng = &mut Rng::with_seed(16);
-        let mut doubts = 0;
+        let mut doubtful = 0;
         for _ in 0..600 {
             let k = rng.choice([32, 1024, 4096]).unwrap();
             let mut draw = |count| {
@@ -184,9 +184,9 @@ mod tests {
             let verdict = checksum(&w, k).judge(&x, host::total_and_magnitude(&y));
             assert!(matches!(verdict, Verdict::Right | Verdict::Doubtful));
             assert!(w.chunks(k).zip(y).all(|(column, y)| recompute(&x, column, y).is_ok()));
-            doubts += usize::from(verdict == Verdict::Doubtful);
+            doubtful += usize::from(verdict == Verdict::Doubtful);
         }
-        assert!(doubts > 20, "the operands were not hard enough");
+        assert!(doubtful > 20, "the operands were not hard enough");
     }
 
     #[test]

@@ -6,19 +6,22 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use ork_driver_api::{
-    Attends, Claim, CopyNeed, Decline, Description, DeviceCopy, Driver, Facts, Fault, Host, Kernel,
-    Plan, Residency, RunsBands, SelfTest, Shape, Task, WeightSource,
+    Attends, Claim, CopyNeed, Decline, Description, DeviceCopy, Driver, Facts, Fault, Host, Plan,
+    Residency, RunsBands, SelfTest, Shape, Task, WeightSource,
 };
 use ork_tensor::{Backend, OpKind};
 use parking_lot::Mutex;
 
+use crate::attention::{self, FEWEST_TOKENS};
 use crate::kernel::{self, Identity, Start};
-use crate::ladder::{self, Ambition, Progress, Record};
 use crate::plan::{Arithmetic, Estimate, FormatModes, MOST_HEAP_BYTES, Modes, Recipe};
 use crate::program::Format;
 use crate::run::{Engine, Settings, Stop};
+use crate::self_test::{self, Progress, Record, Scope};
 use crate::weight::Resident;
 use crate::{KernelDriver, NpuConfig};
+use ork_driver_api::{AttentionPlan, AttentionTask};
+use ork_linux::Syscalls;
 
 /// Up to here, int8 slices add up in an i32 without overflow.
 const DEEPEST_K: usize = 1 << 17;
@@ -32,12 +35,16 @@ const LONGEST_JOB_MS: u8 = 100;
 /// The first test on a board could freeze it, so no client's request may set that off. This is true
 /// on a real board with a usable NPU, unless `config` decides either way or the record in
 /// `state_dir` holds a pass on any kernel. It reads sysfs and the record, and opens no device.
-pub fn awaits_selftest(kernel: &dyn Kernel, config: &NpuConfig, state_dir: Option<&Path>) -> bool {
+pub fn awaits_selftest(
+    kernel: &dyn Syscalls,
+    config: &NpuConfig,
+    state_dir: Option<&Path>,
+) -> bool {
     is_untested(kernel, config, state_dir) && kernel::may_be_usable(kernel, config)
 }
 
 /// [`awaits_selftest`] for an NPU that is known to be usable, as one that has been opened is.
-pub fn is_untested(kernel: &dyn Kernel, config: &NpuConfig, state_dir: Option<&Path>) -> bool {
+pub fn is_untested(kernel: &dyn Syscalls, config: &NpuConfig, state_dir: Option<&Path>) -> bool {
     config.enabled.is_none()
         && !kernel.is_simulated()
         && !state_dir.is_some_and(Record::holds_a_pass)
@@ -60,7 +67,7 @@ impl Npu {
     /// keeps its record in `state_dir`, and without one skips the steps that might hang a board.
     /// It is for the caller to heed [`awaits_selftest`].
     pub fn open(
-        kernel: Arc<dyn Kernel>,
+        kernel: Arc<dyn Syscalls>,
         config: &NpuConfig,
         state_dir: Option<&Path>,
     ) -> Result<Self, Decline> {
@@ -100,12 +107,12 @@ impl Npu {
         // So the first to hear of it may be another client, with work of another format.
         let failed = self.engine.submitter.failed_format().filter(|_| matches!(stop, Stop::Job(_)));
         let format = failed.unwrap_or(format);
-        ladder::learn(&mut self.record.lock(), modes, &stop, format == Format::Fp16);
+        self_test::learn(&mut self.record.lock(), modes, &stop, format == Format::Fp16);
         stop.into()
     }
 
     /// Why work that needs several large buffers at once is declined.
-    pub(crate) fn cramped() -> Decline {
+    pub(crate) fn short_of_memory() -> Decline {
         Decline::new("no-memory", "the NPU has lately been refused a large buffer")
     }
 
@@ -126,7 +133,10 @@ fn driver_name(
 
 /// The most that resident weights may take.
 fn budget(config: &NpuConfig, identity: &Identity) -> usize {
-    let ram = nix::sys::sysinfo::sysinfo().map_or(0, |system| system.ram_total());
+    let ram = {
+        let system = rustix::system::sysinfo();
+        system.totalram * u64::from(system.mem_unit)
+    };
     let wanted = config.memory.map_or((3 << 30).min(ram / 100 * 35), |memory| memory.as_u64());
     // Without an IOMMU, buffers come from a small pool of contiguous memory.
     let reachable: u64 = match identity.location.driver {
@@ -276,17 +286,53 @@ impl Driver for Npu {
         let engine = &self.engine;
         let allowed = self.config.cores.map_or(usize::MAX, |cores| cores.get().into());
         let cores = engine.device.identity().location.cores.min(allowed);
-        let ambition = Ambition { full_k: self.config.full_k, cores, is_thorough: thorough };
+        let scope = Scope { full_k: self.config.full_k, cores, is_thorough: thorough };
         let (mut report, modes) =
-            ladder::climb(engine, host, &mut self.record.lock(), &ambition, &self.progress);
+            self_test::run(engine, host, &mut self.record.lock(), &scope, &self.progress);
         *self.modes.lock() = modes;
 
         report.facts.extend(kernel::clocks(&*engine.kernel));
-        report.facts.extend(ladder::model_facts(&engine.calibration.model()));
+        report.facts.extend(self_test::model_facts(&engine.calibration.model()));
         report
     }
 
     fn forget_dma_buf(&self, id: u64) {
         self.engine.imports.forget(id);
+    }
+}
+
+impl Attends for Npu {
+    fn plan_attention(&self, task: &AttentionTask) -> Result<AttentionPlan, Decline> {
+        let (modes, tokens) = (self.settings().modes, task.tokens());
+        let sizes = attention::Sizes::new(task, attention::tile_cells(task));
+        if tokens < FEWEST_TOKENS {
+            let detail = format!("the NPU takes attention from {FEWEST_TOKENS} tokens on");
+            return Err(Decline::new("attention-few-tokens", detail));
+        } else if !modes.attention {
+            return Err(Decline::new("attention-off", "the self-test has not passed attention"));
+        } else if task.mask_varies_by_head() {
+            return Err(Decline::new("attention-mask", "each head has a mask of its own"));
+        } else if self.engine.is_short_of_memory() {
+            return Err(Self::short_of_memory());
+        }
+        sizes.check()?;
+        let seconds = attention::seconds(task, &sizes, &modes, &self.engine.calibration.model());
+        Ok(AttentionPlan { tactic: "npu-attention", cost: Duration::from_secs_f64(seconds) })
+    }
+
+    fn attend(&self, task: &AttentionTask, host: &Host) -> Result<Duration, Fault> {
+        let settings = self.settings();
+        if !settings.modes.attention {
+            return Err(Fault::NotReady("a self-test has turned attention off".into()));
+        }
+        match attention::attend(&self.engine, settings, task, attention::tile_cells(task), host) {
+            Ok(timing) => Ok(Duration::from_secs_f64(timing.device)),
+            Err(stop) => {
+                if let Stop::Fault(Fault::Memory(_)) = stop {
+                    self.engine.note_memory_shortage();
+                }
+                Err(self.blame(&settings.modes, stop, Format::Fp16))
+            }
+        }
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! A product goes down three layers. `plan` cuts it into jobs and tasks without touching a device,
 //! [`program`] turns each task into register writes and checks them, and `kernel` makes the system
-//! calls. `run` drives the three, with the [`host`] kernels before and after each job. `ladder` is
+//! calls. `run` drives the three, with the [`host`] kernels before and after each job. `self_test` is
 //! the self-test that decides which modes a board may use. `band` and `attention` make jobs of their
 //! own, and hand them to the same launcher.
 
@@ -13,15 +13,14 @@ mod config;
 mod driver;
 pub mod host;
 mod kernel;
-mod ladder;
 mod memory;
 mod plan;
 pub mod program;
 mod run;
+mod self_test;
 mod weight;
 
 pub use checksum::Checksum;
 pub use config::{FullK, NpuConfig};
 pub use driver::{Npu, awaits_selftest, is_untested};
-pub use kernel::dma_buf::{flush_dma_buf, invalidate_dma_buf};
-pub use kernel::{KernelDriver, Linux, Location, locate};
+pub use kernel::{KernelDriver, Location, locate};

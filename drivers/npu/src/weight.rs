@@ -50,13 +50,13 @@ pub struct Panel {
 
 impl Panel {
     /// What the planner needs to know of a product with these panels.
-    pub fn outline(panels: &[Arc<Self>], rows: usize, input: usize) -> plan::Product {
+    pub fn outline(panels: &[Arc<Self>], rows: usize, input: usize) -> plan::ProductOutline {
         let outline = |panel: &Arc<Self>| plan::Panel {
             columns: panel.columns.len(),
             window: panel.window,
             buffer: Arc::as_ptr(panel.memory.buffer()).addr(),
         };
-        plan::Product { rows, input, panels: panels.iter().map(outline).collect() }
+        plan::ProductOutline { rows, input, panels: panels.iter().map(outline).collect() }
     }
 
     /// [`StagingError::weight`](ork_driver_api::StagingError) for a matrix with these panels.
@@ -216,21 +216,12 @@ impl Packer<'_> {
             (0..).step_by(threads * share).zip(scales.chunks_mut(threads * share))
         {
             host.checkpoint()?;
-            let shares: Vec<_> = scales.chunks_mut(share).map(Mutex::new).collect();
-            host.workers.run(shares.len(), &|job| {
-                let (mut scales, mut sum) = (shares[job].lock(), new_sum());
-                // SAFETY: no job has the panel yet. A share is whole kernel groups, and its lock
-                // keeps other workers out of them.
+            host.workers.for_each(scales.chunks_mut(share).enumerate(), |(job, scales)| {
+                let mut sum = new_sum();
+                // SAFETY: no job has the panel yet. A share is whole kernel groups, which no other
+                // worker has.
                 unsafe {
-                    pack(
-                        source,
-                        depth,
-                        expert * n,
-                        &panel,
-                        first + job * share,
-                        &mut scales,
-                        &mut sum,
-                    )
+                    pack(source, depth, expert * n, &panel, first + job * share, scales, &mut sum)
                 };
                 total.lock().merge(&sum);
             });

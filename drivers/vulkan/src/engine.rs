@@ -1,7 +1,7 @@
 //! An open device, ready for tasks.
 
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use ork_driver_api::{Decline, DeviceCopy, Fault, Host, Op, Task, WeightSource};
@@ -9,10 +9,10 @@ use ork_tensor::WeightSpec;
 use parking_lot::Mutex;
 
 use crate::cost::Rates;
-use crate::gpu::{Caps, Gpu, Lanes, Pipelines};
-use crate::graph::Recordings;
-use crate::jobs::Cutter;
+use crate::gpu::{Caps, Gpu, Pipelines, Submissions};
 use crate::kernel::Tile;
+use crate::output_blocks::Cutter;
+use crate::recordings::Recordings;
 use crate::round::Transport;
 use crate::weights::{CodeBooks, Panels, Resident};
 use crate::{Transfer, VulkanConfig};
@@ -31,8 +31,10 @@ pub struct Tuning {
 }
 
 pub struct Engine {
-    pub lanes: Lanes,
+    pub submissions: Submissions,
     pub recordings: Recordings,
+    /// Whether it got the graph with a known answer right, once that has run.
+    pub has_passed_known_graph: OnceLock<bool>,
     code_books: CodeBooks,
     transfer: Transfer,
     pub rates: Mutex<Rates>,
@@ -49,8 +51,9 @@ impl Engine {
         };
         let import_from = if config.transfer == Transfer::Imported { 0 } else { usize::MAX };
         Ok(Self {
-            lanes: Lanes::new(gpu, pipelines, staged),
+            submissions: Submissions::new(gpu, pipelines, staged),
             recordings: Recordings::default(),
+            has_passed_known_graph: OnceLock::new(),
             code_books: CodeBooks::default(),
             transfer: config.transfer,
             rates: Mutex::new(Rates { import_from, ..Rates::UNMEASURED }),
@@ -58,16 +61,16 @@ impl Engine {
     }
 
     pub fn caps(&self) -> &Caps {
-        &self.lanes.gpu.caps
+        &self.submissions.gpu.caps
     }
 
     pub fn check_compiler(&self) -> Result<(), Fault> {
-        self.lanes.pipelines.check_compiler()
+        self.submissions.pipelines.check_compiler()
     }
 
     /// Whether it is for the self-test to find out if importing pays.
     pub fn may_import(&self) -> bool {
-        self.transfer == Transfer::Auto && self.lanes.staged && self.caps().imports
+        self.transfer == Transfer::Auto && self.submissions.staged && self.caps().imports
     }
 
     /// How a weight would lie on the device.
@@ -90,12 +93,12 @@ impl Engine {
     /// Builds what a [`DeviceCopy`] holds.
     pub fn upload(&self, weight: &dyn WeightSource, host: &Host) -> Result<Arc<Resident>, Fault> {
         let panels = self.panels(weight.spec()).map_err(|decline| Fault::Memory(decline.detail))?;
-        Resident::upload(&self.lanes, &self.code_books, weight, panels, host)
+        Resident::upload(&self.submissions, &self.code_books, weight, panels, host)
     }
 
     pub fn resident<'a>(&self, copy: Option<&'a DeviceCopy>) -> Result<&'a Arc<Resident>, Fault> {
         let copy = copy.and_then(|copy| copy.downcast_ref::<Arc<Resident>>());
-        copy.filter(|copy| copy.is_on(&self.lanes.gpu))
+        copy.filter(|copy| copy.is_on(&self.submissions.gpu))
             .ok_or_else(|| Fault::Memory("the weight has no copy on this device".into()))
     }
 
@@ -111,19 +114,19 @@ impl Engine {
                 unrouted.for_each(|row| task.y.zero_row(row));
             }
         }
-        let jobs = (work.into_iter().enumerate())
-            .flat_map(|(index, (op, m, weight))| cutter.jobs(index, op, m, weight));
+        let blocks = (work.into_iter().enumerate())
+            .flat_map(|(index, (op, m, weight))| cutter.blocks(index, op, m, weight));
         // Rounds would overlap transfers, but leave a batch that is being timed in pieces.
         let operand_bytes =
             if tuning.repeats > 0 { self.caps().max_buffer } else { cutter.operand_bytes() };
         Transport {
-            lanes: &self.lanes,
+            submissions: &self.submissions,
             operand_bytes,
             import_from: rates.import_from,
             repeats: tuning.repeats,
         }
-        .run(jobs, tasks, host)?;
-        self.lanes.pipelines.save();
+        .run(blocks, tasks, host)?;
+        self.submissions.pipelines.save();
         Ok(())
     }
 }
@@ -131,6 +134,6 @@ impl Engine {
 impl Drop for Engine {
     fn drop(&mut self) {
         // Some drivers crash if the process exits while they compile.
-        self.lanes.pipelines.wait_until_idle(Duration::from_secs(2));
+        self.submissions.pipelines.wait_until_idle(Duration::from_secs(2));
     }
 }

@@ -179,7 +179,7 @@ impl Kernel {
 
 /// The part of a product that one dispatch computes.
 #[derive(Clone, Copy)]
-pub struct JobSizes {
+pub struct DispatchSizes {
     pub rows: usize,
     /// Those of one matrix.
     pub panels: usize,
@@ -192,7 +192,7 @@ pub struct JobSizes {
     pub columns: usize,
 }
 
-impl JobSizes {
+impl DispatchSizes {
     /// The `Job` block of `shaders/glsl/job.glsl`.
     pub fn push_constants(self, weight: &Panels) -> Vec<usize> {
         let Self { rows, panels, x_pitch, y_start, y_pitch, columns } = self;

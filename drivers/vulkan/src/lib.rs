@@ -12,11 +12,12 @@ mod cost;
 mod engine;
 mod gpu;
 mod graph;
-mod jobs;
 mod kernel;
+mod output_blocks;
 mod plan;
 mod probe;
 mod range;
+mod recordings;
 mod round;
 mod selftest;
 mod stage;
@@ -39,7 +40,7 @@ pub use crate::engine::Tuning;
 pub use crate::graph::NoSupplies;
 pub use crate::kernel::{Method, Tile};
 use crate::plan::Work;
-pub use crate::probe::Probed;
+pub use crate::probe::{Probed, serve_probe_if_child};
 use crate::weights::Format;
 
 /// One Vulkan device. Once it is lost every call fails, and only opening it again brings it back.
@@ -49,15 +50,7 @@ pub struct Vulkan {
 }
 
 impl Vulkan {
-    /// Tries the driver in a child process, and opens the device if it works there.
-    ///
-    /// Compiled shaders are kept in `cache_dir`. Costs are pessimistic until the first self-test.
-    pub fn open(config: &VulkanConfig, cache_dir: Option<&Path>) -> Result<Self, Decline> {
-        Self::probe(config, cache_dir, true)?;
-        Self::open_probed(config, cache_dir)
-    }
-
-    /// The first half of [`Vulkan::open`], which loads nothing into this process.
+    /// Tries the driver in a child process, and loads nothing into this one.
     ///
     /// A software device takes seconds and over 100 MiB to start, so unless `tries_software` is
     /// set, it is only named.
@@ -72,8 +65,9 @@ impl Vulkan {
         probe::check(config, cache_dir, tries_software)
     }
 
-    /// The second half, for a device that was found [`Probed::Working`].
-    pub fn open_probed(config: &VulkanConfig, cache_dir: Option<&Path>) -> Result<Self, Decline> {
+    /// Opens the device. A driver that crashes takes the process with it, so a daemon [probes](Vulkan::probe)
+    /// first. Compiled shaders are kept in `cache_dir`. Costs are pessimistic until the first self-test.
+    pub fn open(config: &VulkanConfig, cache_dir: Option<&Path>) -> Result<Self, Decline> {
         Ok(Self { engine: Arc::new(Engine::open(config, cache_dir)?), tuning: Tuning::default() })
     }
 

@@ -4,8 +4,9 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 use ork_driver_api::Input;
 
-use crate::range::{F16_TOP, largest, magnitude};
+use crate::range::{F16_TOP, magnitude};
 use crate::weights::GROUP;
+use ork_simd::scaling::largest_magnitude;
 
 /// What a staged row holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,7 +58,7 @@ impl Form {
 
 /// Scales a row into f16, and returns its magnitude.
 fn narrow(row: &[f32], out: &mut [f16]) -> f32 {
-    let magnitude = magnitude(largest(row));
+    let magnitude = magnitude(largest_magnitude(row));
     let scale = F16_TOP / magnitude;
     let mut scaled = [0.0; 256];
     for (row, out) in row.chunks(scaled.len()).zip(out.chunks_mut(scaled.len())) {

@@ -30,6 +30,7 @@ use clap::{CommandFactory, Parser};
 use crate::args::{Cli, Command};
 
 fn main() -> ExitCode {
+    ork_vulkan::serve_probe_if_child();
     let cli = Cli::parse();
     if let Some(conflict) = cli.conflict() {
         Cli::command().error(ErrorKind::ArgumentConflict, conflict).exit();

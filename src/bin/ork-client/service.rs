@@ -44,9 +44,9 @@ impl Service {
         self.settled_status(if self.daemon.is_some() { BRIEFLY } else { Duration::ZERO })
     }
 
-    /// The status once no device is starting, or after `patience`.
-    pub fn settled_status(&self, patience: Duration) -> Result<Status> {
-        Ok(status_when(&self.client, patience, |backend| backend.state != BackendState::Starting)?)
+    /// The status once no device is starting, or after `timeout`.
+    pub fn settled_status(&self, timeout: Duration) -> Result<Status> {
+        Ok(status_when(&self.client, timeout, |backend| backend.state != BackendState::Starting)?)
     }
 }
 
@@ -59,16 +59,16 @@ pub fn status_once_the_npu_is_found(client: &Client) -> ork_client::Result<Statu
     })
 }
 
-/// The status once something holds of every backend, or after `patience`.
+/// The status once something holds of every backend, or after `timeout`.
 fn status_when(
     client: &Client,
-    patience: Duration,
+    timeout: Duration,
     holds: impl Fn(&BackendStatus) -> bool,
 ) -> ork_client::Result<Status> {
     let start = Instant::now();
     loop {
         let status = client.status()?;
-        if start.elapsed() >= patience || status.backends.iter().all(&holds) {
+        if start.elapsed() >= timeout || status.backends.iter().all(&holds) {
             return Ok(status);
         }
         thread::sleep(Duration::from_millis(10));

@@ -15,15 +15,16 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use args::Args;
 use clap::Parser;
-use nix::sys::prctl;
 use ork_daemon::{Config, ConfigError, Daemon, Devices};
 use ork_protocol::DEFAULT_SOCKET;
+use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 use sd_notify::NotifyState;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use tracing::{error, info};
 
 fn main() -> ExitCode {
+    ork_vulkan::serve_probe_if_child();
     run(&Args::parse()).map_or_else(
         |error| {
             eprintln!("ork-daemon: {error}");
@@ -42,7 +43,7 @@ fn run(args: &Args) -> Result<()> {
         return Ok(());
     }
     // A core dump would put every client's tensors on disk.
-    prctl::set_dumpable(false)?;
+    set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     // Signals are caught from here on. Their thread starts after the daemon has set up the heap.
     let signals = Signals::new([SIGHUP, SIGINT, SIGTERM])?;
     if args.private {

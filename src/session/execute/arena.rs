@@ -5,8 +5,8 @@ use std::ptr::NonNull;
 use memmap2::{Advice, MmapMut, MmapRaw};
 use ork_protocol::{ErrorKind, Refusal};
 
+use crate::peer::Peer;
 use crate::service::Service;
-use crate::session::Peer;
 use crate::session::region::MemoryCharge;
 
 /// It starts as zeros and serves one session, so a graph that reads what it never wrote sees only

@@ -22,12 +22,16 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
     ) -> Result<(), Halt> {
         // Without an NPU there is no timeline either.
         if self.turns.timeline.is_some() {
-            let task =
-                self.bindings.with_operands(node, indices, &Fusion::default(), |inputs, output| {
+            let task = self.bindings.with_operands(
+                node,
+                indices.of(node),
+                &Fusion::default(),
+                |inputs, output| {
                     // SAFETY: the node was checked, and its views are bound to memory that is borrowed
                     // for the run.
                     unsafe { AttentionTask::new(parameters, inputs, output) }
-                });
+                },
+            );
             let on_cpu = modelled::attention(&task, self.program.costs[node].work);
             if self.try_npu(node, &task, Duration::from_secs_f64(on_cpu.streamed_seconds()))? {
                 return Ok(());
@@ -44,26 +48,26 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
         task: &AttentionTask,
         on_cpu: Duration,
     ) -> Result<bool, Halt> {
-        let lane = self.service.lane(Backend::Npu);
-        let is_allowed = task.parameters.backend.is_none_or(|named| named == lane.backend);
-        let Some(device) = lane.device().ok().filter(|_| is_allowed) else { return Ok(false) };
+        let processor = self.service.processor(Backend::Npu);
+        let is_allowed = task.parameters.backend.is_none_or(|named| named == processor.backend);
+        let Some(device) = processor.device().ok().filter(|_| is_allowed) else { return Ok(false) };
         let Some(driver) = device.driver.attention() else { return Ok(false) };
         let plan = match choose(driver, task, on_cpu) {
             Ok(plan) => plan,
             Err(why) => {
-                lane.counters.lock().declined(&Arc::new(why));
+                processor.counters.lock().declined(&Arc::new(why));
                 return Ok(false);
             }
         };
         let mut device_time = Duration::ZERO;
-        let ran = self.on_device((lane, device.opening), iter::empty(), |_, host| {
+        let ran = self.on_device((processor, device.generation), iter::empty(), |_, host| {
             driver.attend(task, &host).map(|time| device_time = time)
         });
         let busy = match ran {
             Ok(busy) => busy,
-            Err(setback) => {
-                let why = setback.into_decline()?;
-                let mut counters = lane.counters.lock();
+            Err(unfinished) => {
+                let why = unfinished.into_decline()?;
+                let mut counters = processor.counters.lock();
                 counters.fallbacks += 1;
                 why.inspect(|why| counters.declined(why));
                 return Ok(false);
@@ -71,9 +75,9 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
         };
         let cost = self.program.costs[node];
         let rows = (task.tokens() * task.heads() * task.streams()) as u64;
-        lane.counters.lock().ran(plan.tactic, rows, cost.work, [busy, device_time]);
+        processor.counters.lock().ran(plan.tactic, rows, cost.work, [busy, device_time]);
         self.profile.count(cost.profile_row, busy.as_secs_f64());
-        let work = self.work_of(lane.backend, self.service.stand_in.is_some());
+        let work = self.work_of(processor.backend, device.simulated);
         work.arithmetic += cost.work as u64;
         *work.tactics.entry(plan.tactic.into()).or_default() += 1;
         Ok(true)

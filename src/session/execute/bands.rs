@@ -1,4 +1,4 @@
-//! Runs a [`Stretch`] in bands of tokens, so that the host and an accelerator work at once.
+//! Runs [`BandedSteps`] in bands of tokens, so that the host and an accelerator work at once.
 //!
 //! Each band goes through the steps at its own pace, with a [`Pass`] before and after each of its
 //! jobs. While the device has one band's job, the host does another's pass.
@@ -15,25 +15,25 @@ use ork_guard::Guard;
 use ork_planner::Step;
 
 use super::Run;
+use super::banded::{BandedSteps, Routed};
 use super::bindings::Bindings;
 use super::indices::Indices;
 use super::pass::{Miss, Pass, Phase};
 use super::products::Pending;
 use super::rows::Source;
-use super::stretch::{Routed, Stretch};
-use super::turns::Setback;
-use crate::store::Copy;
+use super::turns::Unfinished;
+use crate::store::WeightCopy;
 
 /// The bands that are under way at once. With two, a long pass would leave the device idle after a
 /// short job. Each holds the device's buffers for two jobs.
 const BANDS_AT_ONCE: usize = 4;
 
-/// What the bands of a stretch share. Each list has an entry for each step.
+/// What the bands share. Each list has an entry for each step.
 struct Pipeline<'c, 'a> {
-    stretch: &'c Stretch<'a>,
+    banded: &'c BandedSteps<'a>,
     driver: &'c dyn RunsBands,
     phases: &'c [Phase<'c>],
-    copies: &'c [Vec<Arc<Copy>>],
+    copies: &'c [Vec<Arc<WeightCopy>>],
 }
 
 /// How far one band has come.
@@ -53,19 +53,19 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
     /// Returns the time of each phase's passes, and last that of the passes after the last phase.
     pub(super) fn run_in_bands(
         &mut self,
-        stretch: &Stretch<'a>,
+        banded: &BandedSteps<'a>,
         routed: &mut Routed<'_, 'a>,
         indices: &Indices,
-    ) -> Result<Vec<Duration>, Setback> {
-        let phases = self.phases(stretch, routed, indices)?;
+    ) -> Result<Vec<Duration>, Unfinished> {
+        let phases = self.phases(banded, routed, indices)?;
         let copies_of = |products: &Vec<Pending>| {
             products.iter().filter_map(|it| it.route.copy.clone()).collect()
         };
         let copies = Vec::from_iter(routed.iter().map(copies_of));
-        let driver = stretch.device.driver.bands().expect("the stretch was found for it");
-        let pipeline = Pipeline { stretch, driver, phases: &phases, copies: &copies };
+        let driver = banded.device.driver.bands().expect("the steps were chosen for it");
+        let pipeline = Pipeline { banded, driver, phases: &phases, copies: &copies };
 
-        let (mut waiting, mut on_device) = (stretch.bands().map(Progress::new), VecDeque::new());
+        let (mut waiting, mut on_device) = (banded.bands().map(Progress::new), VecDeque::new());
         let mut times = vec![Duration::ZERO; phases.len() + 1];
         loop {
             let new = if on_device.len() < BANDS_AT_ONCE { waiting.next() } else { None };
@@ -83,10 +83,10 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
 
     fn phases<'s>(
         &mut self,
-        stretch: &Stretch<'a>,
+        banded: &BandedSteps<'a>,
         routed: &Routed<'s, 'a>,
         indices: &'s Indices,
-    ) -> Result<Vec<Phase<'s>>, Setback>
+    ) -> Result<Vec<Phase<'s>>, Unfinished>
     where
         'r: 's,
     {
@@ -96,16 +96,16 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
             ys: products.iter().map(|it| it.product.y).collect(),
             guards: Vec::new(),
         };
-        let steps = self.program.plan.steps[stretch.steps.clone()].iter();
+        let steps = self.program.plan.steps[banded.steps.clone()].iter();
         let mut phases = Vec::from_iter(steps.zip(routed).map(phase));
         let Self { service, bindings, .. } = *self;
         // The first guard of a weight measures it, which is work for a turn.
-        self.in_turn(stretch, |host| {
+        self.in_turn(banded, |host| {
             let pacer = &mut Pacer::new(host);
             for (phase, products) in phases.iter_mut().zip(routed) {
                 for Pending { product, route, .. } in products {
                     let operands =
-                        (product.inputs(0..stretch.tokens, bindings), &product.weight.master);
+                        (product.inputs(0..banded.tokens, bindings), &product.weight.master);
                     let rounding = route.candidate.plan.rounding;
                     let guard =
                         Guard::new(&service.cpu, operands, rounding, product.standard, pacer);
@@ -123,10 +123,10 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
         pipeline: &Pipeline<'c, 'a>,
         band: &mut Progress<'c>,
         routed: &mut Routed<'_, 'a>,
-    ) -> Result<Duration, Setback> {
-        let (bindings, stretch) = (self.bindings, pipeline.stretch);
+    ) -> Result<Duration, Unfinished> {
+        let (bindings, banded) = (self.bindings, pipeline.banded);
         let (mut next, mut misses) = (None, Vec::new());
-        let mut busy = self.in_turn(stretch, |host| {
+        let mut busy = self.in_turn(banded, |host| {
             host.checkpoint()?;
             if let Some(previous) = &mut band.previous {
                 share_out(previous.finish(host)?, &mut routed[band.phase - 1]);
@@ -136,16 +136,17 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
             Ok(())
         })?;
         let pass = pipeline.pass(bindings, band, next.as_deref());
-        self.model_pass(&pass, stretch.tokens, routed.get(band.phase).map_or(&[], |next| next));
+        let fed = routed.get(band.phase).into_iter().flatten().map(|pending| pending.product.shape);
+        self.model_pass(&pass, banded.tokens, fed);
         let redone = BTreeSet::from_iter(misses.iter().map(|miss| miss.row));
         if !redone.is_empty() {
-            busy += self.in_turn(stretch, |_| pipeline.store(&pass, band, &redone))?;
+            busy += self.in_turn(banded, |_| pipeline.store(&pass, band, &redone))?;
             busy += self.redo_misses(pipeline, band.phase - 1, &misses, routed)?;
             // SAFETY: the pool has left the band.
             redone.iter().for_each(|&row| unsafe { pass.feed(row..row + 1, None) });
         }
         if let Some(next) = &mut next {
-            busy += self.in_turn(stretch, |host| next.start(host))?;
+            busy += self.in_turn(banded, |host| next.start(host))?;
         }
         band.before_previous = std::mem::replace(&mut band.previous, next);
         (band.phase, band.redone) = (band.phase + 1, redone);
@@ -159,26 +160,26 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
         phase: usize,
         misses: &[Miss],
         routed: &mut Routed<'_, 'a>,
-    ) -> Result<Duration, Setback> {
+    ) -> Result<Duration, Unfinished> {
         let Phase { chain, x, .. } = &pipeline.phases[phase];
         let source = chain.as_ref().zip(*x).map(|(runner, x)| Source { runner, x, first_row: 0 });
         let source = source.as_ref().map(|source| source as &dyn RowSource);
         let redo = |misses: &[Miss]| {
             let rows = Vec::from_iter(misses.iter().map(|miss| miss.row));
             let pending = &mut routed[phase][misses[0].product];
-            self.redo(pending, 0..pipeline.stretch.tokens, source, &rows)
+            self.redo(pending, 0..pipeline.banded.tokens, source, &rows)
         };
         misses.chunk_by(|a, b| a.product == b.product).map(redo).sum()
     }
 
     fn in_turn(
         &mut self,
-        stretch: &Stretch<'a>,
+        banded: &BandedSteps<'a>,
         work: impl FnOnce(&Host) -> Result<(), Fault>,
-    ) -> Result<Duration, Setback> {
-        self.on_device((stretch.lane, stretch.device.opening), iter::empty(), |_, host| {
+    ) -> Result<Duration, Unfinished> {
+        self.on_device((banded.processor, banded.device.generation), iter::empty(), |_, host| {
             // Jobs stay on the device between turns, and a self-test may have discarded them.
-            if stretch.lane.changes() != stretch.changes {
+            if banded.processor.changes() != banded.changes {
                 return Err(Fault::NotReady("the device changed state during a layer".into()));
             }
             work(&host)
@@ -196,7 +197,7 @@ impl<'c> Pipeline<'c, '_> {
     /// The products that a band's next pass feeds, if there are any.
     fn open(&self, band: &Progress) -> Result<Option<Box<dyn Band + 'c>>, Fault> {
         let copies = self.copies.get(band.phase).filter(|copies| !copies.is_empty());
-        let open = |copies: &'c Vec<Arc<Copy>>| {
+        let open = |copies: &'c Vec<Arc<WeightCopy>>| {
             self.driver
                 .open_band(band.tokens.len(), &Vec::from_iter(copies.iter().map(|it| &it.data)))
         };

@@ -1,4 +1,8 @@
 //! The addresses of a program's views during one run.
+//!
+//! A view names a region or a temporary, and holds no address: a region may be released between runs, and the
+//! arena may move. A temporary that has been fused away has no fixed place at all, and lies in the scratch memory
+//! of whichever thread has its rows.
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -11,9 +15,9 @@ use ork_graph::{DataType, MAX_INPUTS, Memory, View};
 use ork_planner::Slot;
 
 use super::arena::Arena;
-use super::indices::Indices;
+use crate::mapping::Mapping;
 use crate::session::program::Program;
-use crate::session::region::{Mapping, Region};
+use crate::session::region::Region;
 
 pub struct Bindings<'r> {
     program: &'r Program,
@@ -131,12 +135,12 @@ impl<'r> Bindings<'r> {
         Tensor::new(start.wrapping_add(view.offset), view.layout)
     }
 
-    /// Lends a node's inputs and output. Its indices are the private copy.
+    /// Lends a node's inputs and output. Its indices, if it has any, are the private copy in `ids`.
     #[inline]
     pub fn with_operands<T>(
         &self,
         index: usize,
-        indices: &Indices,
+        ids: &[i32],
         fusion: &Fusion,
         work: impl FnOnce(&[Tensor<'r>], &Tensor<'r>) -> T,
     ) -> T {
@@ -149,7 +153,7 @@ impl<'r> Bindings<'r> {
             .for_each(|(input, view)| *input = self.tensor(view, fusion));
         if let Some(input) = node.operator.index_input() {
             let layout = ork_graph::Layout::dense(DataType::I32, &node.inputs[input].layout.sizes);
-            inputs[input] = Tensor::new(indices.of(index).as_ptr().cast_mut().cast(), layout);
+            inputs[input] = Tensor::new(ids.as_ptr().cast_mut().cast(), layout);
         }
         work(&inputs[..node.inputs.len()], &output)
     }

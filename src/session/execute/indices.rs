@@ -1,4 +1,8 @@
 //! One run's private, checked copies of its [`IndexLists`](crate::session::program::IndexLists).
+//!
+//! Row numbers and experts become addresses. A client could change one between its check and its use, and
+//! so reach memory that is not its own. So each list is copied out of shared memory first, and only that copy
+//! is checked and used.
 
 use ork_driver_api::Tensor;
 use ork_graph::{DataType, Operator};

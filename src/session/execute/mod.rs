@@ -1,7 +1,15 @@
 //! Runs a program, step by step.
+//!
+//! [`Executor::run`] gives each view an address (`bindings`), and copies the lists of ids that a client
+//! could change meanwhile (`indices`). [`Run::step`] then sends each step one of three ways: row operators
+//! to `rows`, products to `products`, and attention to `attention`. Each waits for its processor in `turns`.
+//!
+//! Two shortcuts take several steps at once. `gpu` keeps them in a GPU's own memory. `banded` has the NPU
+//! multiply some tokens while the CPU prepares the next.
 
 mod arena;
 mod attention;
+mod banded;
 mod bands;
 mod bindings;
 mod calls;
@@ -12,9 +20,7 @@ mod product;
 mod products;
 mod redo;
 mod rows;
-mod stretch;
 mod timeline;
-mod track;
 mod turns;
 
 use std::ops::Range;
@@ -32,29 +38,29 @@ use ork_protocol::{BackendWork, GraphId, GraphReport, OpReport, Priority, Refusa
 use ork_tensor::Backend;
 use products::Pending;
 use rows::ChainRunner;
-pub use track::Track;
 pub use turns::Control;
 use turns::Turns;
 
+use super::Failure;
+use super::core_choice::CoreChoice;
 use super::handles::Handles;
 use super::program::Program;
 use super::region::Region;
-use super::seat::Seat;
-use super::{Failure, Peer};
+use crate::peer::Peer;
 use crate::profile::Profile;
 use crate::quota::Limit;
 use crate::router::Router;
-use crate::scheduler::Share;
+use crate::scheduler::SessionAccount;
 use crate::service::Service;
 
 /// What a session keeps between runs.
 pub struct Executor<'a> {
     service: &'a Service,
     peer: &'a Peer,
-    share: Arc<Share>,
+    account: Arc<SessionAccount>,
     router: Router<'a>,
     arena: Arena,
-    seat: Seat,
+    core_choice: CoreChoice,
     pub gpu: GpuSession,
 }
 
@@ -121,10 +127,10 @@ impl<'a> Executor<'a> {
         Self {
             service,
             peer,
-            share: Share::new(peer.id, Arc::clone(&peer.user.share), priority),
+            account: SessionAccount::new(peer.id, Arc::clone(&peer.user.account), priority),
             router: Router::new(service, peer.id),
             arena: Arena::default(),
-            seat: Seat::default(),
+            core_choice: CoreChoice::default(),
             gpu: GpuSession::default(),
         }
     }
@@ -174,7 +180,7 @@ impl<'a> Executor<'a> {
         if let Some(reports) = &mut reports {
             reports.by_node.resize(program.graph.nodes.len(), None);
         }
-        self.seat.prepare(&service.cpu, client_core, program.work);
+        self.core_choice.move_to_clients_core(&service.cpu, client_core, program.work);
         let mut has_lost_arena = false;
         let run = Run {
             service,
@@ -184,7 +190,7 @@ impl<'a> Executor<'a> {
             handles,
             program,
             bindings: &bindings,
-            turns: Turns::new(service, peer, &self.share, control),
+            turns: Turns::new(service, peer, &self.account, control),
             reports,
             summary: GraphReport { steps: program.plan.steps.len(), ..GraphReport::default() },
             profile: Profile::default(),
@@ -296,24 +302,29 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
         let is_recurrence = matches!(operator, Operator::SsmScan | Operator::GatedDelta);
         let busy = self.turns.on_cpu(|host| {
             let pacer = &mut Pacer::new(&host);
-            self.bindings.with_operands(index, indices, &Fusion::default(), |inputs, output| {
-                // SAFETY: the node was checked, its views are bound to memory that is borrowed for
-                // the run, and no other step is running.
-                unsafe {
-                    match is_recurrence {
-                        true => service
-                            .operators
-                            .run_recurrence(operator, inputs, output, pacer)?
-                            .map_err(|bad| Fault::Device(bad.to_string())),
-                        false => Ok(service.attention.run(operator, inputs, output, pacer)?),
+            self.bindings.with_operands(
+                index,
+                indices.of(index),
+                &Fusion::default(),
+                |inputs, output| {
+                    // SAFETY: the node was checked, its views are bound to memory that is borrowed for
+                    // the run, and no other step is running.
+                    unsafe {
+                        match is_recurrence {
+                            true => service
+                                .operators
+                                .run_recurrence(operator, inputs, output, pacer)?
+                                .map_err(|bad| Fault::Device(bad.to_string())),
+                            false => Ok(service.attention.run(operator, inputs, output, pacer)?),
+                        }
                     }
-                }
-            })
+                },
+            )
         })?;
         let cost = self.program.costs[index];
         self.profile.count(cost.profile_row, busy.as_secs_f64());
         self.work_of(Backend::Cpu, false).arithmetic += cost.work as u64;
-        service.lane(Backend::Cpu).counters.lock().other_arithmetic += 2.0 * cost.work as f64;
+        service.processor(Backend::Cpu).counters.lock().other_arithmetic += 2.0 * cost.work as f64;
         Ok(())
     }
 

@@ -11,34 +11,34 @@ use ork_tensor::{Backend, ElementType, OpKind, Precision};
 
 use super::bindings::{Bindings, Fusion};
 use super::calls::OpRows;
-use super::track::{Start, Track};
+use crate::session::miss_history::{MissHistory, Start};
 use crate::store::Weight;
 
 #[derive(Clone, Copy)]
-pub struct Product<'r> {
+pub struct ProductNode<'r> {
     /// The node's index.
     pub node: usize,
     /// Its M is that of [`OpRows::evenly_spaced`].
     pub shape: Shape,
     pub backend: Option<Backend>,
-    /// Whether the weight's track has changed the precision or the backend that was asked for.
+    /// Whether the weight's history has changed the precision or the backend that was asked for.
     pub is_raised: bool,
     pub standard: Standard<'r>,
     pub weight: &'r Arc<Weight>,
-    pub track: &'r Cell<Track>,
+    pub history: &'r Cell<MissHistory>,
     pub rows: OpRows,
     pub x: Option<&'r View>,
     pub y: &'r View,
     ids: &'r [i32],
 }
 
-impl<'r> Product<'r> {
+impl<'r> ProductNode<'r> {
     /// `ids` are the node's checked indices, if it has any.
     pub fn new(
         index: usize,
         node: &'r Node,
         weight: &'r Arc<Weight>,
-        track: &'r Cell<Track>,
+        history: &'r Cell<MissHistory>,
         ids: &'r [i32],
     ) -> Self {
         let parameters = node.operator.product().expect("the node has a weight");
@@ -57,7 +57,7 @@ impl<'r> Product<'r> {
         let input = x.and_then(|x| x.layout.ty.element()).unwrap_or(ElementType::F32);
         let asked =
             Shape::new(op, weight.master.spec(), rows.evenly_spaced, input, parameters.precision);
-        let start = if asked.is_exact() { Start::AsAsked } else { track.get().start };
+        let start = if asked.is_exact() { Start::AsAsked } else { history.get().start };
         let precision = if start == Start::AsAsked { asked.precision } else { Precision::High };
         let backend = parameters.backend.or((start == Start::HighOnCpu).then_some(Backend::Cpu));
         Self {
@@ -67,7 +67,7 @@ impl<'r> Product<'r> {
             is_raised: (precision, backend) != (asked.precision, parameters.backend),
             standard: Standard { norms: &weight.norms, precision: asked.precision },
             weight,
-            track,
+            history,
             rows,
             x,
             y,

@@ -15,21 +15,21 @@ use ork_tensor::Backend;
 use super::bindings::Bindings;
 use super::calls::{self, Part};
 use super::indices::Indices;
-use super::product::Product;
+use super::product::ProductNode;
 use super::rows::Source;
 use super::timeline::model_tasks;
-use super::track::Attempt;
-use super::turns::{NO_MEMORY, NOT_READY, Setback};
+use super::turns::{NO_MEMORY, NOT_READY, Unfinished};
 use super::{Halt, Run};
-use crate::backend::{Lane, contain};
-use crate::router::{Candidate, Declines, Route, Wish};
+use crate::mapping::Mapping;
+use crate::processor::{Processor, contain};
+use crate::router::{Candidate, Declines, Preference, Route};
 use crate::session::Failure;
-use crate::session::region::Mapping;
+use crate::session::miss_history::Attempt;
 use crate::status;
 
 /// A product that has a route and no result yet.
 pub(super) struct Pending<'r, 'a> {
-    pub product: Product<'r>,
+    pub product: ProductNode<'r>,
     pub route: Route<'a>,
     /// The backends that failed it come first.
     declines: Declines<'a>,
@@ -58,10 +58,10 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
         let route = |&index: &usize| {
             let node = &self.program.graph.nodes[index];
             let id = node.operator.product().expect("it has a weight").weight;
-            let (weight, track) = self.handles.tracked_weight(id)?;
+            let (weight, history) = self.handles.weight_with_history(id)?;
             self.route(
-                Product::new(index, node, weight, track, indices.of(index)),
-                Wish::Cheapest,
+                ProductNode::new(index, node, weight, history, indices.of(index)),
+                Preference::Cheapest,
                 Declines::new(),
             )
         };
@@ -87,7 +87,7 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
                 pending.extract_if(.., |other| other.device() == device).collect();
             match self.run_group(&mut group, None) {
                 Ok(times) => self.finish(group, times.busy),
-                Err(setback) => pending.extend(self.route_again(group, setback)?),
+                Err(unfinished) => pending.extend(self.route_again(group, unfinished)?),
             }
         }
         Ok(())
@@ -96,24 +96,26 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
     /// `declines` holds the backends that have already failed the product.
     pub(super) fn route<'p>(
         &mut self,
-        product: Product<'p>,
-        unless_named: Wish,
+        product: ProductNode<'p>,
+        unless_named: Preference,
         mut declines: Declines<'a>,
     ) -> Result<Pending<'p, 'a>, Refusal> {
-        let Product { shape, weight, backend, .. } = product;
+        let ProductNode { shape, weight, backend, .. } = product;
         // The router waits for a named device to open, and for its copy of the weight.
         if backend.is_some_and(|backend| backend != Backend::Cpu) {
             self.turns.leave_cpu();
         }
         let failures = declines.len();
-        let wish = backend.map_or(unless_named, Wish::Named);
-        if let Some(route) = self.router.route(&shape, weight, wish, &mut declines) {
+        let preference = backend.map_or(unless_named, Preference::Named);
+        if let Some(route) = self.router.route(&shape, weight, preference, &mut declines) {
             let (device_time, redone) = Default::default();
             return Ok(Pending { product, route, declines, failures, device_time, redone });
         }
         count(&declines, None);
-        let reasons: Vec<String> =
-            declines.iter().map(|(lane, why)| format!("{}: {why}", lane.backend)).collect();
+        let reasons: Vec<String> = declines
+            .iter()
+            .map(|(processor, why)| format!("{}: {why}", processor.backend))
+            .collect();
         let kind = match &declines[..failures] {
             [] => ErrorKind::Declined,
             [.., (_, last)] if last.clause == NO_MEMORY => ErrorKind::Limit,
@@ -126,22 +128,22 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
     pub(super) fn route_again<'p>(
         &mut self,
         group: Vec<Pending<'p, 'a>>,
-        setback: Setback,
+        unfinished: Unfinished,
     ) -> Result<Vec<Pending<'p, 'a>>, Halt> {
         // A driver that was stuck may come back long after its session was hung up on.
         if self.peer.has_left() {
             return Err(Halt::Failed(Failure::Hangup));
         }
-        let lane = group[0].route.candidate.lane;
-        let why = setback.into_decline()?;
+        let processor = group[0].route.candidate.processor;
+        let why = unfinished.into_decline()?;
         // A device that is only getting ready has failed nobody.
         let has_failed = why.as_ref().is_none_or(|why| why.clause != NOT_READY);
         let reroute = |Pending { product, mut declines, failures, .. }: Pending<'p, 'a>| {
             declines.truncate(failures);
-            declines.extend(why.clone().map(|why| (lane, why)));
-            let pending = self.route(product, Wish::Cheapest, declines)?;
-            lane.counters.lock().fallbacks +=
-                u64::from(has_failed && pending.device().0 != lane.backend);
+            declines.extend(why.clone().map(|why| (processor, why)));
+            let pending = self.route(product, Preference::Cheapest, declines)?;
+            processor.counters.lock().fallbacks +=
+                u64::from(has_failed && pending.device().0 != processor.backend);
             Ok(pending)
         };
         group.into_iter().map(reroute).collect()
@@ -165,7 +167,7 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
         let runner = self.runner(chain, indices);
         let x = group[0].product.x.expect("a source computes an X");
         let source = Source { runner: &runner, x, first_row: 0 };
-        let times = self.run_group(&mut group, Some(source)).map_err(Setback::into_halt)?;
+        let times = self.run_group(&mut group, Some(source)).map_err(Unfinished::into_halt)?;
         self.count_chain(chain, times.source.min(times.busy), true);
         self.model_chain(chain, 1.0, |view| self.bindings.slot(view, true).is_none());
         self.finish(group, times.busy.saturating_sub(times.source));
@@ -178,7 +180,7 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
         &mut self,
         group: &mut [Pending<'_, 'a>],
         source: Option<Source>,
-    ) -> Result<Times, Setback> {
+    ) -> Result<Times, Unfinished> {
         let (candidate, mut times) = (Rc::clone(&group[0].route.candidate), Times::default());
         let Self { service, bindings, .. } = *self;
         let may_wait = group.iter().any(|pending| pending.product.backend.is_some());
@@ -195,20 +197,21 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
             let outputs =
                 parts.iter().filter_map(|part| bindings.mapping(group[part.op].product.y));
             times.busy += self.on_device(
-                (candidate.lane, candidate.opening),
+                (candidate.processor, candidate.generation),
                 outputs,
                 |driver, mut host| {
                     host.may_wait = may_wait;
                     if call > 0 {
                         host.checkpoint()?;
                     }
-                    let runner = match candidate.lane.backend {
+                    let runner = match candidate.processor.backend {
                         Backend::Cpu => Runner::Cpu(source),
                         _ => Runner::Accelerator(driver),
                     };
                     let standard = |index: usize| group[parts[index].op].product.standard;
-                    host.timeline
-                        .inspect(|timeline| model_tasks(timeline, candidate.lane.backend, &tasks));
+                    host.timeline.inspect(|timeline| {
+                        model_tasks(timeline, candidate.processor.backend, &tasks)
+                    });
                     outcome = ork_guard::run(&service.cpu, runner, &mut tasks, standard, &host)?;
                     Ok(())
                 },
@@ -227,20 +230,20 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
         Ok(times)
     }
 
-    /// Calls the driver of one opening of a lane's device, in a turn on it. `outputs` is the client's
+    /// Calls the driver of one generation of a processor's device, in a turn on it. `outputs` is the client's
     /// memory that the device writes to.
     pub(super) fn on_device(
         &mut self,
-        (lane, opening): (&'a Lane, u64),
+        (processor, generation): (&'a Processor, u64),
         outputs: impl Iterator<Item = Arc<Mapping>>,
         work: impl FnOnce(&dyn Driver, Host) -> Result<(), Fault>,
-    ) -> Result<Duration, Setback> {
+    ) -> Result<Duration, Unfinished> {
         let Self { service, peer, .. } = *self;
         let has_lost_arena = &mut *self.has_lost_arena;
-        self.turns.on(lane, |host| {
-            let device = lane.device().ok().filter(|device| device.opening == opening);
-            let device = device.ok_or(Setback::DeviceLeft)?;
-            let is_accelerator = lane.backend != Backend::Cpu;
+        self.turns.on(processor, |host| {
+            let device = processor.device().ok().filter(|device| device.generation == generation);
+            let device = device.ok_or(Unfinished::DeviceLeft)?;
+            let is_accelerator = processor.backend != Backend::Cpu;
             if is_accelerator {
                 peer.lend_outputs(outputs);
             }
@@ -248,12 +251,12 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
             match result {
                 Err(Fault::Runaway(_)) => {
                     *has_lost_arena = true;
-                    peer.retire_outputs_and_hang_up(service);
+                    peer.retire_outputs_and_hang_up(&service.retired_memory);
                 }
                 _ if is_accelerator => peer.take_back_outputs(),
                 _ => {}
             }
-            result.map_err(Setback::Fault)
+            result.map_err(Unfinished::Fault)
         })
     }
 
@@ -266,41 +269,41 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
         for pending in group {
             let time = busy.mul_f64(estimate(&pending) / total);
             let Pending { product, route, mut declines, device_time, redone, .. } = pending;
-            let Candidate { lane, plan, simulated, .. } = *route.candidate;
+            let Candidate { processor, plan, simulated, .. } = *route.candidate;
             let (cost, rows) = (self.program.costs[product.node], product.rows.rows as u64);
             let redone_rows = redone.iter().map(|redone| redone.rows).sum();
             if let Some((backend, why)) =
-                product.is_raised.then(|| product.track.get().decline()).flatten()
+                product.is_raised.then(|| product.history.get().decline()).flatten()
             {
-                declines.retain(|(lane, _)| lane.backend != backend);
-                declines.push((self.service.lane(backend), Arc::new(why)));
+                declines.retain(|(processor, _)| processor.backend != backend);
+                declines.push((self.service.processor(backend), Arc::new(why)));
             }
             if !product.shape.is_exact() {
-                let (backend, precision) = (lane.backend, product.shape.precision);
-                product.track.update(|track| {
-                    track.after(Attempt { backend, precision, rows, missed: redone_rows })
+                let (backend, precision) = (processor.backend, product.shape.precision);
+                product.history.update(|history| {
+                    history.after(Attempt { backend, precision, rows, missed: redone_rows })
                 });
             }
             let times = [time, device_time.unwrap_or(time)];
-            lane.counters.lock().ran(plan.tactic, rows, cost.work, times).redone_rows +=
+            processor.counters.lock().ran(plan.tactic, rows, cost.work, times).redone_rows +=
                 redone_rows;
-            count(&declines, Some(lane.backend));
+            count(&declines, Some(processor.backend));
             self.profile.count(cost.profile_row, time.as_secs_f64());
             if let Some(reports) = &mut self.reports {
                 reports.by_node[product.node] = Some(OpReport {
-                    backend: lane.backend,
+                    backend: processor.backend,
                     tactic: plan.tactic.into(),
                     device_seconds: device_time.map(|time| time.as_secs_f64()),
                     simulated,
                     declined: if reports.declines {
-                        status::declined(&declines, Some(lane.backend))
+                        status::declined(&declines, Some(processor.backend))
                     } else {
                         Vec::new()
                     },
                     redone,
                 });
             } else {
-                let work = self.work_of(lane.backend, simulated);
+                let work = self.work_of(processor.backend, simulated);
                 work.products += 1;
                 work.redone_rows += redone_rows;
                 work.arithmetic += cost.work as u64;
@@ -312,11 +315,11 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
 
 impl Pending<'_, '_> {
     pub fn device(&self) -> (Backend, u64) {
-        (self.route.candidate.lane.backend, self.route.candidate.opening)
+        (self.route.candidate.processor.backend, self.route.candidate.generation)
     }
 
     /// # Safety
-    /// As [`Product::output`].
+    /// As [`ProductNode::output`].
     unsafe fn task<'t>(&'t self, rows: Range<usize>, bindings: &Bindings<'t>) -> Task<'t> {
         let Self { product, route, .. } = self;
         let shape = Shape { m: rows.len(), ..product.shape };
@@ -329,10 +332,10 @@ impl Pending<'_, '_> {
 }
 
 fn count(declines: &Declines, ran_on: Option<Backend>) {
-    for (lane, why) in declines {
-        match ran_on == Some(lane.backend) {
-            true => lane.counters.lock().passed_over(why),
-            false => lane.counters.lock().declined(why),
+    for (processor, why) in declines {
+        match ran_on == Some(processor.backend) {
+            true => processor.counters.lock().passed_over(why),
+            false => processor.counters.lock().declined(why),
         }
     }
 }

@@ -11,12 +11,12 @@ use ork_tensor::Backend;
 
 use super::Run;
 use super::products::Pending;
-use super::turns::Setback;
+use super::turns::Unfinished;
 use crate::modelled;
 
-/// The means, in the order in which they are tried.
+/// Ways to compute a row more precisely, in the order in which they are tried.
 #[derive(Clone, Copy)]
-enum Means {
+enum Remedy {
     /// The higher precision on the accelerator that the client named. An unnamed one is not worth
     /// it: a few rows would need another copy of the weight.
     NamedAccelerator,
@@ -26,7 +26,7 @@ enum Means {
 }
 
 /// Rows that have been computed again.
-struct Done {
+struct Recomputed {
     backend: Backend,
     tactic: &'static str,
     /// Those of them that missed again.
@@ -41,7 +41,7 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
         part: Range<usize>,
         source: Option<&dyn RowSource>,
         missed: &[usize],
-    ) -> Result<Duration, Setback> {
+    ) -> Result<Duration, Unfinished> {
         let (product, mut busy) = (pending.product, Duration::ZERO);
         let op = product.inputs(part.clone(), self.bindings);
         let stored = op.x().expect("only products miss");
@@ -52,16 +52,16 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
             let mut redo = unsafe {
                 Redo::gather(product.shape, source.unwrap_or(&stored), op.routes(), rows)
             };
-            for means in [Means::NamedAccelerator, Means::Cpu, Means::F64] {
-                let done = match means {
+            for remedy in [Remedy::NamedAccelerator, Remedy::Cpu, Remedy::F64] {
+                let done = match remedy {
                     _ if redo.shape().m == 0 => break,
-                    Means::NamedAccelerator => {
+                    Remedy::NamedAccelerator => {
                         self.on_named_accelerator(pending, &mut redo, &mut busy)
                     }
-                    Means::Cpu => self.on_cpu(pending, &mut redo, &mut busy),
-                    Means::F64 => self.in_f64(pending, &mut redo, &mut busy).map(Some),
+                    Remedy::Cpu => self.on_cpu(pending, &mut redo, &mut busy),
+                    Remedy::F64 => self.in_f64(pending, &mut redo, &mut busy).map(Some),
                 };
-                if let Err(Setback::Fault(Fault::Runaway(_))) = done {
+                if let Err(Unfinished::Fault(Fault::Runaway(_))) = done {
                     // The device may still write to it.
                     std::mem::forget(redo);
                     return done.map(|_| busy);
@@ -79,25 +79,28 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
         Pending { product, route, .. }: &Pending<'_, 'a>,
         redo: &mut Redo,
         busy: &mut Duration,
-    ) -> Result<Option<Done>, Setback> {
+    ) -> Result<Option<Recomputed>, Unfinished> {
         let (cpu, first) = (&self.service.cpu, &route.candidate);
         if product.backend.is_none_or(|backend| backend == Backend::Cpu) {
             return Ok(None);
         }
         let mut done = None;
-        let result =
-            self.on_device((first.lane, first.opening), std::iter::empty(), |driver, host| {
+        let result = self.on_device(
+            (first.processor, first.generation),
+            std::iter::empty(),
+            |driver, host| {
                 let Some(plan) = other_plan(driver, redo, &first.plan) else { return Ok(()) };
                 let copy =
                     route.copy.as_ref().filter(|_| plan.copy.is_some()).map(|copy| &copy.data);
                 let tasks = &mut [redo.task(plan, &product.weight.master, copy)];
                 let runner = Runner::Accelerator(driver);
                 let outcome = ork_guard::run(cpu, runner, tasks, |_| product.standard, &host)?;
-                done = Some(Done::new(first.lane.backend, plan.tactic, outcome));
+                done = Some(Recomputed::new(first.processor.backend, plan.tactic, outcome));
                 Ok(())
-            });
+            },
+        );
         match result {
-            Err(Setback::Fault(Fault::Memory(_))) => {}
+            Err(Unfinished::Fault(Fault::Memory(_))) => {}
             result => *busy += result?,
         }
         Ok(done)
@@ -108,19 +111,23 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
         Pending { product, route, .. }: &Pending<'_, 'a>,
         redo: &mut Redo,
         busy: &mut Duration,
-    ) -> Result<Option<Done>, Setback> {
+    ) -> Result<Option<Recomputed>, Unfinished> {
         let (service, first, mut done) = (self.service, &route.candidate, None);
-        let plan = match first.lane.backend {
+        let plan = match first.processor.backend {
             Backend::Cpu => other_plan(&*service.cpu, redo, &first.plan),
             _ => service.cpu.plan(&redo.shape(), Residency::PerCall).ok(),
         };
         let Some(plan) = plan else { return Ok(None) };
-        *busy += self.turns.on(service.lane(Backend::Cpu), |host| {
+        *busy += self.turns.on(service.processor(Backend::Cpu), |host| {
             let tasks = &mut [redo.task(plan, &product.weight.master, None)];
             host.timeline.inspect(|it| it.stream(modelled::product(&tasks[0].shape)));
             let standard = |_| product.standard;
             let outcome = ork_guard::run(&service.cpu, Runner::Cpu(None), tasks, standard, &host);
-            done = Some(Done::new(Backend::Cpu, plan.tactic, outcome.map_err(Setback::Fault)?));
+            done = Some(Recomputed::new(
+                Backend::Cpu,
+                plan.tactic,
+                outcome.map_err(Unfinished::Fault)?,
+            ));
             Ok(())
         })?;
         Ok(done)
@@ -131,14 +138,14 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
         Pending { product, route, .. }: &Pending<'_, 'a>,
         redo: &mut Redo,
         busy: &mut Duration,
-    ) -> Result<Done, Setback> {
+    ) -> Result<Recomputed, Unfinished> {
         let service = self.service;
-        *busy += self.turns.on(service.lane(Backend::Cpu), |host| {
+        *busy += self.turns.on(service.processor(Backend::Cpu), |host| {
             let task = &mut redo.task(route.candidate.plan, &product.weight.master, None);
             let result = ork_guard::multiply_in_f64(&service.cpu, task, &host);
-            result.map_err(|cancelled| Setback::Fault(cancelled.into()))
+            result.map_err(|cancelled| Unfinished::Fault(cancelled.into()))
         })?;
-        Ok(Done::new(Backend::Cpu, "f64", Outcome::default()))
+        Ok(Recomputed::new(Backend::Cpu, "f64", Outcome::default()))
     }
 }
 
@@ -149,7 +156,7 @@ fn other_plan(driver: &dyn Driver, redo: &Redo, first: &Plan) -> Option<Plan> {
     resident.or_else(|| plan(Residency::PerCall)).filter(|plan| plan.rounding != first.rounding)
 }
 
-impl Done {
+impl Recomputed {
     fn new(backend: Backend, tactic: &'static str, mut outcome: Outcome) -> Self {
         Self { backend, tactic, missed: outcome.missed.pop().unwrap_or_default().1 }
     }

@@ -128,12 +128,13 @@ impl<'r> ChainRunner<'r> {
         let node = &self.program.graph.nodes[index];
         let per_unit = ork_planner::rows(node) / self.chain.units;
         let rows = units.start * per_unit..units.end * per_unit;
-        let result = self.bindings.with_operands(index, self.indices, fusion, |inputs, output| {
-            // SAFETY: the node was checked, and its views are bound to memory that is borrowed for
-            // the run. The planner fuses away only what is touched row by row, and keeps each
-            // unit's bytes from the others.
-            unsafe { self.operators.run_rows(&node.operator, inputs, output, rows) }
-        });
+        let result =
+            self.bindings.with_operands(index, self.indices.of(index), fusion, |inputs, output| {
+                // SAFETY: the node was checked, and its views are bound to memory that is borrowed for
+                // the run. The planner fuses away only what is touched row by row, and keeps each
+                // unit's bytes from the others.
+                unsafe { self.operators.run_rows(&node.operator, inputs, output, rows) }
+            });
         result.expect("the indices are a private copy that has been checked");
     }
 }

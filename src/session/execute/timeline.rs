@@ -1,6 +1,6 @@
 //! Puts the executor's own work on a run's timeline, if it has one.
 
-use ork_driver_api::Task;
+use ork_driver_api::{Shape, Task};
 use ork_graph::{Node, Operator, View};
 use ork_planner::Chain;
 use ork_protocol::Modelled;
@@ -9,7 +9,6 @@ use ork_timeline::{Load, Timeline, Totals};
 
 use super::Run;
 use super::pass::Pass;
-use super::products::Pending;
 use crate::modelled;
 use crate::session::program::Program;
 
@@ -43,7 +42,7 @@ impl Run<'_, '_> {
 
     /// A pass of one band out of some `tokens`, which feeds the `next` products. The driver accounts
     /// for what it does itself.
-    pub(super) fn model_pass(&self, pass: &Pass, tokens: usize, next: &[Pending]) {
+    pub(super) fn model_pass(&self, pass: &Pass, tokens: usize, next: impl Iterator<Item = Shape>) {
         let Some(timeline) = &self.turns.timeline else { return };
         let (bindings, share) = (self.bindings, pass.tokens.len() as f64 / tokens as f64);
         let are_results_fused = pass.previous.is_some() && pass.chain.is_some();
@@ -57,7 +56,7 @@ impl Run<'_, '_> {
         let x = pass.next.and_then(|(phase, _)| phase.x).filter(|_| pass.chain.is_none());
         let stored = results.chain(x).filter(|view| is_stored(view));
         let traffic = Load::traffic(stored.map(|view| view.layout.span()).sum());
-        let forecasts = next.iter().map(|pending| modelled::forecast(&pending.product.shape));
+        let forecasts = next.map(|shape| modelled::forecast(&shape));
         timeline.compute((traffic + forecasts.sum()) * share);
     }
 }

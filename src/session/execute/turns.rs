@@ -1,4 +1,8 @@
-//! A run's turns on the devices, and the moments at which it can be ended early.
+//! A run's turns on the processors.
+//!
+//! All work goes through [`Turns::on`], since every caller must do the same four things: wait in the
+//! processor's queue, give the driver a checkpoint at which to be overtaken or stopped, turn a panic into
+//! a fault, and report a fault before the next session's work can start.
 
 use std::cell::Cell;
 use std::sync::Arc;
@@ -13,11 +17,12 @@ use ork_timeline::Timeline;
 use parking_lot::RwLockReadGuard;
 
 use super::Halt;
-use crate::backend::{Lane, contain};
-use crate::scheduler::{Share, Turn};
+use crate::peer::Peer;
+use crate::processor::{Processor, contain};
+use crate::scheduler::{SessionAccount, Turn};
 use crate::service::Service;
+use crate::session::Failure;
 use crate::session::handles::Handles;
-use crate::session::{Failure, Peer};
 
 pub const NO_MEMORY: &str = "no-memory";
 pub const NOT_READY: &str = "not-ready";
@@ -55,14 +60,14 @@ impl<'r> Control<'r> {
 
 /// Why work on a device was not finished.
 #[derive(Clone)]
-pub enum Setback {
+pub enum Unfinished {
     /// The device went out of service after the work was routed, through no fault of the work's.
     DeviceLeft,
     Stopped,
     Fault(Fault),
 }
 
-impl Setback {
+impl Unfinished {
     /// What to say of the device when other means do its work, unless the run must end. One that
     /// has left service already has its reason.
     pub fn into_decline(self) -> Result<Option<Arc<Decline>>, Halt> {
@@ -94,7 +99,7 @@ impl Setback {
 pub struct Turns<'r> {
     service: &'r Service,
     peer: &'r Peer,
-    share: &'r Arc<Share>,
+    account: &'r Arc<SessionAccount>,
     /// Dropped at the commit point, after which the run cannot be stopped.
     control: Option<Control<'r>>,
     cpu: Option<HeldTurn<'r>>,
@@ -114,11 +119,11 @@ impl<'r> Turns<'r> {
     pub fn new(
         service: &'r Service,
         peer: &'r Peer,
-        share: &'r Arc<Share>,
+        account: &'r Arc<SessionAccount>,
         control: Option<Control<'r>>,
     ) -> Self {
-        let timeline = service.lane(Backend::Npu).health().device.map(|_| Timeline::default());
-        Self { service, peer, share, control, cpu: None, unwatched: Duration::ZERO, timeline }
+        let timeline = service.processor(Backend::Npu).health().device.map(|_| Timeline::default());
+        Self { service, peer, account, control, cpu: None, unwatched: Duration::ZERO, timeline }
     }
 
     /// Ends the run if the client asks for that. Otherwise tells it of a step that commits.
@@ -146,27 +151,27 @@ impl<'r> Turns<'r> {
         &mut self,
         work: impl FnOnce(Host) -> Result<(), Fault>,
     ) -> Result<Duration, Halt> {
-        let work = |host: Host| work(host).map_err(Setback::Fault);
-        self.on(self.service.lane(Backend::Cpu), work).map_err(Setback::into_halt)
+        let work = |host: Host| work(host).map_err(Unfinished::Fault);
+        self.on(self.service.processor(Backend::Cpu), work).map_err(Unfinished::into_halt)
     }
 
     /// Does some work in a turn on a device. Returns its time, less what others had at checkpoints.
     pub fn on(
         &mut self,
-        lane: &'r Lane,
-        work: impl FnOnce(Host) -> Result<(), Setback>,
-    ) -> Result<Duration, Setback> {
-        let is_cpu = lane.backend == Backend::Cpu;
+        processor: &'r Processor,
+        work: impl FnOnce(Host) -> Result<(), Unfinished>,
+    ) -> Result<Duration, Unfinished> {
+        let is_cpu = processor.backend == Backend::Cpu;
         let mut held = match self.cpu.take().filter(|held| is_cpu && held.used < KEPT_TURN) {
             Some(held) => held,
-            None => self.enter(lane)?,
+            None => self.enter(processor)?,
         };
         let (paused, was_stopped) = (Cell::new(Duration::ZERO), Cell::new(false));
         // Whoever overtakes at a checkpoint may leave the device broken.
         let checkpoint = || {
             paused.set(paused.get() + held.turn.checkpoint());
             was_stopped.set(self.is_asked_to_stop());
-            let must_end = was_stopped.get() || self.peer.has_left() || lane.is_quarantined();
+            let must_end = was_stopped.get() || self.peer.has_left() || processor.is_quarantined();
             if must_end { Err(Cancelled) } else { Ok(()) }
         };
         let start = Instant::now();
@@ -174,15 +179,17 @@ impl<'r> Turns<'r> {
         host.timeline = self.timeline.as_ref();
         let result = contain(|| Ok(work(host)));
         let busy = start.elapsed().saturating_sub(paused.get());
-        result.map_err(Setback::Fault).flatten().map_err(|setback| match setback {
-            Setback::Fault(Fault::Cancelled) if was_stopped.get() => Setback::Stopped,
-            Setback::Fault(Fault::Cancelled) if lane.is_quarantined() => Setback::DeviceLeft,
-            Setback::Fault(fault) => {
-                // Reported within the turn, so that nobody else's work starts on a failed device.
-                lane.report(&fault);
-                Setback::Fault(fault)
+        result.map_err(Unfinished::Fault).flatten().map_err(|unfinished| match unfinished {
+            Unfinished::Fault(Fault::Cancelled) if was_stopped.get() => Unfinished::Stopped,
+            Unfinished::Fault(Fault::Cancelled) if processor.is_quarantined() => {
+                Unfinished::DeviceLeft
             }
-            setback => setback,
+            Unfinished::Fault(fault) => {
+                // Reported within the turn, so that nobody else's work starts on a failed device.
+                processor.report(&fault);
+                Unfinished::Fault(fault)
+            }
+            unfinished => unfinished,
         })?;
         held.used += busy;
         self.unwatched += busy;
@@ -191,13 +198,13 @@ impl<'r> Turns<'r> {
         Ok(busy)
     }
 
-    fn enter(&mut self, lane: &'r Lane) -> Result<HeldTurn<'r>, Setback> {
-        let _in_use = lane.start_using().map_err(|_| Setback::DeviceLeft)?;
-        let (turn, waited) = lane.turnstile.enter(self.share);
+    fn enter(&mut self, processor: &'r Processor) -> Result<HeldTurn<'r>, Unfinished> {
+        let _in_use = processor.start_using().map_err(|_| Unfinished::DeviceLeft)?;
+        let (turn, waited) = processor.queue.enter(self.account);
         if waited || self.unwatched > UNWATCHED {
             self.unwatched = Duration::ZERO;
             if self.peer.has_left() {
-                return Err(Setback::Fault(Fault::Cancelled));
+                return Err(Unfinished::Fault(Fault::Cancelled));
             }
         }
         Ok(HeldTurn { turn, _in_use, used: Duration::ZERO })

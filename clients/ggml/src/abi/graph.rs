@@ -5,7 +5,7 @@ use std::hash::{BuildHasher, Hash, Hasher};
 use std::ops::Range;
 use std::slice;
 
-use super::{Handle, Host, Tensor};
+use super::{Ggml, Handle, Tensor};
 
 /// The fields that every known version has. From ggml 0.10 a `u64` follows: the graph's number.
 #[repr(C)]
@@ -25,7 +25,7 @@ struct Fields<'graph> {
 /// A split, or the end of one.
 #[derive(Clone, Copy)]
 pub struct Graph<'graph> {
-    host: &'graph Host,
+    ggml: &'graph Ggml,
     tensors: &'graph [&'graph Tensor],
     /// The same number means the same nodes at the same addresses. There is none under an
     /// evaluation callback, in a direct call, or before ggml 0.10.
@@ -73,13 +73,13 @@ impl Node<'_> {
 
 impl<'graph> Graph<'graph> {
     /// # Safety
-    /// `graph` must be a graph of `host`'s that stays as it is for `'graph`.
-    pub unsafe fn new(host: &'graph Host, graph: Handle) -> Self {
+    /// `graph` must be a graph of `ggml`'s that stays as it is for `'graph`.
+    pub unsafe fn new(ggml: &'graph Ggml, graph: Handle) -> Self {
         let fields = graph.cast::<Fields>();
         // SAFETY: the caller's promise. Each array has the length that its neighbour gives.
         unsafe {
             let Fields { node_count, nodes, use_counts, slots, used_slots, keys, .. } = *fields;
-            let number = host.numbers_graphs.then(|| fields.add(1).cast::<u64>().read());
+            let number = ggml.numbers_graphs.then(|| fields.add(1).cast::<u64>().read());
             let whole = match slots == 0 || use_counts.is_null() {
                 true => TensorSet::default(),
                 false => TensorSet {
@@ -93,7 +93,7 @@ impl<'graph> Graph<'graph> {
             } else {
                 slice::from_raw_parts(nodes, node_count as usize)
             };
-            Self { host, tensors, number: number.filter(|&number| number != 0), whole }
+            Self { ggml, tensors, number: number.filter(|&number| number != 0), whole }
         }
     }
 
@@ -107,13 +107,13 @@ impl<'graph> Graph<'graph> {
     }
 
     pub fn nodes(self) -> impl Iterator<Item = Node<'graph>> {
-        self.tensors.iter().map(move |tensor| self.host.node(tensor, self.whole.uses(tensor)))
+        self.tensors.iter().map(move |tensor| self.ggml.node(tensor, self.whole.uses(tensor)))
     }
 
     /// The nodes and leaves of the program's whole graph, in no order.
     pub fn whole(self) -> impl Iterator<Item = Node<'graph>> {
         let entries = (0..self.whole.slots).filter_map(move |slot| self.whole.entry(slot));
-        entries.map(move |(tensor, uses)| self.host.node(tensor, Some(uses)))
+        entries.map(move |(tensor, uses)| self.ggml.node(tensor, Some(uses)))
     }
 
     /// A hash of the nodes, their operands and their addresses, which a rebuilt graph shares.
@@ -140,5 +140,13 @@ impl<'graph> TensorSet<'graph> {
         let first = (tensor.id() >> 4).checked_rem(self.slots)?;
         let mut probes = (first..self.slots).chain(0..first).map_while(|slot| self.entry(slot));
         probes.find(|(key, _)| key.id() == tensor.id()).map(|(_, uses)| uses)
+    }
+}
+
+impl Ggml {
+    /// A tensor as a node of a graph that has `uses` readers of it.
+    pub fn node<'graph>(&self, tensor: &'graph Tensor, uses: Option<u32>) -> Node<'graph> {
+        let is_taken = tensor.is_marked_for_compute() || !self.marks_nodes_for_compute;
+        Node { tensor, operator: self.operator(tensor), uses, is_taken }
     }
 }

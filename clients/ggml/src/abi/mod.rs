@@ -1,8 +1,8 @@
 //! ggml's backend interface, declared by hand so that one binary serves several versions of it.
 
 mod cpu;
+mod ggml;
 mod graph;
-mod host;
 mod layout;
 mod library;
 mod registry;
@@ -11,8 +11,8 @@ mod tensor;
 use std::ffi::{c_char, c_int, c_void};
 
 pub use cpu::{AbortCallback, CpuBackend, CpuDevice, Repacked};
+pub use ggml::{Ggml, Usage};
 pub use graph::{Graph, Node};
-pub use host::{Host, Usage};
 pub use layout::{Layout, Slot};
 pub use registry::{Gpu, Registry};
 pub use tensor::Tensor;

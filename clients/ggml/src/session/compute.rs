@@ -10,7 +10,7 @@ use ork_client::{Client, ErrorKind, GraphReport, PreparedGraph, set_interrupt_ch
 
 use super::Session;
 use super::planning::{accept_refusal, is_embedding};
-use super::plans::PreparedJob;
+use super::plans::PreparedTranslation;
 use crate::abi::{ABORTED, AbortCallback, CpuBackend, Graph, Node, SUCCESS};
 use crate::buffers::Kind;
 use crate::notices::{Topic, left_to_ggml};
@@ -83,14 +83,18 @@ impl Session {
             if part.nodes.start > 0 {
                 *rest = graph.part(part.nodes.start..graph.len());
             }
-            let ran = part.job.as_ref().map(|job| self.run_on_daemon(job, caller));
+            let ran = part
+                .translation
+                .as_ref()
+                .map(|translation| self.run_on_daemon(translation, caller));
             status = match ran.transpose()?.flatten() {
                 Some(status) => {
                     self.weights.note_daemons_work(part.nodes.len());
                     status
                 }
                 None => {
-                    plan.refused_at = part.job.take().map(|_| Instant::now()).or(plan.refused_at);
+                    plan.refused_at =
+                        part.translation.take().map(|_| Instant::now()).or(plan.refused_at);
                     self.run_on_ggml(graph.part(part.nodes.clone()), caller)?
                 }
             };
@@ -108,12 +112,16 @@ impl Session {
     }
 
     /// Returns no status if the daemon refused, in time for ggml to run the nodes instead.
-    fn run_on_daemon(&mut self, job: &PreparedJob, caller: &Caller) -> Result<Option<c_int>> {
+    fn run_on_daemon(
+        &mut self,
+        translation: &PreparedTranslation,
+        caller: &Caller,
+    ) -> Result<Option<c_int>> {
         if caller.asks_to_stop() {
             return Ok(Some(ABORTED));
         }
         let spare = self.regions.spare();
-        let copies = job.copies.iter().map(|InputCopy { addresses, offset }| {
+        let copies = translation.copies.iter().map(|InputCopy { addresses, offset }| {
             (
                 ptr::with_exposed_provenance_mut::<u8>(addresses.start),
                 spare.wrapping_add(*offset),
@@ -122,11 +130,14 @@ impl Session {
         });
         // SAFETY: each input lies in a live buffer, and its copy in the spare region.
         copies.clone().for_each(|(input, copy, len)| unsafe { copy.copy_from(input, len) });
-        let result = self.call(&job.graph, caller.abort);
+        let result = self.call(&translation.graph, caller.abort);
         if result.is_err() {
             // SAFETY: as above. The run may have overwritten the inputs, and the next needs them.
             copies.for_each(|(input, copy, len)| unsafe { input.copy_from(copy, len) });
-            job.copies.iter().for_each(|copy| self.regions.note_write(copy.addresses.clone()));
+            translation
+                .copies
+                .iter()
+                .for_each(|copy| self.regions.note_write(copy.addresses.clone()));
         }
         match result {
             Ok(report) if report.stopped => Ok(Some(ABORTED)),
@@ -178,9 +189,9 @@ impl Session {
                 .sources_from(is_repacked.into())
                 .filter(|source| source.owner().is_leaf())
             {
-                self.weights.restore(plugin().host.addresses(source))?;
+                self.weights.restore(plugin().ggml.addresses(source))?;
             }
-            self.regions.note_write(plugin().host.addresses(node.tensor));
+            self.regions.note_write(plugin().ggml.addresses(node.tensor));
             if let Some(tally) = self.tally.as_mut().filter(|_| !is_embedding(node)) {
                 tally.count_declined(node.operator, 1);
             }

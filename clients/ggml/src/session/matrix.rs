@@ -39,7 +39,7 @@ impl Matrix {
     pub fn resident(tensor: &Tensor) -> Self {
         Self {
             name: tensor.name(),
-            addresses: plugin().host.addresses(tensor),
+            addresses: plugin().ggml.addresses(tensor),
             is_on_host: buffers::kind_of(tensor) == Some(Kind::Host),
             origin: None,
             relies_on_daemon: false,

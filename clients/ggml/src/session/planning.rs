@@ -8,13 +8,13 @@ use anyhow::{Error, Result};
 use ork_client::graph::{self, RegionId, WeightId};
 use ork_client::{Backend, Client, ErrorKind, PreparedGraph, WeightSpec};
 
-use super::plans::{Key, Part, Plan, PreparedJob};
+use super::plans::{Key, Part, Plan, PreparedTranslation};
 use super::{Session, budget_of};
 use crate::abi::{Graph, Node, Tensor};
 use crate::buffers::{self, Kind};
 use crate::notices::{Topic, left_to_ggml};
 use crate::plugin;
-use crate::translate::{Decline, Handles, Job, Role, Segment, Target};
+use crate::translate::{Decline, Handles, Role, Segment, Target, Translation};
 
 /// Weights that have no file are kept beside the daemon's copy if their buffer is no more than one
 /// part in this many of its budget.
@@ -62,11 +62,11 @@ impl Session {
 
         let (mut parts, mut refused_at) = (Vec::with_capacity(segments.len()), None);
         for Segment { nodes: range, work } in segments {
-            let job = match work {
-                Ok(Job { graph, copies }) => {
+            let translation = match work {
+                Ok(Translation { graph, copies }) => {
                     let graph = self.prepare(client, &graph)?;
                     refused_at = graph.is_none().then(Instant::now).or(refused_at);
-                    graph.map(|graph| PreparedJob { graph, copies })
+                    graph.map(|graph| PreparedTranslation { graph, copies })
                 }
                 Err(declines) => {
                     declines
@@ -75,7 +75,7 @@ impl Session {
                     None
                 }
             };
-            parts.push(Part { nodes: range, job });
+            parts.push(Part { nodes: range, translation });
         }
         let elsewhere = if self.tally.is_some() { elsewhere(graph, &nodes) } else { Vec::new() };
         Ok(Plan { key, parts, elsewhere, refused_at })
@@ -89,7 +89,7 @@ impl Session {
                 continue;
             }
             // The node may read the leaf too, or write only some of it.
-            let addresses = plugin().host.addresses(owner);
+            let addresses = plugin().ggml.addresses(owner);
             self.weights.restore(addresses.clone())?;
             if self.weights.note_variable(owner.address()) {
                 self.before_write(addresses);

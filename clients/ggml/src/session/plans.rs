@@ -27,13 +27,13 @@ pub struct Plan {
     pub refused_at: Option<Instant>,
 }
 
-/// Consecutive nodes, and the daemon's job for them unless they are left to ggml.
+/// Consecutive nodes, and the daemon's translation for them unless they are left to ggml.
 pub struct Part {
     pub nodes: Range<usize>,
-    pub job: Option<PreparedJob>,
+    pub translation: Option<PreparedTranslation>,
 }
 
-pub struct PreparedJob {
+pub struct PreparedTranslation {
     pub graph: PreparedGraph,
     pub copies: Vec<InputCopy>,
 }

@@ -31,7 +31,7 @@ fn is_worth_following(tensor: &Tensor) -> bool {
     owner.is_leaf()
         && !owner.is_graph_input()
         && owner.ne[1..] != [1; 3]
-        && plugin().host.addresses(owner).len() >= LEAST_FOLLOWED_BYTES
+        && plugin().ggml.addresses(owner).len() >= LEAST_FOLLOWED_BYTES
 }
 
 #[derive(Default)]

@@ -2,9 +2,10 @@
 
 mod liveness;
 mod operators;
+mod preludes;
+mod reading;
 mod reuse;
 mod rope;
-mod stages;
 #[cfg(test)]
 mod tests;
 mod windows;
@@ -14,8 +15,8 @@ use std::ops::Range;
 use ork_client::graph::{self, Graph, Memory, Operator, Product, RegionId, View, WeightId};
 use ork_client::{Backend, Precision, WeightSpec};
 
-pub use self::operators::weight_spec;
-use self::operators::{Operand, Reading};
+pub use self::reading::weight_spec;
+use self::reading::{Operand, Reading};
 pub use self::reuse::{InputCopy, SPARE_BYTES};
 use crate::abi::{Node, Tensor};
 
@@ -78,12 +79,12 @@ pub struct Target<'a> {
 pub struct Segment {
     pub nodes: Range<usize>,
     /// What the daemon does, or the reasons for which each node, by its index, is left to ggml.
-    pub work: Result<Job, Vec<(usize, Decline)>>,
+    pub work: Result<Translation, Vec<(usize, Decline)>>,
 }
 
 /// A graph for the daemon, and the inputs that it reads from the spare region.
 #[derive(Debug)]
-pub struct Job {
+pub struct Translation {
     pub graph: Graph,
     pub copies: Vec<InputCopy>,
 }
@@ -97,10 +98,10 @@ struct Placed<'graph> {
 impl Target<'_> {
     /// Whether the daemon can run a node, wherever its operands come to lie.
     pub fn supports(&self, node: &Node, role: impl Fn(&Tensor) -> Role) -> bool {
-        self.read(node, role).is_ok_and(|Reading { stages, operator, inputs, output, weight }| {
+        self.read(node, role).is_ok_and(|Reading { preludes, operator, inputs, output, weight }| {
             let inputs = inputs.iter().map(|input| input.layout).collect();
             let weight = weight.map(|(_, spec)| spec);
-            stages::check_layouts(&stages, &operator, inputs, &output.layout, weight).is_ok()
+            preludes::check_layouts(&preludes, &operator, inputs, &output.layout, weight).is_ok()
         })
     }
 
@@ -130,7 +131,7 @@ impl Target<'_> {
             let is_watched = may_be_watched && end == nodes.len();
             let work = match is_declined {
                 true => Err(declines),
-                false => Ok(job(placed, &nodes[start..end], is_watched, handles)),
+                false => Ok(translation(placed, &nodes[start..end], is_watched, handles)),
             };
             segments.push(Segment { nodes: start..end, work });
             start = end;
@@ -145,7 +146,7 @@ impl Target<'_> {
     ) -> Result<Reading<'graph>, Decline> {
         let reading =
             operators::read(node.operator, node.tensor, role).map_err(Decline::Unsupported)?;
-        let operators = reading.stages.iter().map(|stage| &stage.operator);
+        let operators = reading.preludes.iter().map(|prelude| &prelude.operator);
         let is_unknown = |name: &&str| self.operators.iter().all(|known| known != name);
         let unknown = operators.chain([&reading.operator]).map(Operator::name).find(is_unknown);
         match unknown {
@@ -167,11 +168,11 @@ impl Target<'_> {
         let inputs = reading.inputs.iter().map(&mut view).collect::<Result<_, _>>()?;
         let mut node =
             graph::Node { operator: reading.operator, inputs, output: view(&reading.output)? };
-        stages::check(&reading.stages, &node, reading.weight.map(|(_, spec)| spec))
+        preludes::check(&reading.preludes, &node, reading.weight.map(|(_, spec)| spec))
             .map_err(Decline::Unsupported)?;
         if let Some((tensor, spec)) = reading.weight {
             let weight = handles.weight(tensor, spec)?;
-            let earlier = reading.stages.iter_mut().map(|stage| &mut stage.operator);
+            let earlier = reading.preludes.iter_mut().map(|prelude| &mut prelude.operator);
             earlier.chain([&mut node.operator]).for_each(|operator| self.bind(operator, weight));
         }
         if let Operator::Attention(attention) = &mut node.operator {
@@ -195,19 +196,19 @@ impl Target<'_> {
 }
 
 /// `placed` is the work in `nodes`.
-fn job(
+fn translation(
     mut placed: Vec<Placed>,
     nodes: &[Node],
     may_be_watched: bool,
     handles: &mut impl Handles,
-) -> Job {
+) -> Translation {
     let temporaries =
         reuse::use_temporaries(&mut placed, &liveness::dead_results(nodes, may_be_watched));
     let copies = reuse::use_copies(&mut placed, || handles.spare_region());
     let mut graph = Graph { temporaries, nodes: Vec::with_capacity(placed.len()) };
     for Placed { node, reading } in placed {
-        stages::add(&mut graph, &reading.stages, node);
+        preludes::add(&mut graph, &reading.preludes, node);
     }
     reuse::copy_states_early(&mut graph);
-    Job { graph, copies }
+    Translation { graph, copies }
 }

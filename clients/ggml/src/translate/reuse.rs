@@ -11,7 +11,7 @@ use foldhash::{HashMap, HashMapExt, HashSet};
 use ork_client::graph::{Graph, Layout, Memory, Node, Operator, RegionId, View};
 
 use super::Placed;
-use super::operators::Operand;
+use super::reading::Operand;
 
 /// The size of the region for copies of inputs: enough for a batch of the widest model's
 /// activations. An input that does not fit is read where it lies.

@@ -4,7 +4,7 @@ use std::f32::consts::TAU;
 
 use ork_client::graph::{Operator, Pairing, Rope, SectionOrder, Sections, Yarn};
 
-use super::operators::{Reader, Reading, Unknown};
+use super::reading::{Reader, Reading, Unknown};
 
 // The parameter words.
 const UNUSED: usize = 0;

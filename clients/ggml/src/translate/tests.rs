@@ -166,7 +166,7 @@ fn an_input_that_the_logits_overwrite_is_read_from_a_copy() {
     let sums = program.map("ADD", &[x, squares], 256);
     program.add("CONCAT", &[sums, leaf(F32, &[8], 512)], &[16], 16, &[]);
 
-    let Job { graph, copies } = translate(&program.nodes(), false).remove(0).work.unwrap();
+    let Translation { graph, copies } = translate(&program.nodes(), false).remove(0).work.unwrap();
     assert_eq!(copies, [InputCopy { addresses: 64..96, offset: 0 }]);
     let inputs = graph.nodes.iter().flat_map(|node| &node.inputs).map(|view| view.memory);
     let (spare, [first, second]) = (Memory::Region(RegionId(2)), [0, 1].map(Memory::Temporary));
@@ -262,7 +262,10 @@ fn an_unknown_node_is_a_segment_of_its_own_whose_operands_stay_in_regions() {
         x = program.map(operator, &[x], 64 * (index + 1));
     }
     let outline = |Segment { nodes, work }| {
-        (nodes, work.as_ref().map(|job| are_temporary(&job.graph)).map_err(Vec::len))
+        (
+            nodes,
+            work.as_ref().map(|translation| are_temporary(&translation.graph)).map_err(Vec::len),
+        )
     };
     assert_eq!(
         Vec::from_iter(translate(&program.nodes(), false).into_iter().map(outline)),

@@ -3,8 +3,8 @@
 use ork_client::graph::{DataType, Layout, Operator, Windows};
 use ork_tensor::Precision;
 
-use super::operators::{Operand, Reader, Reading, Unknown, product, weight_spec};
-use super::stages::Stage;
+use super::preludes::Prelude;
+use super::reading::{Operand, Reader, Reading, Unknown, product, weight_spec};
 
 /// The windows of `x [W, H, C, N]` that have all of its channels. Words 0 to 5 are the strides, the
 /// zeros on each side and the dilations, for W and for H.
@@ -50,11 +50,11 @@ pub(super) fn convolution(node: Reader) -> Result<Reading, Unknown> {
     let matrix = node.operand(0)?.reshaped(&[len, outputs])?;
     let spec = weight_spec(&kernel.with_layout(matrix.layout))?;
     let results = Layout::dense(DataType::F32, &[outputs, columns * rows, images]);
-    let stages = vec![
-        Stage::new(Operator::Windows(windows), &[len, columns * rows, images]),
-        Stage::transposing(Operator::Matmul(product(Precision::Auto)), results),
+    let preludes = vec![
+        Prelude::new(Operator::Windows(windows), &[len, columns * rows, images]),
+        Prelude::transposing(Operator::Matmul(product(Precision::Auto)), results),
     ];
-    Ok(Reading { stages, weight: Some((kernel, spec)), ..node.with(Operator::Copy, vec![x])? })
+    Ok(Reading { preludes, weight: Some((kernel, spec)), ..node.with(Operator::Copy, vec![x])? })
 }
 
 /// After the kind come the windows' sizes, their strides and the zeros, each with a word for each
@@ -73,11 +73,11 @@ pub(super) fn pool(node: Reader, axes: usize) -> Result<Reading, Unknown> {
     }
     let ([a, b, c, d], len) = (node.0.ne, sizes[0] * sizes[1]);
     let windows = Windows { sizes, strides, dilations: [1; 3], before, counts: [a, b, c] };
-    let sums = Stage::new(Operator::SumRows, &[1, a, b, c * d]);
-    let stages = vec![
-        Stage::new(Operator::Windows(windows), &[len, a, b, c * d]),
-        Stage { passed_on: Layout::dense(DataType::F32, &node.0.ne), ..sums },
+    let sums = Prelude::new(Operator::SumRows, &[1, a, b, c * d]);
+    let preludes = vec![
+        Prelude::new(Operator::Windows(windows), &[len, a, b, c * d]),
+        Prelude { passed_on: Layout::dense(DataType::F32, &node.0.ne), ..sums },
     ];
     let mean = Operator::Scale { factor: (len as f32).recip(), offset: 0.0 };
-    Ok(Reading { stages, ..node.with(mean, vec![node.operand(0)?])? })
+    Ok(Reading { preludes, ..node.with(mean, vec![node.operand(0)?])? })
 }

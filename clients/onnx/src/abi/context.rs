@@ -22,7 +22,7 @@ unsafe impl Sync for Context {}
 impl Context {
     /// # Safety
     /// The host is in the call that passed it, for as long as the result lives.
-    pub(super) unsafe fn new(context: *mut OrtKernelContext) -> Self {
+    pub unsafe fn new(context: *mut OrtKernelContext) -> Self {
         Self(context)
     }
 

@@ -18,9 +18,7 @@ macro_rules! get {
 
 mod context;
 mod cpu_session;
-mod entry_points;
 mod graph;
-mod tables;
 mod value;
 
 use std::ffi::{CStr, c_char};
@@ -31,21 +29,22 @@ use ort_sys::{OrtApi, OrtStatusPtr};
 
 pub use self::context::Context;
 pub use self::cpu_session::CpuSession;
+pub use self::graph::Reader;
 
 /// That of ONNX Runtime 1.23. Later versions only add to it.
-const VERSION: u32 = 23;
+pub const VERSION: u32 = 23;
 
 /// The host's minor version.
-static RELEASE: OnceLock<u32> = OnceLock::new();
-static API: OnceLock<&OrtApi> = OnceLock::new();
+pub static RELEASE: OnceLock<u32> = OnceLock::new();
+pub static API: OnceLock<&OrtApi> = OnceLock::new();
 
-fn api() -> &'static OrtApi {
+pub fn api() -> &'static OrtApi {
     API.get().expect("ONNX Runtime's first call hands over its functions")
 }
 
 /// # Safety
 /// The status is null, or the host has just returned it.
-unsafe fn check(OrtStatusPtr(status): OrtStatusPtr) -> Result<()> {
+pub unsafe fn check(OrtStatusPtr(status): OrtStatusPtr) -> Result<()> {
     if status.is_null() {
         return Ok(());
     }
@@ -59,14 +58,14 @@ unsafe fn check(OrtStatusPtr(status): OrtStatusPtr) -> Result<()> {
 
 /// # Safety
 /// The pointer is null, or to a C string.
-unsafe fn text(pointer: *const c_char) -> String {
+pub unsafe fn text(pointer: *const c_char) -> String {
     // SAFETY: the caller's promise.
     let string = (!pointer.is_null()).then(|| unsafe { CStr::from_ptr(pointer) });
     string.unwrap_or_default().to_string_lossy().into_owned()
 }
 
 /// An object that the host made for the plug-in, with the function that releases it.
-struct Owned<T>(*mut T, unsafe extern "system" fn(*mut T));
+pub struct Owned<T>(pub *mut T, pub unsafe extern "system" fn(*mut T));
 
 impl<T> Drop for Owned<T> {
     fn drop(&mut self) {

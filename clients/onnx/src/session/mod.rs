@@ -2,9 +2,7 @@
 
 mod counts;
 mod fork;
-mod integers;
 mod resident;
-mod transfers;
 
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
@@ -17,9 +15,7 @@ use ork_client::{Backend, Client, ErrorKind, Region};
 use ork_plugin::{Link, Route, TakenModel, Topic};
 
 pub use self::counts::counts;
-pub use self::integers::IntegerProduct;
 use self::resident::Resident;
-pub use self::transfers::{Input, Output, Transfers};
 use crate::HOST;
 use crate::partition::Run;
 

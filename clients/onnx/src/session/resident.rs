@@ -6,10 +6,10 @@ use anyhow::Result;
 use ork_client::graph::Graph;
 use ork_client::{Client, ErrorKind, GraphReport, PreparedGraph, Region, Weight};
 
-use super::transfers::{ALIGNMENT, Transfers};
 use crate::model::{MOST_NUMBERS, ValueId};
 use crate::partition::Run;
 use crate::tensor::Type;
+use crate::transfers::{ALIGNMENT, Transfers};
 use crate::translate::{Handles, translate};
 
 /// Preparing a graph can cost all that a short sentence gains, and each length has its own. But
@@ -22,14 +22,14 @@ const LEAST_EXCHANGE_BYTES: usize = 16 << 20;
 
 pub struct Resident {
     /// The most recently used comes first. These are dropped before what they name.
-    jobs: VecDeque<Job>,
+    translations: VecDeque<Translation>,
     weights: BTreeMap<ValueId, Weight>,
     constants: Region,
     constant_offsets: BTreeMap<ValueId, usize>,
 }
 
 /// A translation, for runs with one [`key`].
-struct Job {
+struct Translation {
     key: Vec<u8>,
     /// There is none if all outputs follow from the shapes.
     graph: Option<PreparedGraph>,
@@ -60,7 +60,7 @@ impl Resident {
             let source = run.input(id)?.bytes;
             constants.as_mut_slice()[offset..][..source.len()].copy_from_slice(source);
         }
-        Ok(Self { jobs: VecDeque::new(), weights, constants, constant_offsets })
+        Ok(Self { translations: VecDeque::new(), weights, constants, constant_offsets })
     }
 
     /// Computes a run's outputs. There is no report if that needed no call.
@@ -75,15 +75,17 @@ impl Resident {
             None => exchange.insert(client.sparse_region(LEAST_EXCHANGE_BYTES)?),
         };
         let key = key(run)?;
-        self.jobs.retain(|job| job.exchange_bytes == exchange.size());
-        let known =
-            self.jobs.iter().position(|it| it.key == key && it.transfers.suit_masks_of(run));
-        let job = match known.and_then(|index| self.jobs.remove(index)) {
-            Some(job) => job,
+        self.translations.retain(|translation| translation.exchange_bytes == exchange.size());
+        let known = self
+            .translations
+            .iter()
+            .position(|it| it.key == key && it.transfers.suit_masks_of(run));
+        let translation = match known.and_then(|index| self.translations.remove(index)) {
+            Some(translation) => translation,
             None => self.prepare(client, exchange, run, key)?,
         };
-        self.jobs.push_front(job);
-        let Job { graph, transfers, .. } = &self.jobs[0];
+        self.translations.push_front(translation);
+        let Translation { graph, transfers, .. } = &self.translations[0];
         transfers.copy_in(run, exchange.as_mut_slice())?;
         let report = graph.as_ref().map(|it| it.run(&[exchange, &self.constants])).transpose()?;
         transfers.copy_out(run, exchange.as_mut_slice())?;
@@ -92,8 +94,8 @@ impl Resident {
 
     /// Drops the oldest graphs beyond its share, as one of so many partitions.
     pub fn trim(&mut self, partitions: usize) {
-        let nodes = self.jobs.front().map_or(0, |job| job.nodes);
-        self.jobs.truncate(graphs_to_keep(nodes, partitions));
+        let nodes = self.translations.front().map_or(0, |translation| translation.nodes);
+        self.translations.truncate(graphs_to_keep(nodes, partitions));
     }
 
     fn prepare(
@@ -102,7 +104,7 @@ impl Resident {
         exchange: &mut Region,
         run: Run,
         key: Vec<u8>,
-    ) -> Result<Job> {
+    ) -> Result<Translation> {
         let constants = (self.constants.id(), &self.constant_offsets);
         loop {
             let handles = Handles { weights: &self.weights, constants, exchange: exchange.id() };
@@ -110,7 +112,13 @@ impl Resident {
             if transfers.bytes <= exchange.size() {
                 let nodes = graph.nodes.len();
                 let graph = (nodes > 0).then(|| self.send_graph(client, &graph)).transpose()?;
-                return Ok(Job { key, graph, nodes, transfers, exchange_bytes: exchange.size() });
+                return Ok(Translation {
+                    key,
+                    graph,
+                    nodes,
+                    transfers,
+                    exchange_bytes: exchange.size(),
+                });
             }
             *exchange = client.sparse_region(transfers.bytes.saturating_mul(2))?;
         }
@@ -119,8 +127,8 @@ impl Resident {
     /// Graphs that are kept for later must not fill the quota against one that is needed.
     fn send_graph(&mut self, client: &Client, graph: &Graph) -> ork_client::Result<PreparedGraph> {
         match client.prepare(graph) {
-            Err(error) if error.kind() == ErrorKind::Limit && !self.jobs.is_empty() => {
-                self.jobs.clear();
+            Err(error) if error.kind() == ErrorKind::Limit && !self.translations.is_empty() => {
+                self.translations.clear();
                 client.prepare(graph)
             }
             result => result,

@@ -15,7 +15,8 @@ use ork_client::graph::{Arithmetic, Function, Norm};
 use self::matcher::Matcher;
 use crate::model::{Model, NodeId, ValueId};
 use crate::tensor::Type;
-use crate::weights::WeightSource;
+use crate::weight_source::WeightSource;
+use std::collections::BTreeSet;
 
 pub struct Step {
     pub operation: Operation,
@@ -241,4 +242,8 @@ fn suits_the_daemon(model: &Model, step: &Step) -> bool {
         }
         _ => has_float_results && step.reads().all(is_float),
     }
+}
+
+pub fn nodes_of(group: &[&Step]) -> BTreeSet<NodeId> {
+    group.iter().flat_map(|step| &step.nodes).copied().collect()
 }

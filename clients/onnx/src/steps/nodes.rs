@@ -5,7 +5,7 @@ use ork_client::graph::{Arithmetic, Function, Norm};
 use super::{Along, Geometry, Operation, Padding, Step, View};
 use crate::model::{Model, Node, NodeId, Value};
 use crate::tensor::{Type, float};
-use crate::weights::{Order, WeightSource};
+use crate::weight_source::{Order, WeightSource};
 
 /// A later definition of an operator may have a meaning that is unknown here.
 const NEWEST_VERSION: i32 = 25;

@@ -11,7 +11,7 @@
 use super::matcher::{Matcher, is_closed};
 use super::{Operation, Step};
 use crate::model::{Model, Node, ValueId};
-use crate::weights::{Order, WeightSource};
+use crate::weight_source::{Order, WeightSource};
 
 /// A step for each product that shares this node's result, if nothing else needs that.
 pub fn recognise(model: &Model, node: &Node) -> Vec<Step> {

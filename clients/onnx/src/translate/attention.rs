@@ -9,9 +9,9 @@ use super::Translator;
 use super::array::{Array, Axis, Storage};
 use super::builder::{untiled, view_at};
 use super::rows::PLAIN_SOFTMAX;
-use crate::session::Input;
 use crate::steps::{Along, Step};
 use crate::tensor::Type;
+use crate::transfers::Input;
 
 impl Translator<'_> {
     pub(super) fn attention_node(

@@ -6,8 +6,8 @@ use ork_client::graph::{DataType, Layout, MAX_NODES, Memory, Node, Operator, Vie
 
 use super::Translator;
 use super::array::{Array, Axis, Storage};
-use crate::session::Input;
 use crate::tensor::float;
+use crate::transfers::Input;
 
 /// Rows shorter than this are joined where they can be. Longer ones stay, since the daemon fuses
 /// nodes best when they all have a row for each token or pixel.

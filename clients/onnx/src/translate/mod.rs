@@ -21,9 +21,9 @@ use ork_client::graph::{Graph, Operator, RegionId};
 use self::array::{Array, Storage};
 use crate::model::{MOST_NUMBERS, ValueId};
 use crate::partition::Run;
-use crate::session::{Output, Transfers};
 use crate::steps::{Operation, Step};
 use crate::tensor::{Type, integer};
+use crate::transfers::{Output, Transfers};
 
 /// What the daemon holds for the partition.
 #[derive(Clone, Copy)]

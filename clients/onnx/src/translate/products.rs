@@ -5,9 +5,9 @@ use ork_client::graph::{Arithmetic, DataType, Layout, Memory, Operator, Product,
 
 use super::Translator;
 use super::array::{Array, Axis, common_shape};
-use crate::session::{Input, IntegerProduct, Output};
 use crate::steps::{Geometry, Padding, Step};
-use crate::weights::WeightSource;
+use crate::transfers::{Input, IntegerProduct, Output};
+use crate::weight_source::WeightSource;
 
 impl Translator<'_> {
     pub(super) fn product(
@@ -66,7 +66,7 @@ impl Translator<'_> {
             matrix(x_offset, DataType::I8, weight.k),
             matrix(offset, DataType::I32, weight.n),
         )?;
-        let (operands, zero_points) = ([x, weight.value()], [step.input(2), step.input(3)]);
+        let (operands, zero_points) = ([x, weight.value], [step.input(2), step.input(3)]);
         let product = IntegerProduct { operands, zero_points };
         self.outputs.insert(step.outputs[0], Output::Integers { shape, offset, product });
         Ok(())
@@ -74,7 +74,7 @@ impl Translator<'_> {
 
     /// Multiplies the image's windows by the filters. The result has its channels last in memory.
     pub(super) fn conv(&mut self, step: &Step, mut x: Array, geometry: &Geometry) -> Result<Array> {
-        let filters = self.run.input(step.weight().context("it has no weight")?.value())?.shape;
+        let filters = self.run.input(step.weight().context("it has no weight")?.value)?.shape;
         let is_line = filters.len() == 3;
         ensure!(
             x.rank() == filters.len() && x.axes[1].size == filters[1],

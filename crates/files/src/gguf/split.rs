@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use super::{Metadata, assemble, read_part};
 use crate::error::{Malformed, malformed, require};
-use crate::{Error, Tensor, model};
+use crate::{Error, Tensor, file};
 
 const MAX_PARTS: usize = u16::MAX as usize;
 
@@ -31,7 +31,7 @@ pub(super) fn paths(path: &Path, metadata: &Metadata) -> Result<Option<Vec<PathB
 
 /// Reads all the parts. The first one holds the model's keys.
 pub(super) fn open(paths: &[PathBuf]) -> Result<Vec<Tensor>, Error> {
-    let files = paths.iter().map(|path| model::map(path)).collect::<Result<Vec<_>, _>>()?;
+    let files = paths.iter().map(|path| file::map(path)).collect::<Result<Vec<_>, _>>()?;
     let read = |index: usize| {
         let part = read_part(&files[index]).and_then(|(metadata, tensors)| {
             require!(

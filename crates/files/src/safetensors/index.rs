@@ -6,7 +6,7 @@ use std::path::{Component, Path};
 use serde::Deserialize;
 
 use crate::error::{Malformed, malformed};
-use crate::{Error, Format, Tensor, model};
+use crate::{Error, Format, Tensor, file};
 
 /// The largest models' indexes have about 10 MiB.
 const MAX_BYTES: usize = 64 << 20;
@@ -48,7 +48,7 @@ impl Index {
                 return Err(Error::malformed(path)(cause));
             }
             let file = path.with_file_name(shard);
-            let mut found = super::tensors(&model::map(&file)?).map_err(Error::malformed(&file))?;
+            let mut found = super::tensors(&file::map(&file)?).map_err(Error::malformed(&file))?;
             found.retain(|tensor| self.weight_map.get(&tensor.name).is_some_and(|it| it == shard));
             if found.len() < count {
                 let cause = malformed!(

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use half::f16;
 
-use super::Job;
+use super::ChunkWork;
 use super::node::Cache;
 use super::partial::Partial;
 use crate::ahead::Ahead;
@@ -26,7 +26,7 @@ struct Seen {
 }
 
 impl Seen {
-    fn find(job: &Job, token: usize, tile: Range<usize>) -> Option<Self> {
+    fn find(job: &ChunkWork, token: usize, tile: Range<usize>) -> Option<Self> {
         let run = |cells: Range<usize>| Self {
             cells: std::array::from_fn(|index| cells.start + index),
             count: cells.len(),
@@ -72,8 +72,8 @@ impl Seen {
 }
 
 /// Adds the job's cells to the partial.
-pub fn advance(job: &Job, partial: &mut Partial) {
-    let Job { kernels, node, plan, block, .. } = job;
+pub fn advance(job: &ChunkWork, partial: &mut Partial) {
+    let ChunkWork { kernels, node, plan, block, .. } = job;
     let (depth, width) = (padded(node.keys.len()), padded(node.values.len()));
     let floats = block.queries() * depth;
     let lengths =
@@ -101,7 +101,7 @@ pub fn advance(job: &Job, partial: &mut Partial) {
 }
 
 struct Work<'a> {
-    job: &'a Job<'a>,
+    job: &'a ChunkWork<'a>,
     queries: &'a [f32],
     half_queries: &'a [f16],
     /// One group's logits for a tile, which then become its weights.
@@ -114,7 +114,7 @@ struct Work<'a> {
 impl Work<'_> {
     /// Adds the cells to the sums of one token. Each product prefetches the rows of the next.
     fn attend(&mut self, token: usize, seen: &Seen, partial: &mut Partial) {
-        let Job { kernels, node, plan, block, cells } = self.job;
+        let ChunkWork { kernels, node, plan, block, cells } = self.job;
         let (mut key_list, mut value_list, stream) = (RowList::new(), RowList::new(), block.stream);
         let keys = node.keys.cells(&mut key_list, seen.cells(), stream);
         let values = node.values.cells(&mut value_list, seen.cells(), stream);

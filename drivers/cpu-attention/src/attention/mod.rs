@@ -28,7 +28,7 @@ const BATCH_FLOATS: usize = 1 << 22;
 const BATCH_BLOCKS_PER_THREAD: usize = 2;
 
 /// One round of one chunk of one block.
-struct Job<'a> {
+struct ChunkWork<'a> {
     kernels: &'a Kernels,
     node: &'a Node<'a>,
     plan: &'a Plan,
@@ -41,7 +41,7 @@ pub fn run(kernels: &Kernels, node: &Node, pacer: &mut Pacer) -> Result<(), Canc
     let shape = Shape::new(node, plan);
     let advance = |block: &Block, chunk: usize, round: usize, floats: &mut [f32]| {
         let cells = plan.cells(node, chunk, round);
-        let job = Job { kernels, node, plan, block: block.clone(), cells };
+        let job = ChunkWork { kernels, node, plan, block: block.clone(), cells };
         let mut partial = Partial::new(floats, shape);
         if round == 0 {
             partial.clear();

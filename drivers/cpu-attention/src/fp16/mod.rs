@@ -16,7 +16,7 @@ pub use neon::NeonFp16;
 use ork_graph::DataType;
 
 use crate::ahead::Ahead;
-use crate::routines::Product;
+use crate::routines::PanelOperands;
 use crate::rows::{RowList, Rows};
 
 /// A logit is summed in runs of about this many products, whose sizes show whether it is accurate.
@@ -54,7 +54,7 @@ pub trait Fp16: Sync {
     #[must_use]
     fn rows_times_panel(
         &self,
-        product: Product<f16>,
+        product: PanelOperands<f16>,
         spare: &mut [f16],
         logits: &mut [f32],
     ) -> bool;
@@ -63,7 +63,7 @@ pub trait Fp16: Sync {
     /// times the products, which the caller keeps from overflowing.
     fn add_columns_times_panel(
         &self,
-        product: Product<f16>,
+        product: PanelOperands<f16>,
         factor: f32,
         kept: &[f32],
         sums: &mut [f32],

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::node::Matrix;
 use crate::Kernels;
 use crate::ahead::{Ahead, Upcoming};
-use crate::routines::{Product, SCORES};
+use crate::routines::{PanelOperands, SCORES};
 use crate::rows::{Results, RowList};
 use crate::scratch::{self, JOB};
 use crate::tiling::{TILE, padded, part, parts, tile_stride};
@@ -19,7 +19,7 @@ const STREAMED: usize = 4 * STREAM_DEPTH;
 
 /// Some rows of a plane of `a` against some of its queries, over part of their length. No other job
 /// that runs meanwhile has the same results.
-pub struct Job<'a> {
+pub struct RowsWork<'a> {
     pub kernels: &'a Kernels,
     /// `a`, `b` and the result.
     pub matrices: [Matrix<'a>; 3],
@@ -28,7 +28,7 @@ pub struct Job<'a> {
     pub depth: Range<usize>,
 }
 
-impl Job<'_> {
+impl RowsWork<'_> {
     /// Reads `a` where it lies.
     pub fn stream(&self) {
         let (routines, [a, b, _]) = (self.kernels.routines, &self.matrices);
@@ -97,7 +97,7 @@ impl Job<'_> {
                     };
                     for (index, rows) in parts(self.rows.clone(), lanes).enumerate() {
                         let ahead = Upcoming([next.share(index, count), y.ahead(&queries, &rows)]);
-                        let product = Product {
+                        let product = PanelOperands {
                             matrix: converted,
                             stride,
                             panel: &panels[index * size..][..size],

@@ -6,7 +6,7 @@
 mod job;
 mod node;
 
-use job::{Job, PANEL_DEPTH, STREAM_DEPTH};
+use job::{PANEL_DEPTH, RowsWork, STREAM_DEPTH};
 pub use node::Node;
 use ork_driver_api::{Cancelled, Pacer};
 
@@ -63,7 +63,7 @@ pub fn run(kernels: &Kernels, node: &Node, pacer: &mut Pacer) -> Result<(), Canc
             &|index| {
                 // The heads of a cache share its pages, so they come one after another.
                 let (plane, index) = (index % planes, index / planes);
-                let job = Job {
+                let job = RowsWork {
                     kernels,
                     matrices: node.matrices([plane, index / across / along]),
                     rows: part(0..rows, size[0], index % across),

@@ -12,7 +12,7 @@ mod stream;
 pub use mask::{MASKED, Visible};
 use ork_graph::DataType;
 use ork_simd::Simd;
-pub use panel::Product;
+pub use panel::PanelOperands;
 pub use softmax::Running;
 pub use stream::SCORES;
 
@@ -85,9 +85,9 @@ routines! {
     fn convert::deliver(from: &[f32], stride: usize, results: Results, adds: bool);
     fn mask::survey(mask: Rows) -> Visible;
     fn mask::add_mask(logits: &mut [f32], mask: &[f32], slopes: &[f32]);
-    fn panel::rows_times_panel(product: Product, out: &mut [f32]);
-    fn panel::add_columns_times_panel(product: Product, kept: &[f32], sums: &mut [f32]);
-    fn panel::add_columns_times_nonzero(product: Product, kept: &[f32], sums: &mut [f32]);
+    fn panel::rows_times_panel(product: PanelOperands, out: &mut [f32]);
+    fn panel::add_columns_times_panel(product: PanelOperands, kept: &[f32], sums: &mut [f32]);
+    fn panel::add_columns_times_nonzero(product: PanelOperands, kept: &[f32], sums: &mut [f32]);
     fn softmax::cap(logits: &mut [f32], cap: f32);
     fn softmax::softmax_of_panel(logits: &mut [f32], running: Running, kept: &mut [f32]);
     fn softmax::softmax_of_rows(logits: &mut [f32], cells: usize, running: Running, sums: &mut [f32]);

@@ -11,7 +11,7 @@ use crate::tiling::unrolled;
 
 /// The operands of a product.
 #[derive(Clone, Copy)]
-pub struct Product<'a, T = f32> {
+pub struct PanelOperands<'a, T = f32> {
     pub matrix: &'a [T],
     /// The elements from each row of the matrix to the next.
     pub stride: usize,
@@ -45,7 +45,7 @@ macro_rules! in_tiles {
 
 /// Row `i` of `out` becomes row `i` of the matrix times the panel, whose rows come in fours.
 #[inline(always)]
-pub fn rows_times_panel<S: Simd>(s: S, product: Product, out: &mut [f32]) {
+pub fn rows_times_panel<S: Simd>(s: S, product: PanelOperands, out: &mut [f32]) {
     let (rows, depth) = (out.len() / S::PANEL, product.panel.len() / S::PANEL);
     assert!(depth.is_multiple_of(4) && depth <= product.stride);
     assert!(rows * product.stride <= product.matrix.len());
@@ -63,7 +63,12 @@ pub fn rows_times_panel<S: Simd>(s: S, product: Product, out: &mut [f32]) {
 
 /// Row `i` of `sums` is multiplied by `kept`, and gains column `i` of the matrix times the panel.
 #[inline(always)]
-pub fn add_columns_times_panel<S: Simd>(s: S, product: Product, kept: &[f32], sums: &mut [f32]) {
+pub fn add_columns_times_panel<S: Simd>(
+    s: S,
+    product: PanelOperands,
+    kept: &[f32],
+    sums: &mut [f32],
+) {
     let columns = sums.len() / S::PANEL;
     in_tiles!(columns, product.ahead, first, COLUMNS => {
         add_columns_tile::<S, COLUMNS, false>(s, &product, first, kept, sums);
@@ -73,7 +78,12 @@ pub fn add_columns_times_panel<S: Simd>(s: S, product: Product, kept: &[f32], su
 /// As [`add_columns_times_panel`], but a zero in the panel gives zero even with NaN or infinity.
 /// It is about three times as slow.
 #[inline(always)]
-pub fn add_columns_times_nonzero<S: Simd>(s: S, product: Product, kept: &[f32], sums: &mut [f32]) {
+pub fn add_columns_times_nonzero<S: Simd>(
+    s: S,
+    product: PanelOperands,
+    kept: &[f32],
+    sums: &mut [f32],
+) {
     for column in 0..sums.len() / S::PANEL {
         add_columns_tile::<S, 1, true>(s, &product, column, kept, sums);
     }
@@ -93,7 +103,7 @@ fn panel_row<S: Simd>(s: S, row: &[f32]) -> Vectors<S> {
 #[inline(always)]
 unsafe fn rows_tile<S: Simd, const ROWS: usize>(
     s: S,
-    product: &Product,
+    product: &PanelOperands,
     first: usize,
 ) -> [Vectors<S>; ROWS] {
     let mut sums = [[s.splat(0); MAX_VECTORS]; ROWS];
@@ -117,12 +127,12 @@ unsafe fn rows_tile<S: Simd, const ROWS: usize>(
 #[inline(always)]
 fn add_columns_tile<S: Simd, const COLUMNS: usize, const SKIPS_ZEROS: bool>(
     s: S,
-    product: &Product,
+    product: &PanelOperands,
     first: usize,
     kept: &[f32],
     out: &mut [f32],
 ) {
-    let &Product { matrix, stride, panel, .. } = product;
+    let &PanelOperands { matrix, stride, panel, .. } = product;
     assert!(first + COLUMNS.next_multiple_of(4) <= stride);
     assert!(panel.len() / S::PANEL * stride <= matrix.len());
     let zero = s.splat(0);

@@ -3,10 +3,7 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use ork_graph::DataType;
 use ork_simd::Simd;
-
-use super::Row;
 
 /// The vectors in one round of a loop. An A76 has two pipes and takes four cycles for a
 /// multiply-add, so fewer independent chains than this leave it waiting.
@@ -15,8 +12,8 @@ const UNROLL: usize = 4;
 /// Floats that lie end to end. Like a slice of cells, they may overlap others, and be written.
 #[derive(Clone, Copy)]
 pub struct Floats<'a> {
-    start: *mut f32,
-    len: usize,
+    pub(super) start: *mut f32,
+    pub(super) len: usize,
     memory: PhantomData<&'a [f32]>,
 }
 
@@ -81,12 +78,6 @@ impl<'a> Floats<'a> {
     #[inline(always)]
     pub fn len(self) -> usize {
         self.len
-    }
-
-    #[inline(always)]
-    pub fn row(self) -> Row<'a> {
-        // SAFETY: it is the same memory.
-        unsafe { Row::new(self.start.cast(), DataType::F32, self.len, size_of::<f32>()) }
     }
 
     #[inline(always)]

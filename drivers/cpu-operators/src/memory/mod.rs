@@ -17,7 +17,6 @@ mod grid;
 mod operand;
 mod row;
 mod scratch;
-mod transpose;
 
 pub use float_rows::FloatRows;
 pub use floats::{Floats, Lanes, fold, for_each_vector, transform, transform_pairs};

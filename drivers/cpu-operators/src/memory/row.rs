@@ -210,3 +210,11 @@ fn checked(index: i64, lowest: i64, limit: usize) -> Result<usize, BadIndex> {
     let allowed = lowest..limit.cast_signed() as i64;
     usize::try_from(index).ok().filter(|&index| index < limit).ok_or(BadIndex { index, allowed })
 }
+
+impl<'a> Floats<'a> {
+    #[inline(always)]
+    pub fn row(self) -> Row<'a> {
+        // SAFETY: it is the same memory.
+        unsafe { Row::new(self.start.cast(), DataType::F32, self.len, size_of::<f32>()) }
+    }
+}

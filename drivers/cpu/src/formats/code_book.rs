@@ -11,13 +11,17 @@ use super::{Block, Codes, signed_zero};
 use crate::layout::{Field, Layout};
 
 layouts! {
-    IQ1_S, 256: Half * 1, Word * 8, Half * 8;
-    IQ1_M, 256: Word * 12, Half * 4;
-    IQ2_XXS, 256: Half * 1, Word * 16 => EvenSigns::Words { start: 6, stride: 8 };
-    IQ2_XS, 256: Half * 1, Word * 18 => EvenSigns::AboveEntries;
-    IQ2_S, 256: Half * 1, Word * 8, Bits * 8, Word * 4;
-    IQ3_XXS, 256: Half * 1, Word * 24 => EvenSigns::Words { start: 66, stride: 4 };
-    IQ3_S, 256: Half * 1, Word * 18, Bits * 8, Word * 1;
+    IQ1_S, 256 { SCALE: Half * 1, ENTRIES: Word * 8, GROUP_DETAILS: Half * 8 };
+    IQ1_M, 256 { ENTRIES: Word * 8, ENTRY_TOPS: Word * 4, GROUP_SCALES: Half * 4 };
+    // Each group is a word of entries, and a word of signs whose top bits are its scale.
+    IQ2_XXS, 256 { SCALE: Half * 1, GROUP_WORDS: Word * 16 }
+    => EvenSigns::Words { start: Self::GROUP_WORDS + 4, stride: 8 };
+    IQ2_XS, 256 { SCALE: Half * 1, GROUP_WORDS: Word * 16, GROUP_SCALES: Word * 2 }
+    => EvenSigns::AboveEntries { start: Self::GROUP_WORDS };
+    IQ2_S, 256 { SCALE: Half * 1, ENTRIES: Word * 8, SIGNS: Bits * 8, ENTRY_TOPS: Word * 2, GROUP_SCALES: Word * 2 };
+    IQ3_XXS, 256 { SCALE: Half * 1, ENTRIES: Word * 16, SIGNS_AND_SCALES: Word * 8 }
+    => EvenSigns::Words { start: Self::SIGNS_AND_SCALES, stride: 4 };
+    IQ3_S, 256 { SCALE: Half * 1, ENTRIES: Word * 16, ENTRY_TOPS: Word * 2, SIGNS: Bits * 8, GROUP_SCALES: Word * 1 };
 }
 
 /// A code book of `N` entries, a power of two, as the kernels read it.
@@ -133,23 +137,23 @@ macro_rules! code_book_types {
 code_book_types! {
     IQ1_S, bits: 5, halves: false {
         fn codes(b, e) = {
-            let group = b.short(34 + 2 * (e / 32));
-            let entry = b.entry(2, e / 8, b.s.shr(group, 3 * (e / 8 % 4)));
+            let group = b.short(Self::GROUP_DETAILS + 2 * (e / 32));
+            let entry = b.entry(Self::ENTRIES, e / 8, b.s.shr(group, 3 * (e / 8 % 4)));
             EIGHTHS.quad::<S, Self>(b, e, entry, b.shared_sign(group, 15))
         };
-        fn scale(b, e) = b.odd(b.s.lane_bits(b.short(34 + 2 * (e / 32)), 12, 3));
-        fn scale_unit(b, _) = b.share_of_half(0, 0.125);
+        fn scale(b, e) = b.odd(b.s.lane_bits(b.short(Self::GROUP_DETAILS + 2 * (e / 32)), 12, 3));
+        fn scale_unit(b, _) = b.share_of_half(Self::SCALE, 0.125);
     }
     IQ1_M, bits: 5, halves: true {
         fn codes(b, e) = {
-            let nibble = b.bits(32, 4 * (e / 8), 4);
-            EIGHTHS.quad::<S, Self>(b, e, b.entry(0, e / 8, nibble), b.shared_sign(nibble, 3))
+            let nibble = b.bits(Self::ENTRY_TOPS, 4 * (e / 8), 4);
+            EIGHTHS.quad::<S, Self>(b, e, b.entry(Self::ENTRIES, e / 8, nibble), b.shared_sign(nibble, 3))
         };
-        fn scale(b, e) = b.odd(b.s.lane_bits(b.short(48 + 2 * (e / 64)), 3 * (e / 16 % 4), 3));
+        fn scale(b, e) = b.odd(b.s.lane_bits(b.short(Self::GROUP_SCALES + 2 * (e / 64)), 3 * (e / 16 % 4), 3));
         // The block's f16 is in the top nibbles of its four words of scales.
         fn scale_unit(b, _) = {
             let (s, mut half) = (b.s, b.s.splat(0));
-            unroll!(i in 4 => half = s.or(half, s.shl(s.shr(b.short(48 + 2 * i), 12), 4 * i)));
+            unroll!(i in 4 => half = s.or(half, s.shl(s.shr(b.short(Self::GROUP_SCALES + 2 * i), 12), 4 * i)));
             let is_finite = s.less(s.lane_bits(half, 10, 5), s.splat(31));
             let eighth = s.select(is_finite, b.small_float(half, [5, 10], 15 + 3), s.splat_float(f32::NAN));
             s.or(eighth, s.shl(s.shr(half, 15), 31))
@@ -157,43 +161,43 @@ code_book_types! {
     }
     IQ2_XXS, bits: 7, halves: false {
         fn codes(b, e) = {
-            let (group, run) = (2 + 8 * (e / 32), e / 8 % 4);
+            let (group, run) = (Self::GROUP_WORDS + 8 * (e / 32), e / 8 % 4);
             OF_IQ2_XXS.quad::<S, Self>(b, e, b.bits(group, 8 * run, 8), b.even_signs(group + 4, e))
         };
-        fn scale(b, e) = b.odd(b.bits(6 + 8 * (e / 32), 28, 4));
-        fn scale_unit(b, _) = b.share_of_half(0, 0.125);
+        fn scale(b, e) = b.odd(b.bits(Self::GROUP_WORDS + 4 + 8 * (e / 32), 28, 4));
+        fn scale_unit(b, _) = b.share_of_half(Self::SCALE, 0.125);
     }
     IQ2_XS, bits: 7, halves: true {
         fn codes(b, e) = {
-            let (group, run) = (2 + 8 * (e / 32), e / 8 % 4);
+            let (group, run) = (Self::GROUP_WORDS + 8 * (e / 32), e / 8 % 4);
             let entry = b.entry(group, run, b.bits(group + 4, 28 + run, 1));
             OF_IQ2_XS.quad::<S, Self>(b, e, entry, b.even_signs(group + 4, e))
         };
-        fn scale(b, e) = b.odd(b.bits(66, 4 * (e / 16), 4));
-        fn scale_unit(b, _) = b.share_of_half(0, 0.125);
+        fn scale(b, e) = b.odd(b.bits(Self::GROUP_SCALES, 4 * (e / 16), 4));
+        fn scale_unit(b, _) = b.share_of_half(Self::SCALE, 0.125);
     }
     IQ2_S, bits: 7, halves: true {
         fn codes(b, e) = {
-            let entry = b.entry(2, e / 8, b.bits(66, 2 * (e / 8), 2));
-            OF_IQ2_S.quad::<S, Self>(b, e, entry, b.plain_signs(34, e))
+            let entry = b.entry(Self::ENTRIES, e / 8, b.bits(Self::ENTRY_TOPS, 2 * (e / 8), 2));
+            OF_IQ2_S.quad::<S, Self>(b, e, entry, b.plain_signs(Self::SIGNS, e))
         };
-        fn scale(b, e) = b.odd(b.bits(74, 4 * (e / 16), 4));
-        fn scale_unit(b, _) = b.share_of_half(0, 0.125);
+        fn scale(b, e) = b.odd(b.bits(Self::GROUP_SCALES, 4 * (e / 16), 4));
+        fn scale_unit(b, _) = b.share_of_half(Self::SCALE, 0.125);
     }
     IQ3_XXS, bits: 7, halves: false {
         fn codes(b, e) = {
-            let signs = b.even_signs(66 + 4 * (e / 32), e);
-            OF_IQ3_XXS.quad::<S, Self>(b, e, b.bits(2, 8 * (e / 4), 8), signs)
+            let signs = b.even_signs(Self::SIGNS_AND_SCALES + 4 * (e / 32), e);
+            OF_IQ3_XXS.quad::<S, Self>(b, e, b.bits(Self::ENTRIES, 8 * (e / 4), 8), signs)
         };
-        fn scale(b, e) = b.odd(b.bits(66 + 4 * (e / 32), 28, 4));
-        fn scale_unit(b, _) = b.share_of_half(0, 0.25);
+        fn scale(b, e) = b.odd(b.bits(Self::SIGNS_AND_SCALES + 4 * (e / 32), 28, 4));
+        fn scale_unit(b, _) = b.share_of_half(Self::SCALE, 0.25);
     }
     IQ3_S, bits: 5, halves: false {
         fn codes(b, e) = {
-            let entry = b.entry(2, e / 4, b.bits(66, e / 4, 1));
-            OF_IQ3_S.quad::<S, Self>(b, e, entry, b.plain_signs(74, e))
+            let entry = b.entry(Self::ENTRIES, e / 4, b.bits(Self::ENTRY_TOPS, e / 4, 1));
+            OF_IQ3_S.quad::<S, Self>(b, e, entry, b.plain_signs(Self::SIGNS, e))
         };
-        fn scale(b, e) = b.odd(b.bits(106, 4 * (e / 32), 4));
-        fn scale_unit(b, _) = b.half(0);
+        fn scale(b, e) = b.odd(b.bits(Self::GROUP_SCALES, 4 * (e / 32), 4));
+        fn scale_unit(b, _) = b.half(Self::SCALE);
     }
 }

@@ -16,7 +16,7 @@ pub enum EvenSigns {
     Words { start: usize, stride: usize },
     /// In `iq2_xs`, each run is 16 bits with its entry's number in the low nine. A group becomes a
     /// word of the numbers' low bytes, and a word of signs whose top four bits are their ninth bits.
-    AboveEntries,
+    AboveEntries { start: usize },
 }
 
 /// The bits of a run's seven signs, for the first run.
@@ -58,13 +58,13 @@ impl EvenSigns {
         for g in 0..8 {
             match self {
                 Self::Words { start, stride } => spread_at(block, start + stride * g),
-                Self::AboveEntries if pack => {
-                    separate_at(block, 2 + 8 * g);
-                    spread_at(block, 6 + 8 * g);
+                Self::AboveEntries { start } if pack => {
+                    separate_at(block, start + 8 * g);
+                    spread_at(block, start + 4 + 8 * g);
                 }
-                Self::AboveEntries => {
-                    spread_at(block, 6 + 8 * g);
-                    separate_at(block, 2 + 8 * g);
+                Self::AboveEntries { start } => {
+                    spread_at(block, start + 4 + 8 * g);
+                    separate_at(block, start + 8 * g);
                 }
             }
         }

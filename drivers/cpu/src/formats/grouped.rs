@@ -1,29 +1,39 @@
 //! The types whose blocks of 256 have a small integer scale for each group.
+//!
+//! Where a code is in two parts, packing [compacts](crate::pieces) both into the place where they lay.
 
 use ork_simd::{BIAS, Simd};
 use ork_tensor::WeightType;
 
-use super::{Block, Codes};
+use super::{Block, Codes, Nibbles};
 use crate::layout::{Field, Layout};
 use crate::pieces::{Compact, NONE, Piece};
 
 layouts! {
-    Q2_K, 256: Word * 20, Half * 2 => Compact::new(16, Self::BITS, #[inline(always)] |e| {
-        [Piece::striped(16, 2, e), NONE, NONE]
+    Q2_K, 256 { GROUP_SCALES: Word * 4, CODES: Word * 16, SCALE: Half * 1, MINIMUM: Half * 1 }
+    => Compact::new(Self::CODES, Self::BITS, #[inline(always)] |e| {
+        [Piece::striped(Self::CODES, 2, e), NONE, NONE]
     });
-    Q3_K, 256: Word * 27, Half * 1 => Compact::new(0, Self::BITS, #[inline(always)] |e| {
-        [Piece::striped(32, 2, e), Piece::striped(0, 1, e), NONE]
+    Q3_K, 256 {
+        HIGH_BITS: Word * 8, LOW_BITS: Word * 16, LOW_SCALES: Word * 2, HIGH_SCALES: Word * 1, SCALE: Half * 1,
+    } => Compact::new(Self::HIGH_BITS, Self::BITS, #[inline(always)] |e| {
+        [Piece::striped(Self::LOW_BITS, 2, e), Piece::striped(Self::HIGH_BITS, 1, e), NONE]
     });
-    Q4_K, 256: Half * 2, Word * 35 => Compact::new(16, Self::BITS, #[inline(always)] |e| {
-        [Piece::striped(16, 4, e), NONE, NONE]
+    Q4_K, 256 { SCALE: Half * 1, MINIMUM: Half * 1, GROUP_SCALES: Word * 3, CODES: Word * 32 }
+    => Compact::new(Self::CODES, Self::BITS, #[inline(always)] |e| {
+        [Piece::striped(Self::CODES, 4, e), NONE, NONE]
     });
-    Q5_K, 256: Half * 2, Word * 43 => Compact::new(16, Self::BITS, #[inline(always)] |e| {
-        [Piece::striped(48, 4, e), Piece::striped(16, 1, e), NONE]
+    Q5_K, 256 {
+        SCALE: Half * 1, MINIMUM: Half * 1, GROUP_SCALES: Word * 3, HIGH_BITS: Word * 8, LOW_BITS: Word * 32,
+    } => Compact::new(Self::HIGH_BITS, Self::BITS, #[inline(always)] |e| {
+        [Piece::striped(Self::LOW_BITS, 4, e), Piece::striped(Self::HIGH_BITS, 1, e), NONE]
     });
-    Q6_K, 256: Word * 52, Half * 1 => Compact::new(0, Self::BITS, #[inline(always)] |e| {
-        [Piece::new(64 * (e / 128) + e % 64, 4 * (e / 64 % 2), 4), Piece::striped(128, 2, e), NONE]
+    Q6_K, 256 { LOW_BITS: Word * 32, HIGH_BITS: Word * 16, GROUP_SCALES: Word * 4, SCALE: Half * 1 }
+    => Compact::new(Self::LOW_BITS, Self::BITS, #[inline(always)] |e| {
+        let low = Piece { at: Self::LOW_BITS + 64 * (e / 128) + e % 64, from: 4 * (e / 64 % 2), width: 4 };
+        [low, Piece::striped(Self::HIGH_BITS, 2, e), NONE]
     });
-    IQ4_XS, 256: Half * 2, Word * 33;
+    IQ4_XS, 256 { SCALE: Half * 1, HIGH_SCALES: Half * 1, LOW_SCALES: Word * 1, CODES: Word * 32 };
 }
 
 impl<S: Simd> Block<S> {
@@ -34,11 +44,18 @@ impl<S: Simd> Block<S> {
     }
 
     /// The scale (`which` is 0) or minimum (1) of group `g` of a `q4_k` or `q5_k` block.
+    ///
+    /// Those of the first four groups are the low six bits of a word each. Those of the others have
+    /// their nibbles in a third word, and their top bits in what the first two words have to spare.
     #[inline(always)]
     fn six_bits(self, which: usize, g: usize) -> S::Vector {
+        let (own_word, third_word) = (Q4_K::GROUP_SCALES + 4 * which, Q4_K::GROUP_SCALES + 8);
         let four_groups = match g {
-            ..4 => self.quad(4 + 4 * which, 6, 0),
-            _ => self.topped((12, which), 2, (4 + 4 * which, 3)),
+            ..4 => self.quad(own_word, 6, 0),
+            _ => self.joined(
+                Nibbles { at: third_word, half: which },
+                Piece { at: own_word, from: 6, width: 2 },
+            ),
         };
         self.s.byte(four_groups, g % 4)
     }
@@ -50,11 +67,11 @@ impl Codes for Q2_K {
     const OFFSETS: bool = true;
     const UNITS: bool = true;
     decoders! {
-        fn codes(b, e) = b.compacted(16, 2, e);
-        fn scale(b, e) = b.s.to_float(b.s.byte(b.quad(4 * (e / 64), 4, 0), e / 16 % 4));
-        fn offset(b, e) = b.s.to_float(b.s.byte(b.quad(4 * (e / 64), 4, 1), e / 16 % 4));
-        fn scale_unit(b, _) = b.half(80);
-        fn offset_unit(b, _) = b.minus_half(82);
+        fn codes(b, e) = b.compacted(Self::CODES, Self::BITS, e);
+        fn scale(b, e) = b.s.to_float(b.s.byte(b.quad(Self::GROUP_SCALES + 4 * (e / 64), 4, 0), e / 16 % 4));
+        fn offset(b, e) = b.s.to_float(b.s.byte(b.quad(Self::GROUP_SCALES + 4 * (e / 64), 4, 1), e / 16 % 4));
+        fn scale_unit(b, _) = b.half(Self::SCALE);
+        fn offset_unit(b, _) = b.minus_half(Self::MINIMUM);
     }
 }
 
@@ -64,12 +81,13 @@ impl Codes for Q3_K {
     const HALVES: bool = true;
     const UNITS: bool = true;
     decoders! {
-        fn codes(b, e) = b.compacted(0, 3, e);
+        fn codes(b, e) = b.compacted(Self::HIGH_BITS, Self::BITS, e);
         fn scale(b, e) = {
-            let four_groups = b.topped((96 + 4 * (e / 64 % 2), e / 128), 2, (104, e / 64));
+            let low = Nibbles { at: Self::LOW_SCALES + 4 * (e / 64 % 2), half: e / 128 };
+            let four_groups = b.joined(low, Piece { at: Self::HIGH_SCALES, from: 2 * (e / 64), width: 2 });
             b.s.to_float(b.s.sub(b.s.byte(four_groups, e / 16 % 4), b.s.splat(32)))
         };
-        fn scale_unit(b, _) = b.half(108);
+        fn scale_unit(b, _) = b.half(Self::SCALE);
     }
 }
 
@@ -78,11 +96,11 @@ impl Codes for Q4_K {
     const OFFSETS: bool = true;
     const UNITS: bool = true;
     decoders! {
-        fn codes(b, e) = b.compacted(16, 4, e);
+        fn codes(b, e) = b.compacted(Self::CODES, Self::BITS, e);
         fn scale(b, e) = b.s.to_float(b.six_bits(0, e / 32));
         fn offset(b, e) = b.s.to_float(b.six_bits(1, e / 32));
-        fn scale_unit(b, _) = b.half(0);
-        fn offset_unit(b, _) = b.minus_half(2);
+        fn scale_unit(b, _) = b.half(Self::SCALE);
+        fn offset_unit(b, _) = b.minus_half(Self::MINIMUM);
     }
 }
 
@@ -91,11 +109,11 @@ impl Codes for Q5_K {
     const OFFSETS: bool = true;
     const UNITS: bool = true;
     decoders! {
-        fn codes(b, e) = b.compacted(16, 5, e);
+        fn codes(b, e) = b.compacted(Self::HIGH_BITS, Self::BITS, e);
         fn scale(b, e) = Q4_K::scale(b, e);
         fn offset(b, e) = Q4_K::offset(b, e);
-        fn scale_unit(b, _) = b.half(0);
-        fn offset_unit(b, _) = b.minus_half(2);
+        fn scale_unit(b, _) = b.half(Self::SCALE);
+        fn offset_unit(b, _) = b.minus_half(Self::MINIMUM);
     }
 }
 
@@ -105,12 +123,12 @@ impl Codes for Q6_K {
     const HALVES: bool = true;
     const UNITS: bool = true;
     decoders! {
-        fn codes(b, e) = b.compacted(0, 6, e);
+        fn codes(b, e) = b.compacted(Self::LOW_BITS, Self::BITS, e);
         fn scale(b, e) = {
-            let at_top = b.s.shl(b.word(192 + 4 * (e / 64)), 24 - 8 * (e / 16 % 4));
+            let at_top = b.s.shl(b.word(Self::GROUP_SCALES + 4 * (e / 64)), 24 - 8 * (e / 16 % 4));
             b.s.to_float(b.s.shr_signed(at_top, 24))
         };
-        fn scale_unit(b, _) = b.half(208);
+        fn scale_unit(b, _) = b.half(Self::SCALE);
     }
 }
 
@@ -119,12 +137,13 @@ impl Codes for IQ4_XS {
     const ZERO: u8 = BIAS;
     const UNITS: bool = true;
     decoders! {
-        fn codes(b, e) = b.levels::<Self>(WeightType::IQ4_LEVELS, b.nibbles(8 + 16 * (e / 32), e % 32));
+        fn codes(b, e) = b.levels::<Self>(WeightType::IQ4_LEVELS, b.nibbles(Self::CODES + 16 * (e / 32), e % 32));
         fn scale(b, e) = {
             let (s, g) = (b.s, e / 32);
-            let (low, top) = (s.lane_bits(b.word(4), 4 * g, 4), s.lane_bits(b.short(2), 2 * g, 2));
+            let low = s.lane_bits(b.word(Self::LOW_SCALES), 4 * g, 4);
+            let top = s.lane_bits(b.short(Self::HIGH_SCALES), 2 * g, 2);
             b.s.to_float(s.sub(s.or(low, s.shl(top, 4)), s.splat(32)))
         };
-        fn scale_unit(b, _) = b.half(0);
+        fn scale_unit(b, _) = b.half(Self::SCALE);
     }
 }

@@ -1,15 +1,27 @@
 //! Each weight type, described once: how it is packed, and how a vector of it is decoded.
 //!
-//! Offsets are those of the source's blocks, and `e` is an element's index in its block. After
-//! inlining, `e` is a constant or a constant past a multiple of 32, so arithmetic on it costs little.
+//! A weight is stored as a small integer, its *code*, and some scale that it shares with its
+//! neighbours. A decoder gets a block `b` of several rows, one in each lane of a vector, and the index `e`
+//! of an element in that block. It returns a *quad*: four codes, one in each byte of a lane, which is
+//! what a dot product instruction takes. After inlining, `e` is a constant or a constant past a multiple
+//! of 32, so arithmetic on it costs little.
 
 #![allow(non_camel_case_types, clippy::upper_case_acronyms, reason = "spelled as in `WeightType`")]
 
-/// Declares types with their weights per block, their fields, and any [`Layout::rearrange`].
+/// Declares types with their weights per block, the parts of a block, and any [`Layout::rearrange`].
+/// A part is some fields of one kind. Its name becomes a constant of the type: its offset in bytes.
 macro_rules! layouts {
-    ($($name:ident, $weights:literal: $($field:ident * $count:literal),*
+    ($($name:ident, $weights:literal { $($part:ident: $field:ident * $count:literal),* $(,)? }
         $(=> $rearrange:expr)?;)*) => {$(
         pub struct $name;
+
+        #[allow(dead_code, reason = "a type may borrow the decoders of one with the same parts")]
+        const _: () = {
+            enum Index { $($part),* }
+            impl $name {
+                $(pub const $part: usize = crate::layout::bytes_of($name::FIELDS.split_at(Index::$part as usize).0);)*
+            }
+        };
 
         impl Layout for $name {
             const WEIGHTS: usize = $weights;
@@ -48,7 +60,7 @@ use std::mem::MaybeUninit;
 
 use ork_simd::{BIAS, Simd};
 
-use crate::kernels::quantise::GROUP;
+use crate::layout::GROUP;
 use crate::layout::{Layout, PANEL};
 use crate::pieces::{Piece, compacted};
 
@@ -180,6 +192,13 @@ impl<S: Simd> GroupDecoder<S> {
     }
 }
 
+/// One half of each byte of the word at `at`: 0 for the low one, 1 for the high one.
+#[derive(Clone, Copy)]
+struct Nibbles {
+    at: usize,
+    half: usize,
+}
+
 /// One block of as many neighbouring rows as a vector has lanes.
 #[derive(Clone, Copy)]
 pub struct Block<S> {
@@ -240,12 +259,19 @@ impl<S: Simd> Block<S> {
         self.s.byte_bits(self.word(at), width * index, width, 0)
     }
 
-    /// Nibbles with such a field above them. Each pair is a word's offset and a field's index.
+    /// A quad whose low four bits are in one word, and whose `high` bits are in another.
     #[inline(always)]
-    fn topped(self, low: (usize, usize), width: usize, top: (usize, usize)) -> S::Vector {
-        self.s.topped_nibbles(self.word(low.0), low.1, self.word(top.0), width * top.1, width)
+    fn joined(self, nibbles: Nibbles, high: Piece) -> S::Vector {
+        self.s.topped_nibbles(
+            self.word(nibbles.at),
+            nibbles.half,
+            self.word(high.at),
+            high.from,
+            high.width,
+        )
     }
 
+    /// The quad from element `e` on, of 32 nibbles of which the first 16 are in the low halves of bytes.
     #[inline(always)]
     fn nibbles(self, at: usize, e: usize) -> S::Vector {
         self.quad(at + e % 16, 4, e / 16)

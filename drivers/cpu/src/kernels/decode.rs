@@ -12,10 +12,10 @@ use std::mem::MaybeUninit;
 use ork_simd::{Kernel, ROUNDER, Simd};
 use ork_tensor::WeightType;
 
-use super::quantise::GROUP;
 use super::stream::Ahead;
-use super::tile::SPAN;
 use crate::formats::{Block, Codes, Floats, GroupDecoder};
+use crate::layout::GROUP;
+use crate::layout::SPAN;
 use crate::layout::{Layout, PANEL};
 use crate::memory::CacheLine;
 

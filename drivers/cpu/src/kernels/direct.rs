@@ -4,9 +4,9 @@ use std::marker::PhantomData;
 
 use ork_simd::{Kernel, Simd};
 
+use super::INTEGER_HEADER;
 use super::stream::{AHEAD, prefetch_lines};
 use super::tile::{MAX_TILE_VECTORS, Tile, TileSizes, with_rows};
-use crate::activations::INTEGER_HEADER;
 use crate::formats::{Block, Floats, I8};
 use crate::layout::{Layout, PANEL};
 

@@ -11,9 +11,10 @@ use ork_simd::{Kernel, Simd};
 use super::dots::add_group;
 use super::quantise::Reader;
 use super::stream::Ahead;
-use super::tile::{MAX_TILE_ROWS, MAX_TILE_VECTORS, SPAN, Tile, TileSizes};
+use super::tile::{MAX_TILE_ROWS, MAX_TILE_VECTORS, Tile, TileSizes};
 use crate::formats::{Block, Codes, GroupDecoder};
 use crate::layout::PANEL;
+use crate::layout::SPAN;
 
 pub struct Multiply<F>(PhantomData<F>);
 

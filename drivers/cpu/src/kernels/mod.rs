@@ -21,6 +21,7 @@ pub mod ternary;
 mod tile;
 pub mod widen;
 
+pub use crate::layout::SPAN;
 use decode::Decoder;
 #[cfg(target_arch = "aarch64")]
 use ork_simd::Neon;
@@ -29,9 +30,7 @@ use ork_simd::{Avx2, Avx512};
 use ork_simd::{Kernel, Portable, Simd};
 use ork_tensor::WeightType;
 use tile::TileSizes;
-pub use tile::{Filling, MAX_TILE_ROWS, SPAN, Tile};
-
-use crate::tactic::Method;
+pub use tile::{Filling, MAX_TILE_ROWS, Tile};
 
 /// The kernels for one instruction set.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString)]
@@ -89,6 +88,28 @@ impl Routine {
         Self { multiply: S::enter::<K>, stage: None, rows, columns: vectors * S::LANES }
     }
 }
+
+/// A family of kernels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumCount)]
+pub enum Method {
+    /// i8 by i8.
+    Exact,
+    /// Floats by f32.
+    Float,
+    /// One row by quantised weights.
+    OneRow,
+    /// A few rows by quantised weights.
+    FewRows,
+    /// Many rows by weights that are decoded or quantised into the cache.
+    Staged,
+    /// Very many rows by weights that are rotated into the cache.
+    Rotated,
+    /// One row of f32 by `ptq1_0`.
+    Ternary,
+}
+
+/// A row of integers starts with the i32 that undoes the weights' [`ork_simd::BIAS`], padded to this.
+pub const INTEGER_HEADER: usize = 64;
 
 /// How a block of weights is made ready in the cache.
 #[derive(Clone, Copy)]

@@ -6,10 +6,11 @@ use std::marker::PhantomData;
 use ork_simd::{BIAS, Kernel, Simd};
 
 use super::dots::add_group;
-use super::quantise::{GROUP, Reader};
+use super::quantise::Reader;
 use super::stream::prefetch_block;
 use super::tile::{MAX_TILE_VECTORS, Tile, TileSizes};
 use crate::formats::{Block, Codes, Decoded};
+use crate::layout::GROUP;
 use crate::layout::PANEL;
 
 pub struct Multiply<F>(PhantomData<F>);

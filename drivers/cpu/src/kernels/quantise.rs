@@ -2,10 +2,8 @@
 
 use std::mem::offset_of;
 
+use crate::layout::GROUP;
 use ork_simd::{Kernel, ROUNDER, Simd};
-
-/// Elements that share a scale.
-pub const GROUP: usize = 32;
 
 /// 32 activations, with the sums that spare the kernels from centring the weights' codes.
 ///

@@ -9,11 +9,13 @@ use ork_simd::{Kernel, Simd};
 
 use super::decode::{DECODED_BYTES_PER_GROUP, Decoder, Part, Slot};
 use super::dots::{Coding, Dots};
-use super::quantise::{GROUP, Reader};
-use super::tile::{Filling, MAX_TILE_VECTORS, SPAN, Tile, TileSizes, Vectors, with_padded_rows};
+use super::quantise::Reader;
+use super::tile::{Filling, MAX_TILE_VECTORS, Tile, TileSizes, Vectors, with_padded_rows};
 use super::{Routine, Stage};
 use crate::formats::signed_zero;
+use crate::layout::GROUP;
 use crate::layout::PANEL;
+use crate::layout::SPAN;
 
 /// Codes as they are staged: at most `BITS` wide, and centred unless there are offsets.
 struct Staged<const HALVES: bool, const OFFSETS: bool, const BITS: usize>;

@@ -5,8 +5,8 @@
 
 use ork_simd::Simd;
 
-use super::quantise::GROUP;
-use super::tile::SPAN;
+use crate::layout::GROUP;
+use crate::layout::SPAN;
 use crate::layout::{Layout, PANEL};
 
 /// How far ahead of its loads a kernel asks for weights, over all the panels that it reads at once:

@@ -5,12 +5,10 @@ use std::ops::Range;
 use ork_simd::Simd;
 
 use super::decode::Decoder;
-use super::quantise::GROUP;
+use crate::layout::GROUP;
+use crate::layout::SPAN;
 use crate::layout::{Layout, PANEL};
 
-/// The depth that is decoded at once, and that shares a scale after rotation. Every type's block
-/// divides it.
-pub const SPAN: usize = 256;
 pub const MAX_TILE_ROWS: usize = 8;
 pub const MAX_TILE_VECTORS: usize = 4;
 

@@ -7,10 +7,10 @@ use ork_simd::{Kernel, Simd};
 use ork_tensor::WeightType;
 
 use super::decode::{DecodedSpan, Decoder};
-use super::quantise::GROUP;
-use super::tile::SPAN;
 use crate::formats::{Block, Floats};
+use crate::layout::GROUP;
 use crate::layout::PANEL;
+use crate::layout::SPAN;
 
 /// One weight from each row of a panel.
 #[derive(Clone, Copy, Pod, Zeroable)]

@@ -6,7 +6,7 @@ use std::os::fd::{IntoRawFd, OwnedFd, RawFd};
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
-use nix::errno::Errno;
+use rustix::io::Errno;
 
 use super::{Call, Descriptor, Request};
 use crate::memory::{Buffer, PAGE, Window, memfd};
@@ -21,7 +21,7 @@ const REMEMBERED: usize = 1000;
 /// Allocates what every [`Board`](crate::Board), in any process, takes for a dma-buf from the system
 /// heap: a sealed memfd named `dma-buf`, in whole pages.
 pub fn dma_buf(len: usize) -> io::Result<OwnedFd> {
-    let len = len.checked_next_multiple_of(PAGE).filter(|&len| len > 0).ok_or(Errno::EINVAL)?;
+    let len = len.checked_next_multiple_of(PAGE).filter(|&len| len > 0).ok_or(Errno::INVAL)?;
     Ok(memfd("dma-buf", len)?.into())
 }
 
@@ -31,14 +31,18 @@ pub(super) fn allocate(request: &mut Request) -> io::Result<()> {
     Ok(())
 }
 
+pub fn is_simulated_dma_buf(fd: RawFd) -> bool {
+    reopen(fd).is_ok()
+}
+
 /// Opens the dma-buf behind a descriptor that the caller owns.
 pub(super) fn reopen(fd: RawFd) -> io::Result<File> {
     let path = format!("/proc/self/fd/{fd}");
-    match fs::read_link(&path).map_err(|_| Errno::EBADF)?.to_str() {
+    match fs::read_link(&path).map_err(|_| Errno::BADF)?.to_str() {
         Some("/memfd:dma-buf (deleted)" | "/memfd:npu-buffer (deleted)") => {
             File::options().read(true).write(true).open(path)
         }
-        _ => Err(Errno::EINVAL.into()),
+        _ => Err(Errno::INVAL.into()),
     }
 }
 
@@ -54,22 +58,25 @@ impl Call<'_> {
     }
 
     pub(super) fn close_dma_buf(&self, fd: RawFd) {
-        if reopen(fd).and_then(|_| Ok(nix::unistd::close(fd)?)).is_err() {
+        if is_simulated_dma_buf(fd) {
+            // SAFETY: it is open, and whoever closes a descriptor owns it.
+            unsafe { rustix::io::close(fd) };
+        } else {
             self.violate(Check::Lifetime, format!("descriptor {fd} is not open"));
         }
     }
 
     pub(super) fn dma_buf_ioctl(&mut self, fd: RawFd, request: &mut Request) -> io::Result<()> {
-        let file = reopen(fd).map_err(|_| Errno::ENOTTY)?;
+        let file = reopen(fd).map_err(|_| Errno::NOTTY)?;
         let buffer = self.buffer_behind(&file);
         let pending = buffer.as_ref().and_then(|buffer| self.last_writer(buffer));
         match request.command() {
             (b'b', 0) => {
                 let flags = request.u64(0);
                 if flags & (READ | WRITE) == 0 || flags > READ | WRITE | END {
-                    Err(Errno::EINVAL)?;
+                    Err(Errno::INVAL)?;
                 } else if self.state.faults.interrupts() {
-                    Err(Errno::EINTR)?;
+                    Err(Errno::INTR)?;
                 }
                 if let Some(job) = pending {
                     self.wait_for(job, None);
@@ -94,7 +101,7 @@ impl Call<'_> {
                     self.state.install(File::open("/dev/null")?, Descriptor::Fence(pending));
                 request.set_i32(4, fence);
             }
-            _ => Err(Errno::ENOTTY)?,
+            _ => Err(Errno::NOTTY)?,
         }
         Ok(())
     }
@@ -119,11 +126,11 @@ impl Call<'_> {
         request: &mut Request,
     ) -> io::Result<()> {
         if request.command() != (b'>', 4) {
-            Err(Errno::ENOTTY)?;
+            Err(Errno::NOTTY)?;
         }
         let status = match job {
             Some(job) if !self.wait_for(job, Some(std::time::Duration::ZERO)) => 0,
-            Some(job) if self.state.cancelled.contains(&job) => -(Errno::ECANCELED as i32),
+            Some(job) if self.state.cancelled.contains(&job) => -Errno::CANCELED.raw_os_error(),
             _ => 1,
         };
         request.set_i32(32, status);

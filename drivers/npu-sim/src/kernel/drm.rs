@@ -6,7 +6,7 @@ use std::io;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
-use nix::errno::Errno;
+use rustix::io::Errno;
 
 use super::{Call, Descriptor, Mapping, Request, State, dma_buf};
 use crate::memory::{Buffer, Caching, PAGE, Placement, WINDOW, Window};
@@ -33,8 +33,8 @@ pub(super) struct NpuFile {
 }
 
 impl State {
-    pub(super) fn file(&mut self, fd: RawFd) -> nix::Result<&mut NpuFile> {
-        self.files.get_mut(&fd).ok_or(Errno::EBADF)
+    pub(super) fn file(&mut self, fd: RawFd) -> rustix::io::Result<&mut NpuFile> {
+        self.files.get_mut(&fd).ok_or(Errno::BADF)
     }
 
     pub(super) fn object(&self, fd: RawFd, handle: usize) -> Option<Object> {
@@ -57,12 +57,12 @@ impl State {
         buffer: Arc<Buffer>,
         flags: usize,
         imported: bool,
-    ) -> nix::Result<(usize, Object)> {
+    ) -> rustix::io::Result<(usize, Object)> {
         let serial = self.next_serial();
         let (pointer, offset) = (0xffff_ff80_0000_0000 | serial << 9, serial << 32);
         let object = Object { buffer, pointer, offset, flags, imported };
         let objects = &mut self.file(fd)?.objects;
-        let handle = (1..).find(|handle| !objects.contains_key(handle)).ok_or(Errno::ENOSPC)?;
+        let handle = (1..).find(|handle| !objects.contains_key(handle)).ok_or(Errno::NOSPC)?;
         objects.insert(handle, object.clone());
         Ok((handle, object))
     }
@@ -107,7 +107,7 @@ impl Call<'_> {
             0x00 => version(request, name, self.profile.version()),
             0x09 => self.close_handle(fd, request.u32(0))?,
             0x2d => {
-                let buffer = self.state.object(fd, request.u32(0)).ok_or(Errno::ENOENT)?.buffer;
+                let buffer = self.state.object(fd, request.u32(0)).ok_or(Errno::NOENT)?.buffer;
                 let exported =
                     self.state.install(buffer.file.try_clone()?, Descriptor::Export(buffer));
                 request.set_i32(8, exported);
@@ -116,7 +116,7 @@ impl Call<'_> {
                 let handle = self.import(fd, dma_buf::reopen(request.i32(8))?)?;
                 request.set_u32(0, handle);
             }
-            _ => Err(Errno::EINVAL)?,
+            _ => Err(Errno::INVAL)?,
         }
         Ok(())
     }
@@ -131,13 +131,13 @@ impl Call<'_> {
         foreign: Option<File>,
     ) -> io::Result<Arc<Buffer>> {
         let (full, taken) = match self.profile {
-            profile if profile.is_rocket() => (Errno::ENOSPC, Errno::ENOMEM),
-            Profile::NoIommu => (Errno::EINVAL, Errno::EINVAL),
-            _ => (Errno::EFAULT, Errno::EFAULT),
+            profile if profile.is_rocket() => (Errno::NOSPC, Errno::NOMEM),
+            Profile::NoIommu => (Errno::INVAL, Errno::INVAL),
+            _ => (Errno::FAULT, Errno::FAULT),
         };
-        let len = size.checked_next_multiple_of(PAGE).ok_or(Errno::ENOMEM)?;
+        let len = size.checked_next_multiple_of(PAGE).ok_or(Errno::NOMEM)?;
         match self.state.faults.next_create() {
-            Some(Injection::OutOfMemory { .. }) => Err(Errno::ENOMEM)?,
+            Some(Injection::OutOfMemory { .. }) => Err(Errno::NOMEM)?,
             Some(_) => Err(full)?,
             None if !self.state.faults.leave_room(len, self.state.live_bytes()) => Err(taken)?,
             None => {}
@@ -168,9 +168,9 @@ impl Call<'_> {
                 // On `rocket` this leaves the buffer unmapped for the importing file.
                 buffer
             }
-            None if self.profile.is_rocket() => Err(Errno::EINVAL)?,
+            None if self.profile.is_rocket() => Err(Errno::INVAL)?,
             None => {
-                let size = usize::try_from(dma_buf.metadata()?.len()).map_err(|_| Errno::EINVAL)?;
+                let size = usize::try_from(dma_buf.metadata()?.len()).map_err(|_| Errno::INVAL)?;
                 self.state.counters.imports += 1;
                 let buffer =
                     self.place(fd, size, Placement::Aligned, Caching::Dirty, Some(dma_buf))?;

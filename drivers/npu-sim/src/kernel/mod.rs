@@ -20,10 +20,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use memmap2::{MmapOptions, MmapRaw};
-use nix::errno::Errno;
 use parking_lot::{Condvar, MutexGuard};
+use rustix::io::Errno;
 
-pub use dma_buf::dma_buf;
+pub use dma_buf::{dma_buf, is_simulated_dma_buf};
 use drm::{NpuFile, Object};
 use jobs::Job;
 pub(crate) use request::Request;
@@ -159,7 +159,7 @@ impl Call<'_> {
     /// Records a violation that the call cannot go on after.
     fn refuse(&self, check: Check, detail: impl Into<String>) -> io::Error {
         self.violate(check, detail);
-        Errno::EINVAL.into()
+        Errno::INVAL.into()
     }
 
     pub fn tree(&self) -> &Tree {
@@ -171,8 +171,8 @@ impl Call<'_> {
         let node = self.tree().node_at(path)?;
         let faults = &self.state.faults;
         match node {
-            Node::Npu | Node::Misc if faults.has(Injection::OpenDenied) => Err(Errno::EACCES)?,
-            Node::Npu | Node::Misc if faults.has(Injection::OpenForbidden) => Err(Errno::EPERM)?,
+            Node::Npu | Node::Misc if faults.has(Injection::OpenDenied) => Err(Errno::ACCESS)?,
+            Node::Npu | Node::Misc if faults.has(Injection::OpenForbidden) => Err(Errno::PERM)?,
             Node::Card => self.violate(Check::WrongNode, format!("{} was opened", path.display())),
             _ => {}
         }
@@ -216,7 +216,7 @@ impl Call<'_> {
                 let detail = format!("request {:#x} went to {node:?}", request.number);
                 Err(self.refuse(Check::WrongNode, detail))?;
             }
-            _ => Err(Errno::ENOTTY)?,
+            _ => Err(Errno::NOTTY)?,
         }
         Ok(0)
     }
@@ -224,7 +224,7 @@ impl Call<'_> {
     pub fn map(&mut self, fd: RawFd, offset: u64, len: usize) -> io::Result<NonNull<u8>> {
         let (mapping, available) = if let Some(file) = self.state.files.get(&fd) {
             let mappable = |object: &&Object| !object.imported && object.offset as u64 == offset;
-            let buffer = &file.objects.values().find(mappable).ok_or(Errno::EINVAL)?.buffer;
+            let buffer = &file.objects.values().find(mappable).ok_or(Errno::INVAL)?.buffer;
             (Mapping::Buffer(buffer.clone()), buffer.span.len())
         } else {
             let mapping = MmapOptions::new().offset(offset).map_raw(&dma_buf::reopen(fd)?)?;
@@ -232,7 +232,7 @@ impl Call<'_> {
             (Mapping::DmaBuf(mapping), available)
         };
         let start = NonNull::new(mapping.start()).filter(|_| (1..=available).contains(&len));
-        let start = start.ok_or(Errno::EINVAL)?;
+        let start = start.ok_or(Errno::INVAL)?;
         self.state.mappings.push(mapping);
         Ok(start)
     }

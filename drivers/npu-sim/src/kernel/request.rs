@@ -1,6 +1,6 @@
 //! An ioctl's number and argument, read by offset so that no struct is shared with the driver.
 
-use nix::errno::Errno;
+use rustix::io::Errno;
 
 /// The kernel's copy of an argument: as many bytes as the request number says, then zeros.
 pub(crate) struct Request {
@@ -14,9 +14,9 @@ impl Request {
 
     /// # Safety
     /// Every pointer in `argument` is valid for what the request does with it.
-    pub unsafe fn copy_in(number: u32, argument: &[u8]) -> nix::Result<Self> {
+    pub unsafe fn copy_in(number: u32, argument: &[u8]) -> rustix::io::Result<Self> {
         let mut request = Self { number, bytes: Vec::new() };
-        let given = argument.get(..request.size()).ok_or(Errno::EFAULT)?;
+        let given = argument.get(..request.size()).ok_or(Errno::FAULT)?;
         if number >> 30 & 1 != 0 {
             request.bytes.extend(given);
         }
@@ -65,10 +65,10 @@ impl Request {
     }
 
     /// Reads the caller's memory through a pointer that this request holds or leads to.
-    pub fn read_user(&self, pointer: usize, len: usize) -> nix::Result<Vec<u8>> {
+    pub fn read_user(&self, pointer: usize, len: usize) -> rustix::io::Result<Vec<u8>> {
         match (pointer, len) {
             (_, 0) => Ok(Vec::new()),
-            (0, _) => Err(Errno::EFAULT),
+            (0, _) => Err(Errno::FAULT),
             // SAFETY: The caller of `copy_in` vouched for the request's pointers.
             _ => Ok(unsafe { std::slice::from_raw_parts(pointer as *const u8, len) }.to_vec()),
         }

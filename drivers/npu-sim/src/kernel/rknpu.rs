@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::RawFd;
 use std::time::Instant;
 
-use nix::errno::Errno;
+use rustix::io::Errno;
 
 use super::drm::Object;
 use super::{Call, Request};
@@ -34,7 +34,7 @@ impl Call<'_> {
             0x43 => self.mem_map(fd, request),
             0x44 => self.close_handle(fd, request.u32(0)),
             0x45 => self.mem_sync(request),
-            _ => Err(Errno::EINVAL.into()),
+            _ => Err(Errno::INVAL.into()),
         };
         self.state.last_request = Instant::now();
         result
@@ -68,7 +68,7 @@ impl Call<'_> {
                 self.state.faults.has(Injection::ForeignDomain).into()
             }
             25 if self.profile.since_0_9_6() => self.check_domain(request.u32(4)).map(|()| 0)?,
-            _ => Err(Errno::EINVAL)?,
+            _ => Err(Errno::INVAL)?,
         };
         request.set_u32(4, value);
         Ok(())
@@ -86,7 +86,7 @@ impl Call<'_> {
         let (handle, flags, size) = (request.u32(0), request.u32(4), request.u64(8));
         let (handle, object) = match self.state.object(fd, handle) {
             Some(object) => (handle, object),
-            None if size == 0 => Err(Errno::EINVAL)?,
+            None if size == 0 => Err(Errno::INVAL)?,
             None => {
                 if flags & NON_CONTIGUOUS == 0 || flags & (CACHEABLE | WRITE_COMBINE) == 0 {
                     self.violate(Check::Forbidden, format!("a create has the flags {flags:#x}"));
@@ -112,9 +112,9 @@ impl Call<'_> {
     }
 
     fn mem_map(&self, fd: RawFd, request: &mut Request) -> io::Result<()> {
-        let object = self.state.object(fd, request.u32(0)).ok_or(Errno::ENOENT)?;
+        let object = self.state.object(fd, request.u32(0)).ok_or(Errno::NOENT)?;
         if object.imported {
-            Err(Errno::EINVAL)?;
+            Err(Errno::INVAL)?;
         }
         request.set_u64(8, object.offset);
         Ok(())
@@ -123,7 +123,7 @@ impl Call<'_> {
     /// Follows a kernel pointer, which the real driver does unchecked.
     pub(super) fn dereference(&self, pointer: usize) -> io::Result<Object> {
         if pointer == 0 {
-            Err(Errno::EINVAL)?;
+            Err(Errno::INVAL)?;
         }
         let object = self.state.objects().find(|object| object.pointer == pointer).cloned();
         object.ok_or_else(|| self.refuse(Check::StaleObject, "obj_addr names no live buffer"))
@@ -133,7 +133,7 @@ impl Call<'_> {
         let (flags, offset, size) = (request.u32(0), request.u64(16), request.u64(24));
         let Object { buffer, flags: created_with, .. } = self.dereference(request.u64(8))?;
         if created_with & CACHEABLE == 0 {
-            Err(Errno::EINVAL)?;
+            Err(Errno::INVAL)?;
         }
         let len = buffer.span.len();
         if flags & (TO_DEVICE | FROM_DEVICE) == 0 || size == 0 || offset.saturating_add(size) > len

@@ -6,8 +6,8 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use nix::errno::Errno;
 use parking_lot::MutexGuard;
+use rustix::io::Errno;
 
 use super::drm::Object;
 use super::request::u32_at;
@@ -43,7 +43,7 @@ impl Call<'_> {
         self.state.counters.submits += 1;
         let (flags, timeout_ms, total) = (request.u32(0), request.u32(4), request.u32(12));
         if total == 0 || request.u32(56) >> self.profile.cores() != 0 || flags & FENCES != 0 {
-            Err(Errno::EINVAL)?;
+            Err(Errno::INVAL)?;
         }
         self.check_domain(request.u32(32))?;
         let array = self.dereference(request.u64(24))?;
@@ -55,7 +55,7 @@ impl Call<'_> {
             return Err(self.refuse(Check::MmuOff, "the job's addresses were taken as physical"));
         }
         if !self.profile.since_0_9_6() && self.state.faults.interrupts() {
-            Err(Errno::EINTR)?;
+            Err(Errno::INTR)?;
         }
         let chains = self.fetch(&shares).map_err(|violation| {
             self.record.add(violation);
@@ -83,9 +83,9 @@ impl Call<'_> {
         match job.fault {
             Some(Injection::BystanderReset) => {
                 self.reset();
-                Err(Errno::EINVAL)?;
+                Err(Errno::INVAL)?;
             }
-            Some(Injection::Stall) => Err(Errno::EINVAL)?,
+            Some(Injection::Stall) => Err(Errno::INVAL)?,
             Some(Injection::Timeout | Injection::Dead | Injection::LateWrite(_)) => {
                 Err(self.reset_after_timeout())?;
             }
@@ -101,7 +101,7 @@ impl Call<'_> {
 
     fn reset_after_timeout(&mut self) -> Errno {
         self.reset();
-        Errno::ETIMEDOUT
+        Errno::TIMEDOUT
     }
 
     /// The kernel starts each core's first program, and the links lead to the rest.

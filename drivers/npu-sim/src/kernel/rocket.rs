@@ -5,8 +5,8 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use nix::errno::Errno;
-use nix::time::ClockId;
+use rustix::io::Errno;
+use rustix::time::{ClockId, clock_gettime};
 
 use super::jobs::{Job, TIME_SCALE};
 use super::request::{u32_at, u64_at};
@@ -30,7 +30,7 @@ impl Call<'_> {
                 let buffer = self.named_buffer(fd, request)?;
                 self.sync_to_device(&buffer, &buffer.span);
             }
-            _ => Err(Errno::EINVAL)?,
+            _ => Err(Errno::INVAL)?,
         }
         Ok(0)
     }
@@ -50,30 +50,31 @@ impl Call<'_> {
     }
 
     /// The buffer of a `PREP_BO` or `FINI_BO`.
-    fn named_buffer(&self, fd: RawFd, request: &Request) -> nix::Result<Arc<Buffer>> {
+    fn named_buffer(&self, fd: RawFd, request: &Request) -> rustix::io::Result<Arc<Buffer>> {
         if request.u32(4) != 0 {
-            return Err(Errno::EINVAL);
+            return Err(Errno::INVAL);
         }
-        Ok(self.state.object(fd, request.u32(0)).ok_or(Errno::ENOENT)?.buffer)
+        Ok(self.state.object(fd, request.u32(0)).ok_or(Errno::NOENT)?.buffer)
     }
 
     fn prep_bo(&mut self, fd: RawFd, request: &Request) -> io::Result<i32> {
         let buffer = self.named_buffer(fd, request)?;
         let deadline = Duration::from_nanos(request.u64(8).cast_signed().try_into().unwrap_or(0));
-        let left = deadline.saturating_sub(ClockId::CLOCK_MONOTONIC.now()?.into());
+        let left = deadline
+            .saturating_sub(clock_gettime(ClockId::Monotonic).try_into().unwrap_or_default());
         let waited = match self.last_writer(&buffer) {
             None => Ok(()),
-            Some(_) if left.is_zero() => Err(Errno::EBUSY),
-            Some(_) if self.state.faults.interrupts() => Err(Errno::EINTR),
+            Some(_) if left.is_zero() => Err(Errno::BUSY),
+            Some(_) if self.state.faults.interrupts() => Err(Errno::INTR),
             Some(job) if self.wait_for(job, Some(left / TIME_SCALE)) => Ok(()),
-            Some(_) => Err(Errno::ETIMEDOUT),
+            Some(_) => Err(Errno::TIMEDOUT),
         };
         self.sync_from_device(&buffer, &buffer.span);
         waited?;
         // Linux 6.18 returns the ticks that were left, cut to an int.
         let ticks = if self.profile == Profile::Rk3588Rocket { left.as_millis() + 1 } else { 0 };
         match bytemuck::cast::<u128, [i32; 4]>(ticks)[0] {
-            ..0 => Err(Errno::UnknownErrno.into()),
+            ..0 => Err(io::Error::from_raw_os_error(0)),
             ticks => Ok(ticks),
         }
     }
@@ -82,7 +83,7 @@ impl Call<'_> {
         self.state.counters.submits += 1;
         let (count, size) = (request.u32(8), request.u32(12));
         if size < JOB_SIZE || request.u64(16) != 0 {
-            Err(Errno::EINVAL)?;
+            Err(Errno::INVAL)?;
         }
         for job in request.read_user(request.u64(0), count * size)?.chunks_exact(size) {
             // The kernel drops a job's errors and reports success.
@@ -141,9 +142,9 @@ impl Call<'_> {
         jobs.rfind(|(_, job)| holds(&job.outputs, buffer)).map(|(&number, _)| number)
     }
 
-    /// Runs a job, after those before it on its file. Returns false if a delay outlasts `patience`.
-    pub(super) fn wait_for(&mut self, number: usize, patience: Option<Duration>) -> bool {
-        let limit = patience.map(|patience| Instant::now() + patience);
+    /// Runs a job, after those before it on its file. Returns false if a delay outlasts `timeout`.
+    pub(super) fn wait_for(&mut self, number: usize, timeout: Option<Duration>) -> bool {
+        let limit = timeout.map(|timeout| Instant::now() + timeout);
         while let Some(fd) = self.state.jobs.get(&number).map(|job| job.fd) {
             let first = self.state.jobs.iter().find(|(_, job)| job.fd == fd);
             let first = first.map_or(number, |(&first, _)| first);

@@ -9,11 +9,10 @@ use std::io;
 use std::ops::Range;
 
 use memmap2::{MmapMut, MmapOptions, MmapRaw};
-use nix::errno::Errno;
-use nix::fcntl::{FcntlArg, SealFlag, fcntl};
-use nix::sys::memfd::{MFdFlags, memfd_create};
-use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use parking_lot::Mutex;
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
+use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
 
 use super::Span;
 use crate::violation::{Check, Record, Violation};
@@ -76,9 +75,9 @@ pub(crate) struct Buffer {
 
 /// Zeroed shared memory of a fixed size.
 pub(crate) fn memfd(name: &str, len: usize) -> io::Result<File> {
-    let file = File::from(memfd_create(name, MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?);
+    let file = File::from(memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
     file.set_len(len as u64)?;
-    fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW))?;
+    fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW)?;
     Ok(file)
 }
 
@@ -86,15 +85,12 @@ pub(crate) fn memfd(name: &str, len: usize) -> io::Result<File> {
 /// mapped twice here, and the next allocation on the heap would abort the process.
 fn leave_room_for_the_heap(more: usize) -> io::Result<()> {
     const ROOM: u64 = 96 << 20;
-    let (limit, _) = getrlimit(Resource::RLIMIT_AS)?;
-    if limit == RLIM_INFINITY {
-        return Ok(());
-    }
+    let Some(limit) = getrlimit(Resource::As).current else { return Ok(()) };
     let status = std::fs::read_to_string("/proc/self/status")?;
     let size =
         status.lines().find_map(|line| line.strip_prefix("VmSize:")?.split_whitespace().next());
     let used = size.and_then(|kib| kib.parse::<u64>().ok()).unwrap_or(0) << 10;
-    if used + more as u64 + ROOM > limit { Err(Errno::ENOMEM.into()) } else { Ok(()) }
+    if used + more as u64 + ROOM > limit { Err(Errno::NOMEM.into()) } else { Ok(()) }
 }
 
 impl Buffer {
@@ -111,7 +107,7 @@ impl Buffer {
         let state = if caching == Caching::Dirty { Line::Dirty } else { Line::Fresh };
         leave_room_for_the_heap(2 * span.len())?;
         let mut lines = Vec::new();
-        lines.try_reserve_exact(span.len() / LINE).map_err(|_| Errno::ENOMEM)?;
+        lines.try_reserve_exact(span.len() / LINE).map_err(|_| Errno::NOMEM)?;
         lines.resize(span.len() / LINE, state);
         // A file keeps the NPU's copy out of the process's private memory, where leaks are sought.
         // SAFETY: Nothing else ever has the file.

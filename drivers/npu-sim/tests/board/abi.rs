@@ -2,11 +2,11 @@
 
 use std::os::fd::AsRawFd;
 
-use nix::errno::Errno;
-use ork_driver_api::Kernel;
 use ork_npu_sim::{Board, Check, Injection, Profile};
+use rustix::io::Errno;
 
 use crate::driver::*;
+use ork_linux::Syscalls;
 
 #[test]
 fn every_profile_parses_and_those_with_a_usable_npu_multiply() {
@@ -14,7 +14,7 @@ fn every_profile_parses_and_those_with_a_usable_npu_multiply() {
         assert_eq!(profile.to_string().parse(), Ok(profile));
         match profile {
             Profile::DmaHeap | Profile::NoNpu => {
-                assert_eq!(Device::open(&Board::new(profile)).err(), Some(Errno::ENOENT));
+                assert_eq!(Device::open(&Board::new(profile)).err(), Some(Errno::NOENT));
             }
             Profile::Rk3576 => {
                 assert_eq!(Device::new(profile).ioctl(ACTION, &[(0, 1)]).unwrap().u32(4), 908)
@@ -51,18 +51,18 @@ fn harmless_mistakes_get_the_kernels_errno() {
     let product = Product::new(Profile::Rk3582);
     let device = &product.device;
     for mistake in [(12, 0), (56, 7), (0, 0x15), (24, 0)] {
-        assert_eq!(product.submit(&[mistake]).unwrap_err(), Errno::EINVAL);
+        assert_eq!(product.submit(&[mistake]).unwrap_err(), Errno::INVAL);
     }
     for action in [3, 5, 7, 20, 21, 99] {
-        assert_eq!(device.ioctl(ACTION, &[(0, action)]).unwrap_err(), Errno::EINVAL);
+        assert_eq!(device.ioctl(ACTION, &[(0, action)]).unwrap_err(), Errno::INVAL);
     }
-    assert_eq!(device.create(0, 0x403).unwrap_err(), Errno::EINVAL);
-    assert_eq!(device.create(5 << 30, 0x403).unwrap_err(), Errno::EFAULT);
-    assert_eq!(device.ioctl(MEM_MAP, &[(0, 99)]).unwrap_err(), Errno::ENOENT);
-    assert_eq!(device.ioctl(0xc008_6470, &[]).unwrap_err(), Errno::EINVAL);
-    assert_eq!(device.ioctl(0xc008_7200, &[]).unwrap_err(), Errno::ENOTTY);
+    assert_eq!(device.create(0, 0x403).unwrap_err(), Errno::INVAL);
+    assert_eq!(device.create(5 << 30, 0x403).unwrap_err(), Errno::FAULT);
+    assert_eq!(device.ioctl(MEM_MAP, &[(0, 99)]).unwrap_err(), Errno::NOENT);
+    assert_eq!(device.ioctl(0xc008_6470, &[]).unwrap_err(), Errno::INVAL);
+    assert_eq!(device.ioctl(0xc008_7200, &[]).unwrap_err(), Errno::NOTTY);
     let offset = device.ioctl(MEM_MAP, &[(0, 1)]).unwrap().u64(8) as u64;
-    assert_eq!(device.board.map(device.fd, offset, 4097).map_err(errno), Err(Errno::EINVAL));
+    assert_eq!(device.board.map(device.fd, offset, 4097).map_err(errno), Err(Errno::INVAL));
     product.assert_works();
 }
 
@@ -94,7 +94,7 @@ fn rocket_runs_a_job_only_for_a_wait_with_a_deadline_ahead() {
         let product = Product::new(profile);
         product.submit(&[]).unwrap();
         let duration = [(0, product.c.handle), (8, 1_000_000)];
-        assert_eq!(product.device.ioctl(PREP_BO, &duration).unwrap_err(), Errno::EBUSY);
+        assert_eq!(product.device.ioctl(PREP_BO, &duration).unwrap_err(), Errno::BUSY);
         product.device.take(product.a).unwrap();
         assert_eq!(product.c.read(128), [MARKER; 128]);
         assert_eq!(product.device.take(product.c).unwrap().result > 0, positive);
@@ -104,7 +104,7 @@ fn rocket_runs_a_job_only_for_a_wait_with_a_deadline_ahead() {
 }
 
 /// Makes a product write to a new dma-buf, which is synced before or after its import.
-fn run_into_dma_buf(product: &Product, sync_first: bool) -> nix::Result<Vec<i32>> {
+fn run_into_dma_buf(product: &Product, sync_first: bool) -> rustix::io::Result<Vec<i32>> {
     let (device, board) = (&product.device, &*product.device.board);
     let heap = board.open("/dev/dma_heap/system".as_ref()).unwrap();
     let fd = ioctl(board, heap, 0xc018_4800, &[(0, 512), (12, 0x80002)])?.i32(8);
@@ -113,7 +113,7 @@ fn run_into_dma_buf(product: &Product, sync_first: bool) -> nix::Result<Vec<i32>
     sync(6);
     let handle = device.ioctl(IMPORT, &[(8, number(fd))])?.u32(0);
     assert_eq!(device.ioctl(IMPORT, &[(8, number(fd))])?.u32(0), handle);
-    assert_eq!(device.ioctl(MEM_MAP, &[(0, handle)]).unwrap_err(), Errno::EINVAL);
+    assert_eq!(device.ioctl(MEM_MAP, &[(0, handle)]).unwrap_err(), Errno::INVAL);
     if !sync_first {
         sync(6);
     }
@@ -139,19 +139,19 @@ fn an_import_can_land_in_another_domain() {
     let product = Product::new(Profile::Rk3588);
     product.device.board.inject(Injection::ForeignDomain);
     assert_eq!(product.device.ioctl(ACTION, &[(0, 24)]).unwrap().u32(4), 1);
-    assert_eq!(run_into_dma_buf(&product, false), Err(Errno::ETIMEDOUT));
+    assert_eq!(run_into_dma_buf(&product, false), Err(Errno::TIMEDOUT));
     product.device.assert_broke(Check::Unmapped);
 }
 
 #[test]
 fn rocket_imports_nothing_and_a_memfd_is_no_dma_buf() {
-    assert_eq!(run_into_dma_buf(&Product::new(Profile::Rk3588Rocket), false), Err(Errno::EINVAL));
+    assert_eq!(run_into_dma_buf(&Product::new(Profile::Rk3588Rocket), false), Err(Errno::INVAL));
 
     let device = Device::new(Profile::Rk3588);
     let memfd = nix::sys::memfd::memfd_create("plain", nix::sys::memfd::MFdFlags::empty()).unwrap();
     let fd = memfd.as_raw_fd();
-    assert_eq!(device.ioctl(IMPORT, &[(8, number(fd))]).unwrap_err(), Errno::EINVAL);
-    assert_eq!(ioctl(&device.board, fd, DMA_BUF_SYNC, &[(0, 1)]).unwrap_err(), Errno::ENOTTY);
+    assert_eq!(device.ioctl(IMPORT, &[(8, number(fd))]).unwrap_err(), Errno::INVAL);
+    assert_eq!(ioctl(&device.board, fd, DMA_BUF_SYNC, &[(0, 1)]).unwrap_err(), Errno::NOTTY);
 }
 
 #[test]

@@ -3,11 +3,11 @@
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
-use nix::errno::Errno;
-use ork_driver_api::Kernel;
 use ork_npu_sim::{Board, Check, Injection, Profile};
+use rustix::io::Errno;
 
 use crate::driver::*;
+use ork_linux::Syscalls;
 
 /// Does something to a sound product, runs it, and expects the violation.
 #[track_caller]
@@ -154,7 +154,7 @@ fn a_program_that_cannot_be_fetched_or_started() {
     bites(VENDOR, Check::Program, |p| p.device.update(p.tasks, 32, &[8]));
     bites(VENDOR, Check::Program, |p| {
         p.load(1, &p.program());
-        assert_eq!(p.submit(&[(12, 2), (68, 2)]).unwrap_err(), Errno::ETIMEDOUT);
+        assert_eq!(p.submit(&[(12, 2), (68, 2)]).unwrap_err(), Errno::TIMEDOUT);
     });
     bites(&BOTH_KERNELS, Check::Program, |p| {
         let mut program = p.program();
@@ -193,7 +193,7 @@ fn releasing_what_is_in_use() {
     bites_in_flight(&BOTH_KERNELS, Check::Lifetime, |p| close(&p.device.board, p.device.fd));
     bites(&BOTH_KERNELS, Check::Lifetime, |p| {
         p.device.free(p.a).unwrap();
-        assert_eq!(p.device.ioctl(GEM_CLOSE, &[(0, p.a.handle)]).unwrap_err(), Errno::EINVAL);
+        assert_eq!(p.device.ioctl(GEM_CLOSE, &[(0, p.a.handle)]).unwrap_err(), Errno::INVAL);
     });
     bites(&[Profile::Rk3588Rocket], Check::Lifetime, |p| close(&p.device.board, p.device.fd));
 }
@@ -265,7 +265,7 @@ fn oversize_rocket_buffers_and_jobs() {
     bites(ROCKET, Check::RocketJob, |p| _ = p.device.create(1 << 31, 0).unwrap_err());
     bites(ROCKET, Check::RocketJob, |p| {
         (0..3).for_each(|_| _ = p.device.create(1 << 30, 0).unwrap());
-        assert_eq!(p.device.create(1 << 30, 0).unwrap_err(), Errno::ENOSPC);
+        assert_eq!(p.device.create(1 << 30, 0).unwrap_err(), Errno::NOSPC);
     });
 
     // At 200 MHz each of these tasks is modelled at 1.7 ms.

@@ -4,11 +4,11 @@ use std::os::fd::RawFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use nix::errno::Errno;
-use ork_driver_api::Kernel;
 use ork_npu_sim::{Board, Check, Profile};
+use rustix::io::Errno;
 
 use crate::program::{Program, WORDS};
+use ork_linux::Syscalls;
 
 pub const VERSION: u32 = 0xc040_6400;
 pub const GEM_CLOSE: u32 = 0x4008_6409;
@@ -62,10 +62,10 @@ impl Reply {
 }
 
 pub fn errno(error: std::io::Error) -> Errno {
-    Errno::from_raw(error.raw_os_error().unwrap())
+    Errno::from_raw_os_error(error.raw_os_error().unwrap())
 }
 
-pub fn ioctl(board: &Board, fd: RawFd, number: u32, fields: Fields) -> nix::Result<Reply> {
+pub fn ioctl(board: &Board, fd: RawFd, number: u32, fields: Fields) -> rustix::io::Result<Reply> {
     let mut bytes = pack(number as usize >> 16 & 0x3fff, fields);
     // SAFETY: The tests put only null pointers and pointers to live data in the fields.
     let result = unsafe { board.ioctl(fd, number, &mut bytes) }.map_err(errno)?;
@@ -112,7 +112,7 @@ impl Device {
     }
 
     /// Finds the node through sysfs.
-    pub fn open(board: &Arc<Board>) -> nix::Result<Self> {
+    pub fn open(board: &Arc<Board>) -> rustix::io::Result<Self> {
         let search = |class: &str, link: &str, target: &str, folder: &str| {
             let entries = board.read_dir(class.as_ref()).ok()?.into_iter();
             let mut nodes = entries.filter(|entry| !entry.to_str().unwrap().contains("card"));
@@ -121,7 +121,7 @@ impl Device {
         };
         let path = search("/sys/class/drm", "device/driver", "RKNPU", "/dev/dri")
             .or_else(|| search("/sys/class/accel", "device", "rknn", "/dev/accel"));
-        let fd = board.open(&path.ok_or(Errno::ENOENT)?).map_err(errno)?;
+        let fd = board.open(&path.ok_or(Errno::NOENT)?).map_err(errno)?;
         Ok(Self { board: board.clone(), fd })
     }
 
@@ -129,11 +129,11 @@ impl Device {
         self.board.profile().is_rocket()
     }
 
-    pub fn ioctl(&self, number: u32, fields: Fields) -> nix::Result<Reply> {
+    pub fn ioctl(&self, number: u32, fields: Fields) -> rustix::io::Result<Reply> {
         ioctl(&self.board, self.fd, number, fields)
     }
 
-    pub fn create(&self, len: usize, flags: usize) -> nix::Result<Buffer> {
+    pub fn create(&self, len: usize, flags: usize) -> rustix::io::Result<Buffer> {
         let (handle, object, address, offset) = if self.is_rocket() {
             let reply = self.ioctl(CREATE_BO, &[(0, len)])?;
             (reply.u32(4), 0, reply.u64(8), reply.u64(16))
@@ -159,7 +159,7 @@ impl Device {
         self.give(buffer);
     }
 
-    pub fn free(&self, buffer: Buffer) -> nix::Result<()> {
+    pub fn free(&self, buffer: Buffer) -> rustix::io::Result<()> {
         // SAFETY: The test does not touch the buffer again.
         unsafe { self.board.unmap(NonNull::new(buffer.mapping as *mut u8).unwrap(), buffer.len) };
         self.ioctl(GEM_CLOSE, &[(0, buffer.handle)]).map(drop)
@@ -171,7 +171,7 @@ impl Device {
         flags: usize,
         offset: usize,
         len: usize,
-    ) -> nix::Result<Reply> {
+    ) -> rustix::io::Result<Reply> {
         self.ioctl(MEM_SYNC, &[(0, flags), (8, buffer.object), (16, offset), (24, len)])
     }
 
@@ -184,7 +184,7 @@ impl Device {
     }
 
     /// Syncs a buffer from the device, which on `rocket` is also the wait.
-    pub fn take(&self, buffer: Buffer) -> nix::Result<Reply> {
+    pub fn take(&self, buffer: Buffer) -> rustix::io::Result<Reply> {
         let now = std::time::Duration::from(nix::time::ClockId::CLOCK_MONOTONIC.now().unwrap());
         let deadline = usize::try_from(now.as_nanos()).unwrap() + 6_000_000_000;
         match self.is_rocket() {
@@ -273,7 +273,7 @@ impl Product {
     }
 
     /// Submits the first task, with `changes` to `rknpu`'s submit or to `rocket`'s job.
-    pub fn submit(&self, changes: Fields) -> nix::Result<Reply> {
+    pub fn submit(&self, changes: Fields) -> rustix::io::Result<Reply> {
         if !self.device.is_rocket() {
             let usual = [(0, 5), (4, 2000), (12, 1), (24, self.tasks.object), (56, 1), (68, 1)];
             return self.device.ioctl(SUBMIT, &changed(&usual, changes));
@@ -287,12 +287,12 @@ impl Product {
         self.device.ioctl(ROCKET_SUBMIT, &[(0, at(&job)), (8, 1), (12, 40)])
     }
 
-    pub fn result(&self) -> nix::Result<Vec<i32>> {
+    pub fn result(&self) -> rustix::io::Result<Vec<i32>> {
         self.device.take(self.c)?;
         Ok(self.c.read(self.expected.len()))
     }
 
-    pub fn run(&self) -> nix::Result<Vec<i32>> {
+    pub fn run(&self) -> rustix::io::Result<Vec<i32>> {
         self.submit(&[]).and_then(|_| self.result())
     }
 

@@ -2,16 +2,16 @@
 
 use std::time::Duration;
 
-use nix::errno::Errno;
 use ork_npu_sim::{Board, Check, Injection, Profile};
+use rustix::io::Errno;
 
 use crate::driver::*;
 
 #[test]
 fn failed_jobs_are_errors_on_rknpu_and_successes_on_rocket() {
     let cases = [
-        (Injection::Timeout, Some(Errno::ETIMEDOUT), 64),
-        (Injection::BystanderReset, Some(Errno::EINVAL), 0),
+        (Injection::Timeout, Some(Errno::TIMEDOUT), 64),
+        (Injection::BystanderReset, Some(Errno::INVAL), 0),
         (Injection::NothingWritten, None, 0),
     ];
     for profile in BOTH_KERNELS {
@@ -50,7 +50,7 @@ fn a_dead_npu_fails_until_healed() {
         product.device.board.inject(Injection::Dead);
         for _ in 0..3 {
             let expected =
-                if profile.is_rocket() { Ok(vec![MARKER; 128]) } else { Err(Errno::ETIMEDOUT) };
+                if profile.is_rocket() { Ok(vec![MARKER; 128]) } else { Err(Errno::TIMEDOUT) };
             assert_eq!(product.run(), expected);
         }
         product.device.board.heal();
@@ -63,7 +63,7 @@ fn a_stall_blocks_for_three_scaled_timeouts() {
     let product = Product::new(Profile::Rk3588);
     product.device.board.inject(Injection::Stall);
     let start = std::time::Instant::now();
-    assert_eq!(product.run(), Err(Errno::EINVAL));
+    assert_eq!(product.run(), Err(Errno::INVAL));
     assert!(start.elapsed() >= Duration::from_millis(60));
     product.assert_works();
 }
@@ -72,7 +72,7 @@ fn a_stall_blocks_for_three_scaled_timeouts() {
 fn a_late_write_lands_after_the_wait_has_failed() {
     let product = Product::new(Profile::Rk3588Rocket);
     product.device.board.inject(Injection::LateWrite(Duration::MAX));
-    assert_eq!(product.run(), Err(Errno::ETIMEDOUT));
+    assert_eq!(product.run(), Err(Errno::TIMEDOUT));
     assert_eq!(product.c.read(128), [MARKER; 128]);
     // A fallback that used the buffer now would be overwritten.
     product.c.write(0, &[1]);
@@ -82,7 +82,7 @@ fn a_late_write_lands_after_the_wait_has_failed() {
 
     let product = Product::new(Profile::Rk3588);
     product.device.board.inject(Injection::LateWrite(Duration::from_millis(5)));
-    assert_eq!(product.run(), Err(Errno::ETIMEDOUT));
+    assert_eq!(product.run(), Err(Errno::TIMEDOUT));
     assert_eq!(product.result().unwrap(), product.expected);
 }
 
@@ -117,10 +117,10 @@ fn an_idle_rocket_file_takes_whichever_core_has_least_to_do() {
 #[test]
 fn the_nth_create_fails() {
     let cases = [
-        (Profile::Rk3588, Injection::OutOfMemory { nth: 2 }, Errno::ENOMEM),
-        (Profile::Rk3588, Injection::OutOfAddresses { nth: 2 }, Errno::EFAULT),
-        (Profile::Rk3588Rocket, Injection::OutOfMemory { nth: 2 }, Errno::ENOMEM),
-        (Profile::Rk3588Rocket73, Injection::OutOfAddresses { nth: 2 }, Errno::ENOSPC),
+        (Profile::Rk3588, Injection::OutOfMemory { nth: 2 }, Errno::NOMEM),
+        (Profile::Rk3588, Injection::OutOfAddresses { nth: 2 }, Errno::FAULT),
+        (Profile::Rk3588Rocket, Injection::OutOfMemory { nth: 2 }, Errno::NOMEM),
+        (Profile::Rk3588Rocket73, Injection::OutOfAddresses { nth: 2 }, Errno::NOSPC),
     ];
     for (profile, fault, error) in cases {
         let device = Device::new(profile);
@@ -134,9 +134,9 @@ fn a_crowded_window_has_little_room_in_small_holes() {
     let device = Device::new(Profile::Rk3588);
     device.board.inject(Injection::WindowTaken { free: 64 << 20 });
     device.board.inject(Injection::Fragmented { largest: 8 << 20 });
-    assert_eq!(device.create(9 << 20, 0x403).unwrap_err(), Errno::EFAULT);
+    assert_eq!(device.create(9 << 20, 0x403).unwrap_err(), Errno::FAULT);
     let buffers = [0; 8].map(|_| device.create(8 << 20, 0x403).unwrap());
-    assert_eq!(device.create(1, 0x403).unwrap_err(), Errno::EFAULT);
+    assert_eq!(device.create(1, 0x403).unwrap_err(), Errno::FAULT);
     device.free(buffers[3]).unwrap();
     device.create(8 << 20, 0x403).unwrap();
 }
@@ -145,16 +145,16 @@ fn a_crowded_window_has_little_room_in_small_holes() {
 fn an_interrupted_wait_can_be_repeated() {
     let product = Product::new(Profile::Rk3588Rocket);
     product.device.board.inject(Injection::Interrupted);
-    assert_eq!(product.run(), Err(Errno::EINTR));
+    assert_eq!(product.run(), Err(Errno::INTR));
     assert_eq!(product.result().unwrap(), product.expected);
 }
 
 #[test]
 fn opening_fails_until_healed() {
     let cases = [
-        (Injection::OpenDenied, Errno::EACCES),
-        (Injection::OpenForbidden, Errno::EPERM),
-        (Injection::NodeMissing, Errno::ENOENT),
+        (Injection::OpenDenied, Errno::ACCESS),
+        (Injection::OpenForbidden, Errno::PERM),
+        (Injection::NodeMissing, Errno::NOENT),
     ];
     for profile in BOTH_KERNELS {
         for (fault, error) in cases {

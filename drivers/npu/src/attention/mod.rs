@@ -14,6 +14,7 @@
 
 mod cost;
 mod means;
+mod piece;
 mod round;
 mod share;
 mod sizes;
@@ -22,22 +23,20 @@ mod tiles;
 mod weights;
 
 use std::sync::OnceLock;
-use std::time::Duration;
 
+pub use cost::seconds;
 use means::Means;
-use ork_driver_api::{Attends, AttentionPlan, AttentionTask, Decline, Fault, Host, Pacer};
+use ork_driver_api::{AttentionTask, Fault, Host, Pacer};
 use parking_lot::Mutex;
-use round::{Piece, Round, Weighed};
-use sizes::Sizes;
-pub use sizes::TILE_CELLS;
+use piece::Piece;
+use round::{Round, Weighed};
+pub use sizes::{Sizes, TILE_CELLS, tile_cells};
 use survey::Survey;
 
-use crate::Npu;
-use crate::program::Format;
 use crate::run::{Engine, Launcher, Settings, Stop, Timing};
 
 /// With fewer, packing the cache costs more than the CPU's own attention.
-const FEWEST_TOKENS: usize = 32;
+pub const FEWEST_TOKENS: usize = 32;
 
 /// What every step of one call shares.
 struct Call<'a> {
@@ -51,42 +50,6 @@ struct Call<'a> {
     scoring: Launcher<'a>,
     /// For weights times values.
     summing: Launcher<'a>,
-}
-
-impl Attends for Npu {
-    fn plan_attention(&self, task: &AttentionTask) -> Result<AttentionPlan, Decline> {
-        let (modes, tokens) = (self.settings().modes, task.tokens());
-        let sizes = Sizes::new(task, sizes::tile_cells(task));
-        if tokens < FEWEST_TOKENS {
-            let detail = format!("the NPU takes attention from {FEWEST_TOKENS} tokens on");
-            return Err(Decline::new("attention-few-tokens", detail));
-        } else if !modes.attention {
-            return Err(Decline::new("attention-off", "the self-test has not passed attention"));
-        } else if task.mask_varies_by_head() {
-            return Err(Decline::new("attention-mask", "each head has a mask of its own"));
-        } else if self.engine.is_cramped() {
-            return Err(Self::cramped());
-        }
-        sizes.check()?;
-        let seconds = cost::seconds(task, &sizes, &modes, &self.engine.calibration.model());
-        Ok(AttentionPlan { tactic: "npu-attention", cost: Duration::from_secs_f64(seconds) })
-    }
-
-    fn attend(&self, task: &AttentionTask, host: &Host) -> Result<Duration, Fault> {
-        let settings = self.settings();
-        if !settings.modes.attention {
-            return Err(Fault::NotReady("a self-test has turned attention off".into()));
-        }
-        match attend(&self.engine, settings, task, sizes::tile_cells(task), host) {
-            Ok(timing) => Ok(Duration::from_secs_f64(timing.device)),
-            Err(stop) => {
-                if let Stop::Fault(Fault::Memory(_)) = stop {
-                    self.engine.cramp();
-                }
-                Err(self.blame(&settings.modes, stop, Format::Fp16))
-            }
-        }
-    }
 }
 
 /// Runs a task in tiles of one of [`TILE_CELLS`].

@@ -1,66 +1,28 @@
 //! One round's two jobs, and the sharing of its rows among the threads.
 
-use std::ops::Range;
 use std::slice;
 use std::sync::Arc;
 
 use ork_driver_api::Host;
 
+use super::piece::{Block, Piece};
 use super::share::{SHARE_ROWS, Share};
-use super::tiles::CacheTile;
 use super::{Call, cost, for_each};
-use crate::run::verify::Doubts;
-use crate::run::{Flight, Launcher, StagedJob, Stop, Timing};
+use crate::run::Results;
+use crate::run::verify::DoubtfulRows;
+use crate::run::{Launcher, RunningJob, StagedJob, Stop, Timing};
 use crate::weight::Panel;
-
-/// Some rows of a stack against one tile.
-#[derive(Clone)]
-pub struct Piece {
-    pub rows: Range<usize>,
-    pub tile: Arc<CacheTile>,
-}
-
-/// A round's pieces that have the same rows.
-#[derive(Clone)]
-pub struct Block {
-    /// In the first job they are this one product, so that the queries are staged once.
-    pub product: usize,
-    pub stack: usize,
-    pub rows: Range<usize>,
-    /// In the second job each is a product.
-    pub pieces: Range<usize>,
-}
 
 /// A round whose scores the NPU is working on.
 pub struct Round<'a> {
     call: &'a Call<'a>,
     pieces: Vec<Piece>,
     shares: Vec<Share>,
-    flight: Flight<'a>,
+    running: RunningJob<'a>,
 }
 
 /// A round whose sums the NPU is working on, and the time of its first job.
 pub struct Weighed<'a>(Round<'a>, Timing);
-
-impl Piece {
-    /// The pieces of some tiles, in the order of their stacks and blocks.
-    pub fn all(Call { sizes, survey, .. }: &Call, tiles: &[Arc<CacheTile>]) -> Vec<Self> {
-        let mut pieces = Vec::new();
-        for of_stack in tiles.chunk_by(|a, b| a.id.stack == b.id.stack) {
-            for rows in sizes.blocks() {
-                let seen = of_stack
-                    .iter()
-                    .filter(|tile| survey.tile(sizes, tile.id).is_seen_by(sizes.tokens_of(&rows)));
-                pieces.extend(seen.map(|tile| Self { rows: rows.clone(), tile: tile.clone() }));
-            }
-        }
-        pieces
-    }
-
-    fn has_same_rows(&self, other: &Self) -> bool {
-        (self.tile.id.stack, &self.rows) == (other.tile.id.stack, &other.rows)
-    }
-}
 
 impl<'a> Round<'a> {
     /// Stages the queries, and starts the first job.
@@ -87,20 +49,21 @@ impl<'a> Round<'a> {
         for_each(host, &mut shares, elements, |share| share.put_queries(call, &staged))?;
         host.note(cost::queries(&call.sizes, keys.iter().map(|(rows, _)| rows).sum()));
         let keys = Vec::from_iter(keys.into_iter().map(|(_, panels)| panels));
-        Ok(Self { call, pieces: pieces.into(), shares, flight: staged.start(&keys, host)? })
+        Ok(Self { call, pieces: pieces.into(), shares, running: staged.start(&keys, host)? })
     }
 
     /// Turns the scores into weights, and starts the second job.
     pub fn weigh(self, host: &Host) -> Result<Weighed<'a>, Stop> {
-        let Self { call, pieces, mut shares, flight } = self;
+        let Self { call, pieces, mut shares, running } = self;
         let values = Vec::from_iter(pieces.iter().map(|it| slice::from_ref(&it.tile.values.panel)));
         let staged =
             stage(call.summing, pieces.iter().map(|it| it.rows.len()).zip(values.iter().copied()))?;
-        let (scores, doubts) = (flight.land(host)?, Doubts::new(call.scoring.engine));
+        let (scores, doubtful) =
+            (Results::wait_for(running, host)?, DoubtfulRows::new(call.scoring.engine));
         let parts: usize = pieces.iter().map(|piece| piece.rows.len()).sum();
         let elements = parts * call.sizes.tile_cells / shares.len();
         for_each(host, &mut shares, elements, |share| {
-            share.weigh(call, &pieces, (&scores, &doubts), &staged)
+            share.weigh(call, &pieces, (&scores, &doubtful), &staged)
         })?;
         let count = |of: fn(&Share) -> usize| shares.iter().map(of).sum();
         host.note(cost::softmax(
@@ -108,20 +71,21 @@ impl<'a> Round<'a> {
             count(Share::visible_parts),
             count(|it| it.masked_parts),
         ));
-        let flight = staged.start(&values, host)?;
-        Ok(Weighed(Self { call, pieces, shares, flight }, scores.timing))
+        let running = staged.start(&values, host)?;
+        Ok(Weighed(Self { call, pieces, shares, running }, scores.timing))
     }
 }
 
 impl Weighed<'_> {
     /// Merges the sums into the result, and returns the time of both jobs.
     pub fn merge(self, host: &Host) -> Result<Timing, Stop> {
-        let Self(Round { call, pieces, mut shares, flight }, mut timing) = self;
-        let (sums, doubts) = (flight.land(host)?, Doubts::new(call.summing.engine));
+        let Self(Round { call, pieces, mut shares, running }, mut timing) = self;
+        let (sums, doubtful) =
+            (Results::wait_for(running, host)?, DoubtfulRows::new(call.summing.engine));
         let parts: usize = shares.iter().map(Share::visible_parts).sum();
         let elements = parts * call.sizes.value_width / shares.len();
         for_each(host, &mut shares, elements, |share| {
-            share.merge(call, &pieces, (&sums, &doubts))
+            share.merge(call, &pieces, (&sums, &doubtful))
         })?;
         let rows = shares.iter().map(|share| share.rows.len()).sum();
         host.note(cost::merging(&call.sizes, parts, rows));

@@ -7,15 +7,15 @@ use std::ops::Range;
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::f16;
 
-use super::round::{Block, Piece};
+use super::piece::{Block, Piece};
 use super::sizes::{Query, Sizes};
-use super::survey::Sight;
+use super::survey::Visibility;
 use super::tiles::{CacheTile, Packed};
 use super::weights::{Part, RowBuffers, ScoredRow};
 use super::{Call, unsuited};
 use crate::host::{self, LARGEST_WEIGHT};
 use crate::plan::{Depth, InputBlock, OutputBlock};
-use crate::run::verify::{Doubts, check_each};
+use crate::run::verify::{DoubtfulRows, check_each};
 use crate::run::{Results, StagedJob, Stop};
 use crate::weight::Panel;
 
@@ -95,7 +95,7 @@ impl Share {
         &mut self,
         call: &Call,
         pieces: &[Piece],
-        scores: (&Results, &Doubts),
+        scores: (&Results, &DoubtfulRows),
         summing: &StagedJob,
     ) -> Result<(), Stop> {
         let outputs = &scores.0.job().tiles[self.block.product].outputs;
@@ -126,8 +126,9 @@ impl Share {
 
     fn prefetch_masks(&self, Call { task, sizes, survey, .. }: &Call, tile: &CacheTile) {
         let [first, last] = [self.rows.start, self.rows.end - 1].map(|row| self.query(sizes, row));
-        let sights = &survey.tile(sizes, tile.id).sights;
-        let masked = (first.token..=last.token).filter(|&token| sights[token] == Sight::Masked);
+        let visibilities = &survey.tile(sizes, tile.id).visibilities;
+        let masked =
+            (first.token..=last.token).filter(|&token| visibilities[token] == Visibility::Masked);
         for mask in masked.filter_map(|token| task.mask(token, first.stream)) {
             host::prefetch_row(mask.part(sizes.cells_of(tile.id.tile)));
         }
@@ -139,19 +140,19 @@ impl Share {
         call: &Call,
         tile: &CacheTile,
         (row, scores): (usize, &[f32]),
-        job: (&Results, &Doubts),
+        job: (&Results, &DoubtfulRows),
         buffers: &mut RowBuffers,
     ) -> Result<Option<Part>, Stop> {
         let query = self.query(&call.sizes, row);
-        let sight = call.survey.tile(&call.sizes, tile.id).sights[query.token];
-        if sight == Sight::Hidden {
+        let visibility = call.survey.tile(&call.sizes, tile.id).visibilities[query.token];
+        if visibility == Visibility::Hidden {
             buffers.weights.fill(f16::ZERO);
             return Ok(None);
         }
         let largest = self.check_scores(call, &tile.keys.panel, row, scores, job)?;
         let scale = f64::from(self.query_sizes[row % SHARE_ROWS][0]) * f64::from(tile.keys.scale);
         let scored = ScoredRow { scores, largest, scale, query, tile };
-        let plain = scored.weigh_plainly(call, sight, buffers);
+        let plain = scored.weigh_plainly(call, visibility, buffers);
         self.masked_parts += usize::from(plain.is_none());
         let part = plain.unwrap_or_else(|| scored.weigh_by_logits(call, buffers));
         if part.total.is_finite() {
@@ -168,7 +169,7 @@ impl Share {
         keys: &Panel,
         row: usize,
         scores: &[f32],
-        (results, doubts): (&Results, &Doubts),
+        (results, doubtful): (&Results, &DoubtfulRows),
     ) -> Result<f32, Stop> {
         let (width, [total, largest]) = (call.sizes.key_width, host::total_and_largest(scores));
         // Both halves of the query meet the same keys, so their sum meets half of the checksum.
@@ -179,7 +180,7 @@ impl Share {
         ];
         let verdict =
             keys.checksum.judge_by(of_query.map(f64::from), [total, total.abs()].map(f64::from));
-        doubts.settle(verdict, || {
+        doubtful.settle(verdict, || {
             let staged = results.job().inputs_of(self.block.product).next().expect("it has an X");
             recompute(scores, (results, staged, row), call.scoring.depth, keys)
         })?;
@@ -191,7 +192,7 @@ impl Share {
         &self,
         call: &Call,
         pieces: &[Piece],
-        (sums, doubts): (&Results, &Doubts),
+        (sums, doubtful): (&Results, &DoubtfulRows),
     ) -> Result<(), Stop> {
         let (sizes, job, first) =
             (&call.sizes, sums.job(), self.block.rows.start + self.rows.start);
@@ -203,7 +204,7 @@ impl Share {
                 let of_weights = [part.expected, LARGEST_WEIGHT * part.total].map(f64::from);
                 let verdict = panel.checksum.judge_by(of_weights, host::total_and_magnitude(found));
                 let x = (sums, &job.inputs[piece], row);
-                doubts.settle(verdict, || recompute(found, x, call.summing.depth, panel))?;
+                doubtful.settle(verdict, || recompute(found, x, call.summing.depth, panel))?;
                 let Query { token, head, stream } = self.query(sizes, row);
                 // SAFETY: the row's mean is locked.
                 let result = unsafe { call.task.result(token, head, stream) };

@@ -16,7 +16,7 @@ const TOKENS_AHEAD: usize = 4;
 
 /// What a token sees of a tile.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Sight {
+pub enum Visibility {
     Hidden,
     /// Every cell, with nothing added to its logit.
     Clear,
@@ -32,7 +32,7 @@ pub struct Survey {
 /// One tile of one stream.
 pub struct TileSurvey {
     /// For each token.
-    pub sights: Vec<Sight>,
+    pub visibilities: Vec<Visibility>,
     /// Zero for each cell that no token sees. Such a cell may hold anything.
     pub seen: Vec<u16>,
 }
@@ -64,20 +64,21 @@ pub fn read_mask(
 impl Survey {
     pub fn of(task: &AttentionTask, sizes: &Sizes, host: &Host) -> Result<Self, Stop> {
         let (tiles, elements) = (sizes.tiles(), sizes.tokens * sizes.tile_cells);
-        let empty =
-            |index| (index, TileSurvey { sights: Vec::new(), seen: vec![0; sizes.tile_cells] });
+        let empty = |index| {
+            (index, TileSurvey { visibilities: Vec::new(), seen: vec![0; sizes.tile_cells] })
+        };
         let mut all = Vec::from_iter((0..sizes.streams * tiles).map(empty));
-        for_each(host, &mut all, elements / 8, |(index, TileSurvey { sights, seen })| {
+        for_each(host, &mut all, elements / 8, |(index, TileSurvey { visibilities, seen })| {
             let (stream, cells) = (*index / tiles, sizes.cells_of(*index % tiles));
             let mut mask = vec![f16::ZERO; sizes.tile_cells];
-            sights.extend((0..sizes.tokens).map(|token| {
+            visibilities.extend((0..sizes.tokens).map(|token| {
                 let ahead = task.mask(sizes.tokens.min(token + TOKENS_AHEAD) - 1, stream);
                 ahead.inspect(|mask| host::prefetch_row(mask.part(cells.clone())));
                 read_mask(task, token, stream, cells.clone(), &mut mask);
                 match host::survey_mask(&mask, seen) {
-                    [false, _] => Sight::Hidden,
-                    [true, false] => Sight::Clear,
-                    [true, true] => Sight::Masked,
+                    [false, _] => Visibility::Hidden,
+                    [true, false] => Visibility::Clear,
+                    [true, true] => Visibility::Masked,
                 }
             }));
             Ok(())
@@ -113,6 +114,6 @@ impl Survey {
 
 impl TileSurvey {
     pub fn is_seen_by(&self, tokens: Range<usize>) -> bool {
-        self.sights[tokens].iter().any(|&sight| sight != Sight::Hidden)
+        self.visibilities[tokens].iter().any(|&visibility| visibility != Visibility::Hidden)
     }
 }

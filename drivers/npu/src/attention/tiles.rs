@@ -23,6 +23,7 @@ use crate::plan::{Arithmetic, Depth, Recipe};
 use crate::program::Format;
 use crate::run::Stop;
 use crate::weight::Panel;
+use ork_simd::scaling::exponent;
 
 /// A tile is scaled so that its largest value has this exponent, the last but one of fp16.
 const EXPONENT: i32 = 14;
@@ -153,7 +154,7 @@ impl Call<'_> {
         }
 
         let [least, greatest] = host::range_of_rows(&space.rows, width);
-        let gain = 2f32.powi((EXPONENT - host::exponent(greatest)).min(LARGEST_GAIN_EXPONENT));
+        let gain = 2f32.powi((EXPONENT - exponent(greatest)).min(LARGEST_GAIN_EXPONENT));
         if !greatest.is_finite() {
             Err(unsuited("a visible cell that is not finite"))
         } else if least * gain < SMALLEST_ROW {

@@ -6,7 +6,7 @@ use half::f16;
 
 use super::Call;
 use super::sizes::Query;
-use super::survey::{Sight, read_mask};
+use super::survey::{Visibility, read_mask};
 use super::tiles::CacheTile;
 use crate::host::{self, Logits};
 
@@ -52,13 +52,15 @@ impl ScoredRow<'_> {
     pub fn weigh_plainly(
         &self,
         call: &Call,
-        sight: Sight,
+        visibility: Visibility,
         buffers: &mut RowBuffers,
     ) -> Option<Part> {
         let parameters = &call.task.parameters;
         let factor = (self.scale * f64::from(parameters.softmax.scale) * LOG2_E) as f32;
-        let is_plain =
-            sight == Sight::Clear && parameters.cap == 0.0 && factor > 0.0 && factor.is_normal();
+        let is_plain = visibility == Visibility::Clear
+            && parameters.cap == 0.0
+            && factor > 0.0
+            && factor.is_normal();
         is_plain.then(|| self.part(self.scores, self.largest, factor, &mut buffers.weights))
     }
 

@@ -10,6 +10,7 @@ pub use cache::{pack_group, prefetch_row, range_of_rows, to_two_halves, transpos
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 use ork_driver_api::SharedSlice;
+use ork_simd::scaling::{gain_to, largest_magnitude};
 use ork_simd::vectorised;
 pub use rotation::{Rotation, Scaled};
 pub use softmax::{
@@ -91,19 +92,10 @@ pub fn to_half(
 }
 
 fn half_gain(largest: f32) -> f32 {
-    2f32.powi((HALF_EXPONENT - exponent(largest)).min(126))
-}
-
-/// The power of two at or below a magnitude, and -127 for the subnormals and zero.
-pub(crate) fn exponent(magnitude: f32) -> i32 {
-    (magnitude.to_bits() >> 23).cast_signed() - 127
+    gain_to(HALF_EXPONENT, largest)
 }
 
 vectorised! {
-    /// Magnitudes order as their bits do, with NaN above infinity.
-    fn largest_magnitude<S>(_s, values: &[f32]) -> f32 {
-        f32::from_bits(values.iter().fold(0, |largest, value| largest.max(value.abs().to_bits())))
-    }
 
     fn multiply<S>(_s, values: &mut [f32], gain: f32) -> () {
         values.iter_mut().for_each(|value| *value *= gain);

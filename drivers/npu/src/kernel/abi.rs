@@ -29,8 +29,6 @@ structs! {
     }
     GemClose = "drm_gem_close" { handle: u32, pad: u32 }
     PrimeImport = "drm_prime_handle" { handle: u32, flags: u32, fd: i32 }
-    HeapAllocation = "dma_heap_allocation_data" { len: u64, fd: i32, fd_flags: i32, heap_flags: u64 }
-    DmaBufSync = "dma_buf_sync" { flags: u64 }
 
     Action = "rknpu_action" { flags: u32, value: u32 }
     TaskRange = "rknpu_subcore_task" { task_start: u32, task_number: u32 }
@@ -96,8 +94,6 @@ requests! {
     Version = "DRM_IOCTL_VERSION" READ_WRITE 'd' 0x00;
     GemClose = "DRM_IOCTL_GEM_CLOSE" WRITE 'd' 0x09 Plain;
     PrimeImport = "DRM_IOCTL_PRIME_FD_TO_HANDLE" READ_WRITE 'd' 0x2e Plain;
-    HeapAllocation = "DMA_HEAP_IOCTL_ALLOC" READ_WRITE 'H' 0x00 Plain;
-    DmaBufSync = "DMA_BUF_IOCTL_SYNC" WRITE 'b' 0x00 Plain;
 
     Action = "DRM_IOCTL_RKNPU_ACTION" READ_WRITE 'd' 0x40 Plain;
     RknpuSubmit = "DRM_IOCTL_RKNPU_SUBMIT" READ_WRITE 'd' 0x41;

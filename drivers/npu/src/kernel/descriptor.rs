@@ -9,16 +9,16 @@ use std::slice;
 use std::sync::Arc;
 use std::time::Instant;
 
-use ork_driver_api::Kernel;
 use parking_lot::Mutex;
 
 use super::abi::{Plain, Request};
+use ork_linux::Syscalls;
 
 /// Makes a request, again if a signal interrupts it, and returns the argument as the kernel left it.
 ///
 /// # Safety
 /// Every pointer in the argument is valid for what the request does with it.
-pub unsafe fn request<R: Request>(kernel: &dyn Kernel, fd: RawFd, argument: R) -> io::Result<R> {
+pub unsafe fn request<R: Request>(kernel: &dyn Syscalls, fd: RawFd, argument: R) -> io::Result<R> {
     loop {
         // The kernel overwrites the argument even when it fails.
         let mut reply = argument;
@@ -33,21 +33,15 @@ pub unsafe fn request<R: Request>(kernel: &dyn Kernel, fd: RawFd, argument: R) -
     }
 }
 
-/// Makes a request that holds no pointer.
-pub fn call<R: Plain>(kernel: &dyn Kernel, fd: RawFd, argument: R) -> io::Result<R> {
-    // SAFETY: there is no pointer to vouch for.
-    unsafe { request(kernel, fd, argument) }
-}
-
 /// An open device node or dma-buf.
 pub struct Descriptor {
-    kernel: Arc<dyn Kernel>,
+    kernel: Arc<dyn Syscalls>,
     fd: RawFd,
     last_request: Mutex<Instant>,
 }
 
 impl Descriptor {
-    pub fn open(kernel: &Arc<dyn Kernel>, path: &Path) -> io::Result<Self> {
+    pub fn open(kernel: &Arc<dyn Syscalls>, path: &Path) -> io::Result<Self> {
         let fd = kernel.open(path)?;
         // SAFETY: it has just been opened.
         Ok(unsafe { Self::own(kernel, fd) })
@@ -55,11 +49,11 @@ impl Descriptor {
 
     /// # Safety
     /// Nothing else owns `fd`.
-    pub unsafe fn own(kernel: &Arc<dyn Kernel>, fd: RawFd) -> Self {
+    pub unsafe fn own(kernel: &Arc<dyn Syscalls>, fd: RawFd) -> Self {
         Self { kernel: kernel.clone(), fd, last_request: Mutex::new(Instant::now()) }
     }
 
-    pub fn kernel(&self) -> &dyn Kernel {
+    pub fn kernel(&self) -> &dyn Syscalls {
         self.kernel.as_ref()
     }
 
@@ -101,7 +95,7 @@ impl Drop for Descriptor {
 
 /// Memory that the CPU shares with the NPU. Its users agree among themselves who has which bytes.
 pub struct Mapping {
-    kernel: Arc<dyn Kernel>,
+    kernel: Arc<dyn Syscalls>,
     start: NonNull<u8>,
     len: usize,
 }

@@ -3,23 +3,14 @@
 //! Node numbers depend on probe order, and a request means something else to every other DRM
 //! driver. So sysfs picks the node, and the driver's name is confirmed before anything is asked.
 
+use std::fmt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::Duration;
-use std::{fmt, io, thread};
 
-use ork_driver_api::{Decline, Facts, Kernel};
+use ork_driver_api::{Decline, Facts};
 
-use super::Device;
-use super::abi::{Version, address};
-use super::descriptor::Descriptor;
-use super::rknpu::Rknpu;
-use super::rocket::Rocket;
-use crate::NpuConfig;
+use ork_linux::Syscalls;
 
-const OLDEST_SAFE_RKNPU: [i32; 3] = [0, 9, 6];
-/// Mainline's node appears with its first core, and a file never sees a core that comes later.
-const CORE_PROBE_TIME: Duration = Duration::from_millis(500);
 /// How long `rknpu` leaves an idle NPU powered, unless it is told otherwise. `rocket` is quicker.
 const USUAL_POWER_OFF_DELAY: Duration = Duration::from_secs(3);
 
@@ -56,7 +47,7 @@ pub struct Location {
 }
 
 /// Finds the NPU from sysfs alone, which needs no permission and opens no device.
-pub fn locate(kernel: &dyn Kernel) -> Result<Location, Decline> {
+pub fn locate(kernel: &dyn Syscalls) -> Result<Location, Decline> {
     let sysfs = Sysfs(kernel);
     if let Some((device, node)) = sysfs.find("drm", "renderD", "device/driver", "RKNPU") {
         let device = device.join("device");
@@ -94,18 +85,6 @@ pub fn locate(kernel: &dyn Kernel) -> Result<Location, Decline> {
     })
 }
 
-/// False only if sysfs shows that [`open`] would decline. A missing IOMMU shows only after opening.
-pub fn may_be_usable(kernel: &dyn Kernel, config: &NpuConfig) -> bool {
-    let is_too_old = || {
-        let version = Sysfs(kernel).strings(Path::new("/sys/module/rknpu/version")).pop()?;
-        let numbers: Result<Vec<i32>, _> = version.split('.').map(str::parse).collect();
-        Some(<[i32; 3]>::try_from(numbers.ok()?).ok()? < OLDEST_SAFE_RKNPU)
-    };
-    locate(kernel).is_ok_and(|Location { driver, .. }| {
-        driver == KernelDriver::Rocket || config.allow_old_driver || is_too_old() != Some(true)
-    })
-}
-
 /// RK3588 programs finish on other chips without writing anything, or never finish.
 fn supported_soc(compatible: &[String]) -> Result<&'static str, Decline> {
     let is = |family: &str| compatible.iter().any(|name| name.starts_with(family));
@@ -121,96 +100,20 @@ fn supported_soc(compatible: &[String]) -> Result<&'static str, Decline> {
     Err(Decline::new("unsupported-soc", why))
 }
 
-/// Opens the NPU. No job is submitted.
-pub fn open(kernel: &Arc<dyn Kernel>, config: &NpuConfig) -> Result<Arc<dyn Device>, Decline> {
-    let mut location = locate(kernel.as_ref())?;
-    if location.driver == KernelDriver::Rocket && location.cores < 3 && !kernel.is_simulated() {
-        thread::sleep(CORE_PROBE_TIME);
-        location = locate(kernel.as_ref())?;
-    }
-    let path = location.node.clone();
-    let unusable = |error| explain_open_error(&path, &error);
-    let open_node = || {
-        let node = Descriptor::open(kernel, &path).map_err(unusable)?;
-        let (name, version) = driver_version(&node).map_err(unusable)?;
-        if name != location.driver.to_string() {
-            let detail = format!("{} belongs to {name:?}, not {}", path.display(), location.driver);
-            return Err(Decline::new("wrong-node", detail));
-        }
-        Ok((node, version))
-    };
-    let (node, version) = open_node()?;
-
-    if location.driver == KernelDriver::Rocket {
-        let mut nodes = vec![node];
-        for _ in 1..location.cores {
-            nodes.push(open_node()?.0);
-        }
-        return Ok(Arc::new(Rocket::new(nodes, location, version).map_err(unusable)?));
-    }
-    if version < OLDEST_SAFE_RKNPU && !config.allow_old_driver {
-        let [major, minor, patch] = version;
-        let detail = format!(
-            "the rknpu driver is {major}.{minor}.{patch}, and those before 0.9.6 are reported to \
-             crash; update the kernel, or set npu.allow_old_driver"
-        );
-        return Err(Decline::new("old-driver", detail));
-    }
-    let device = Rknpu::new(node, location, version).map_err(unusable)?;
-    if !device.identity().has_iommu && !config.allow_no_iommu {
-        let detail = "the NPU has no IOMMU, so a wrong address could overwrite any memory; \
-                      enable it in the device tree, or set npu.allow_no_iommu";
-        return Err(Decline::new("no-iommu", detail));
-    }
-    Ok(Arc::new(device))
-}
-
-fn driver_version(node: &Descriptor) -> io::Result<(String, [i32; 3])> {
-    let mut name = [0u8; 32];
-    let asked = Version {
-        name_len: name.len() as u64,
-        name: address(name.as_mut_ptr()),
-        ..Default::default()
-    };
-    // SAFETY: the name has the stated room, and the other strings have length zero.
-    let told = unsafe { node.request(asked) }?;
-    let len = usize::try_from(told.name_len).map_or(name.len(), |len| len.min(name.len()));
-    let version = [told.version_major, told.version_minor, told.version_patchlevel];
-    Ok((String::from_utf8_lossy(&name[..len]).into_owned(), version))
-}
-
-fn explain_open_error(node: &Path, error: &io::Error) -> Decline {
-    let (clause, cure) = match error.raw_os_error() {
-        Some(libc::EACCES) => {
-            ("no-permission", "the daemon's user must be in the node's group, normally `render`")
-        }
-        Some(libc::EPERM) => (
-            "device-policy",
-            "allow the device in the service (DeviceAllow=) or the container, and restart it",
-        ),
-        Some(libc::ENOENT) => (
-            "no-node",
-            "sysfs lists it, so it is yet to be created or not passed to this container",
-        ),
-        _ => ("open-failed", "see the kernel's log"),
-    };
-    Decline::new(clause, format!("cannot use the NPU at {}: {error}; {cure}", node.display()))
-}
-
 /// The kernel's release, such as `6.1.115-vendor-rk35xx`.
-pub fn release(kernel: &dyn Kernel) -> String {
+pub fn release(kernel: &dyn Syscalls) -> String {
     let lines = Sysfs(kernel).strings(Path::new("/proc/sys/kernel/osrelease"));
     lines.into_iter().next().unwrap_or_else(|| "unknown".into())
 }
 
 /// A name for this run of the kernel.
-pub fn boot_id(kernel: &dyn Kernel) -> Option<String> {
+pub fn boot_id(kernel: &dyn Syscalls) -> Option<String> {
     Sysfs(kernel).strings(Path::new("/proc/sys/kernel/random/boot_id")).pop()
 }
 
 /// How long the NPU must be left alone to be sure that it has powered off: the kernel's delay, and
 /// a third more for a late timer.
-pub fn power_off_time(kernel: &dyn Kernel, driver: KernelDriver) -> Duration {
+pub fn power_off_time(kernel: &dyn Syscalls, driver: KernelDriver) -> Duration {
     let sysfs = Sysfs(kernel);
     let file = match driver {
         KernelDriver::Rknpu => Some("/sys/kernel/debug/rknpu/delayms".into()),
@@ -224,7 +127,7 @@ pub fn power_off_time(kernel: &dyn Kernel, driver: KernelDriver) -> Duration {
 }
 
 /// The present clocks of the NPU, memory, GPU and CPUs, as far as sysfs has them.
-pub fn clocks(kernel: &dyn Kernel) -> Facts {
+pub fn clocks(kernel: &dyn Syscalls) -> Facts {
     let sysfs = Sysfs(kernel);
     let sources = [
         ("/sys/class/devfreq", "cur_freq", "hz"),
@@ -244,28 +147,28 @@ pub fn clocks(kernel: &dyn Kernel) -> Facts {
 }
 
 /// Reads in which a missing file is just empty.
-struct Sysfs<'a>(&'a dyn Kernel);
+pub struct Sysfs<'a>(pub &'a dyn Syscalls);
 
 impl Sysfs<'_> {
-    fn entries(&self, folder: &str) -> Vec<PathBuf> {
+    pub fn entries(&self, folder: &str) -> Vec<PathBuf> {
         self.0.read_dir(Path::new(folder)).unwrap_or_default()
     }
 
-    fn rocket_cores(&self) -> Vec<PathBuf> {
+    pub fn rocket_cores(&self) -> Vec<PathBuf> {
         let mut cores = self.entries("/sys/bus/platform/drivers/rocket");
         cores.retain(|entry| entry.extension().is_some_and(|suffix| suffix == "npu"));
         cores
     }
 
     /// A file's lines, or the items of a device tree list.
-    fn strings(&self, file: &Path) -> Vec<String> {
+    pub fn strings(&self, file: &Path) -> Vec<String> {
         let bytes = self.0.read(file).unwrap_or_default();
         let text = String::from_utf8_lossy(&bytes);
         text.split(['\0', '\n']).filter(|item| !item.is_empty()).map(Into::into).collect()
     }
 
     /// The folder and name of the class's first device whose `link` leads to `target`.
-    fn find(
+    pub fn find(
         &self,
         class: &str,
         prefix: &str,
@@ -279,7 +182,7 @@ impl Sysfs<'_> {
     }
 
     /// Containers often hide the device tree, but not its copy in `uevent`.
-    fn compatible(&self, device: &Path) -> Vec<String> {
+    pub fn compatible(&self, device: &Path) -> Vec<String> {
         let events = self.strings(&device.join("uevent"));
         let copied = events.iter().filter_map(|line| line.strip_prefix("OF_COMPATIBLE_0="));
         let mut names = self.strings(&device.join("of_node/compatible"));

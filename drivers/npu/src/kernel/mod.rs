@@ -5,7 +5,7 @@ mod buffer;
 mod descriptor;
 mod discover;
 pub mod dma_buf;
-mod linux;
+mod open;
 mod rknpu;
 mod rocket;
 
@@ -15,10 +15,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use buffer::{Buffer, PAGE, Window};
-pub use discover::{
-    KernelDriver, Location, boot_id, clocks, locate, may_be_usable, open, power_off_time, release,
-};
-pub use linux::Linux;
+pub use discover::{KernelDriver, Location, boot_id, clocks, locate, power_off_time, release};
+pub use open::{may_be_usable, open};
 
 use crate::program::Iova;
 

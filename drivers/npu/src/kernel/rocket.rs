@@ -11,8 +11,8 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use nix::time::{ClockId, clock_gettime};
 use parking_lot::Mutex;
+use rustix::time::{ClockId, clock_gettime};
 
 use super::abi::{
     CreateBo, FiniBo, GemClose, PrepBo, RocketJob, RocketSubmit, RocketTask, address, small,
@@ -80,9 +80,9 @@ impl Rocket {
         waits.find(|waited| *waited != Err(Failure::Overdue)).unwrap_or(Err(Failure::Overdue))
     }
 
-    fn wait_once(&self, chains: &[Chain], patience: Duration) -> Result<(), Failure> {
-        let now = clock_gettime(ClockId::CLOCK_MONOTONIC).map_err(io::Error::from)?;
-        let deadline = i64::try_from((Duration::from(now) + patience).as_nanos()).unwrap_or(0);
+    fn wait_once(&self, chains: &[Chain], timeout: Duration) -> Result<(), Failure> {
+        let now = Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default();
+        let deadline = i64::try_from((now + timeout).as_nanos()).unwrap_or(0);
         let waits = chains.iter().map(|chain| self.file_of(chain)?.wait(&chain.writes, deadline));
         waits.collect::<Vec<_>>().into_iter().collect()
     }

@@ -14,8 +14,8 @@ const SMALLEST: usize = 16 << 10;
 const IDLE_BYTES: usize = 64 << 20;
 /// A layer's jobs have many sizes, and the next layer needs them all again. So buffers that were taken
 /// this lately may be kept up to a higher limit.
-const LATELY: Duration = Duration::from_secs(2);
-const LATELY_TAKEN_BYTES: usize = 256 << 20;
+const RECENT: Duration = Duration::from_secs(2);
+const RECENTLY_TAKEN_BYTES: usize = 256 << 20;
 
 /// The CPU and the NPU never write to the same buffer, or a sync could lose one's writes.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -77,7 +77,11 @@ impl Scratch {
         kept.retain_mut(|kept| {
             kept.idle_bytes().is_none_or(|len| {
                 idle += len;
-                idle <= if kept.taken.elapsed() < LATELY { LATELY_TAKEN_BYTES } else { IDLE_BYTES }
+                idle <= if kept.taken.elapsed() < RECENT {
+                    RECENTLY_TAKEN_BYTES
+                } else {
+                    IDLE_BYTES
+                }
             })
         });
         let buffer = match Buffer::new(&self.windows[window], size) {

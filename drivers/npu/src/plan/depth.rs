@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Arithmetic, CORES, FormatModes, Model, Modes, Recipe};
+use super::{Arithmetic, CORES, FormatModes, Model, Modes};
 use crate::KernelDriver;
 use crate::host::Rotation;
 use crate::program::{Dialect, Format, K_STEP, Matmul};
@@ -44,6 +44,17 @@ impl Gate {
     pub fn covers(self, other: Self) -> bool {
         self.powers_of_two >= other.powers_of_two && other.extended & !self.extended == 0
     }
+}
+
+/// Everything beside a weight's shape that its layout depends on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Recipe {
+    pub arithmetic: Arithmetic,
+    pub driver: KernelDriver,
+    pub(super) is_cube: bool,
+    pub(super) gate: Gate,
+    /// How many windows share the columns.
+    pub windows: usize,
 }
 
 /// How a weight, and so every row of X against it, is cut along K.

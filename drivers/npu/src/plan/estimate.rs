@@ -8,8 +8,8 @@ use ork_driver_api::{Facts, Residency, Shape};
 
 use super::tasks::Pipeline;
 use super::{
-    Arithmetic, Depth, Job, Limits, Model, Modes, PER_CALL_PANEL_BYTES, Product, Recipe, Work,
-    heap_bytes,
+    Arithmetic, Depth, Job, Limits, Model, Modes, PER_CALL_PANEL_BYTES, ProductOutline, Recipe,
+    Work, heap_bytes,
 };
 use crate::program::Matmul;
 
@@ -94,9 +94,12 @@ impl Estimate {
                 (panels, 1, waves)
             }
         };
-        let product =
-            |expert| Product { rows, input: expert, panels: recipe.outline(expert, &panels) };
-        let products: Vec<Product> = (0..sampled).map(product).collect();
+        let product = |expert| ProductOutline {
+            rows,
+            input: expert,
+            panels: recipe.outline(expert, &panels),
+        };
+        let products: Vec<ProductOutline> = (0..sampled).map(product).collect();
         let modes = modes.of(depth.format());
         let work = Work {
             depth: &depth,

@@ -4,7 +4,8 @@ use std::iter;
 use std::ops::Range;
 
 use super::tasks::{Job, Pipeline, Tile};
-use super::{Arithmetic, CORES, Depth, FormatModes, Model};
+use super::{Arithmetic, CORES};
+use super::{Limits, Panel, ProductOutline, Work};
 use crate::KernelDriver;
 
 /// Well under the 4095 that the hardware can count, since one panel's tasks are never split.
@@ -13,57 +14,6 @@ const TASKS_PER_JOB: usize = 1024;
 const FEW_ROWS: usize = 128;
 /// With this many jobs, the host's work is hidden well enough.
 const MANY_JOBS: usize = 8;
-
-/// Products that are cut alike along K.
-pub struct Work<'a> {
-    pub depth: &'a Depth,
-    pub modes: FormatModes,
-    pub model: &'a Model,
-    pub products: &'a [Product],
-    /// Whether each task must write whole rows of its panel, as when it writes straight to Y.
-    pub whole_rows: bool,
-    /// Whether this tests a mode, and so uses every core and the fewest jobs, whatever is quickest.
-    pub is_probe: bool,
-}
-
-/// Some rows of X against some columns of one matrix.
-#[derive(Clone, Debug)]
-pub struct Product {
-    pub rows: usize,
-    /// The first product that has the same rows of X.
-    pub input: usize,
-    pub panels: Vec<Panel>,
-}
-
-/// Some columns of a matrix, at full depth, in one piece of memory.
-#[derive(Clone, Copy, Debug)]
-pub struct Panel {
-    pub columns: usize,
-    pub window: usize,
-    /// Equal for panels in one buffer.
-    pub buffer: usize,
-}
-
-/// What a job should stay within. A job of one panel and four rows may exceed them.
-#[derive(Clone, Copy, Debug)]
-pub struct Limits {
-    /// Bytes of X in a window.
-    pub input: usize,
-    /// Bytes of results in a window.
-    pub output: usize,
-    pub seconds: f64,
-}
-
-impl Limits {
-    pub fn roomy(seconds: f64) -> Self {
-        Self { input: 7 << 20, output: 32 << 20, seconds }
-    }
-
-    /// For when other programs have left little of the address space.
-    pub const fn cramped(seconds: f64) -> Self {
-        Self { input: 1 << 20, output: 2 << 20, seconds }
-    }
-}
 
 /// What a job asks of one window.
 #[derive(Clone, Copy, Default)]
@@ -174,7 +124,7 @@ impl Work<'_> {
 
     /// As many rows as let a job have every panel. If those are too few to pay for streaming the
     /// weights, a job has more rows and only some of the panels.
-    fn block_height(&self, product: &Product, limits: &Limits, wanted: &Limits) -> usize {
+    fn block_height(&self, product: &ProductOutline, limits: &Limits, wanted: &Limits) -> usize {
         let tile = self.depth.tile_rows(self.depth.slices[0].len());
         let all_fit = |rows| self.fits(product.panels.iter(), rows, wanted);
         let each_fits =
@@ -204,7 +154,13 @@ impl Work<'_> {
         }
     }
 
-    fn has_input(&self, tiles: &[Tile], of: &Product, rows: &Range<usize>, window: usize) -> bool {
+    fn has_input(
+        &self,
+        tiles: &[Tile],
+        of: &ProductOutline,
+        rows: &Range<usize>,
+        window: usize,
+    ) -> bool {
         tiles.iter().rev().any(|tile| {
             let product = &self.products[tile.product];
             (product.input, &tile.rows) == (of.input, rows)

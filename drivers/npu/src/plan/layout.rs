@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use ork_tensor::WeightSpec;
 
+use super::Recipe;
 use super::{Arithmetic, Depth, Gate, Modes, Panel};
 use crate::KernelDriver;
 use crate::program::MAX_COLUMNS;
@@ -17,17 +18,6 @@ pub const MOST_HEAP_BYTES: usize = 16 << 20;
 const PANEL_RECORD_BYTES: usize = 320;
 
 const ARITHMETICS: [Arithmetic; 3] = [Arithmetic::Exact, Arithmetic::Rotated, Arithmetic::Half];
-
-/// Everything beside a weight's shape that its layout depends on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Recipe {
-    pub arithmetic: Arithmetic,
-    pub driver: KernelDriver,
-    pub(super) is_cube: bool,
-    pub(super) gate: Gate,
-    /// How many windows share the columns.
-    pub windows: usize,
-}
 
 impl Recipe {
     pub fn new(arithmetic: Arithmetic, modes: &Modes) -> Self {

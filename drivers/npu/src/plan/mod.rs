@@ -11,16 +11,17 @@ mod layout;
 mod tasks;
 #[cfg(test)]
 mod tests;
+mod work;
 
 pub use cost::Model;
-pub use depth::{Depth, EXTENDED_K, Gate};
+pub use depth::{Depth, EXTENDED_K, Gate, Recipe};
 pub use estimate::Estimate;
-pub use jobs::{Limits, Panel, Product, Work};
-pub use layout::{MOST_HEAP_BYTES, PER_CALL_PANEL_BYTES, Recipe, heap_bytes};
+pub use layout::{MOST_HEAP_BYTES, PER_CALL_PANEL_BYTES, heap_bytes};
 use ork_driver_api::{Rounding, Shape};
 use ork_tensor::{ElementType, Precision};
 use ork_timeline::cycles;
 pub use tasks::{InputBlock, Job, OutputBlock, PROGRAM_BYTES, Task, Tile};
+pub use work::{Limits, Panel, ProductOutline, Work};
 
 use crate::KernelDriver;
 use crate::kernel::Start;

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::layout::even_parts;
-use super::{Arithmetic, CORES, Model, Product, Work};
+use super::{Arithmetic, CORES, Model, ProductOutline, Work};
 use crate::program::{ATOM, Matmul};
 
 /// Room for a program of either dialect.
@@ -183,7 +183,7 @@ impl Work<'_> {
     }
 
     fn whole_tiles(&self) -> Vec<Tile> {
-        let tile = |(index, product): (usize, &Product)| Tile {
+        let tile = |(index, product): (usize, &ProductOutline)| Tile {
             panels: 0..product.panels.len(),
             ..Tile::new(index, 0..product.rows, 0)
         };

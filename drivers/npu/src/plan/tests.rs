@@ -147,10 +147,14 @@ fn every_plan_obeys_the_bank_and_bounds_rules_and_covers_its_product_once() {
                 window: (index + place) % recipe.windows,
                 buffer: place / 2,
             };
-            Product { rows, input: 0, panels: panels.iter().enumerate().map(panel).collect() }
+            ProductOutline {
+                rows,
+                input: 0,
+                panels: panels.iter().enumerate().map(panel).collect(),
+            }
         };
-        let products: Vec<Product> = (0..1 + rows % 2).map(product).collect();
-        let limits = if rng.bool() { Limits::roomy(0.03) } else { Limits::cramped(0.03) };
+        let products: Vec<ProductOutline> = (0..1 + rows % 2).map(product).collect();
+        let limits = if rng.bool() { Limits::roomy(0.03) } else { Limits::short_of_memory(0.03) };
         let model = &published(modes.driver);
         let work = Work {
             depth: &depth,

@@ -3,30 +3,10 @@
 //! It reads the words back and is not told the shape, so it judges what the hardware would do and
 //! not what the encoder meant.
 
+use super::Violation;
 use super::banks::{Banks, entries_per_row};
 use super::registers::*;
 use super::{ATOM, Format, K_STEP, MAX_COLUMNS};
-
-/// A rule of the hardware that a program breaks.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{rule}: {detail}")]
-pub struct Violation {
-    /// `unsupported`, `field-range`, `bank-sum`, `data-banks`, `weight-banks`, `weight-margin` or
-    /// `surface-stride`.
-    pub rule: &'static str,
-    /// The values that break it.
-    pub detail: String,
-}
-
-impl Violation {
-    pub(super) fn field_range(detail: String) -> Self {
-        Self { rule: "field-range", detail }
-    }
-
-    fn unsupported(detail: String) -> Self {
-        Self { rule: "unsupported", detail }
-    }
-}
 
 /// The bytes that a program touches, from each operand's address on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

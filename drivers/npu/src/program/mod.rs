@@ -18,14 +18,16 @@ mod banks;
 mod check;
 mod encode;
 mod registers;
+mod violation;
 
 use std::fmt;
 
-pub use check::{Footprint, Violation, check};
+pub use check::{Footprint, check};
 use registers::{
     DCOMP_ADDR0, DST_BASE_ADDR, FEATURE_DATA_ADDR, PC_BASE_ADDRESS, PC_REGISTER_AMOUNTS, write,
     written,
 };
+pub use violation::Violation;
 
 /// The NPU moves data in atoms of this many bytes.
 pub const ATOM: usize = 16;

@@ -8,16 +8,16 @@ use bytemuck::cast_slice;
 use ork_timeline::{Load, cycles};
 
 use super::activations::Activations;
-use super::pass::{Pass, Product};
+use super::pass::{BoundProduct, Pass};
 use super::results::{QUAD, Results, quads};
-use super::verify::{self, Doubts};
+use super::verify::{self, DoubtfulRows};
 use super::{Stop, in_parallel};
 use crate::checksum::add_pair;
 use crate::host;
 use crate::plan::{Arithmetic, Depth, OutputBlock, Tile};
 
 impl Pass<'_> {
-    pub(super) fn collect(&self, results: &Results, products: &[Product]) -> Result<(), Stop> {
+    pub(super) fn collect(&self, results: &Results, products: &[BoundProduct]) -> Result<(), Stop> {
         let (job, x, depth) = (results.job(), &self.x, self.launcher.depth);
         let mut all_quads = Vec::new();
         for (index, tile) in job.tiles.iter().enumerate() {
@@ -29,13 +29,13 @@ impl Pass<'_> {
                     + Load::traffic(4 * tile.rows.len() * columns),
             );
         }
-        let (doubts, wrong) = (&Doubts::new(self.launcher.engine), OnceLock::new());
+        let (doubtful, wrong) = (&DoubtfulRows::new(self.launcher.engine), OnceLock::new());
         in_parallel(self.host.workers, &mut all_quads, job.output_bytes.iter().sum(), |share| {
             let mut space = WorkingSpace::default();
             let collected = share.chunk_by(|a, b| a.0 == b.0).try_for_each(|quads| {
                 let tile = &job.tiles[quads[0].0];
                 let product = &products[tile.product];
-                let collector = Collector { tile, product, x, depth, results, doubts };
+                let collector = Collector { tile, product, x, depth, results, doubtful };
                 collector.quads(quads.iter().map(|(_, quad)| quad), &mut space)
             });
             if let Err(stop) = collected {
@@ -49,11 +49,11 @@ impl Pass<'_> {
 /// Writes and checks rows of one tile of Y. Its job is over, and no other worker has these rows.
 struct Collector<'a> {
     tile: &'a Tile,
-    product: &'a Product<'a>,
+    product: &'a BoundProduct<'a>,
     x: &'a Activations<'a>,
     depth: &'a Depth,
     results: &'a Results<'a>,
-    doubts: &'a Doubts<'a>,
+    doubtful: &'a DoubtfulRows<'a>,
 }
 
 /// One worker's buffers.
@@ -123,7 +123,7 @@ impl Collector<'_> {
             let x = self.x.floats(self.input_row(row), x_floats);
             for (panel, totals) in self.tile.panels.clone().zip(&*totals) {
                 let verdict = self.product.panels[panel].checksum.judge(x, totals[index]);
-                self.doubts.settle(verdict, || self.recompute(panel, row, x, sums))?;
+                self.doubtful.settle(verdict, || self.recompute(panel, row, x, sums))?;
             }
         }
         Ok(())

@@ -12,10 +12,11 @@ use ork_tensor::ElementType;
 use parking_lot::Mutex;
 
 use super::Engine;
-use super::launch::ClientRows;
-use super::member::Member;
-use crate::kernel::{Buffer, Device, dma_buf};
+use super::imported::{Imported, InPlace};
+use super::planned::PlannedTask;
+use crate::kernel::{Buffer, Device};
 use crate::plan::{Arithmetic, Modes};
+use ork_linux::dma_buf;
 
 /// Operands start on a cache line, so that a sync of Y cannot disturb its neighbours.
 const ALIGNMENT: usize = 64;
@@ -33,21 +34,6 @@ enum Import {
     Failed(String),
     /// The last call's operands were too small a part of it.
     Declined(String),
-}
-
-/// An operand in an imported dma-buf.
-#[derive(Clone)]
-pub struct Imported<'a> {
-    pub buffer: Arc<Buffer>,
-    pub range: DmaBufRange<'a>,
-    stride: usize,
-}
-
-/// Which operands of a product stay where they are.
-#[derive(Clone, Default)]
-pub struct InPlace<'a> {
-    pub x: Option<Imported<'a>>,
-    pub y: Option<Imported<'a>>,
 }
 
 /// An operand whose type and layout would let it stay in its dma-buf.
@@ -109,21 +95,13 @@ impl Imports {
     }
 }
 
-impl Imported<'_> {
-    /// Its rows from `first` on.
-    pub fn rows(&self, first: usize) -> ClientRows {
-        let offset = self.range.offset + first * self.stride;
-        ClientRows { buffer: self.buffer.clone(), offset, stride: self.stride }
-    }
-}
-
 /// Decides which of a call's operands stay in place, and flushes each of their dma-bufs once.
-pub fn arrange(engine: &Engine, members: &mut [Member], modes: &Modes) {
+pub fn arrange(engine: &Engine, planned_tasks: &mut [PlannedTask], modes: &Modes) {
     // Each dma-buf's candidates by their offsets, so that an X that tasks share counts once.
     let mut dma_bufs: BTreeMap<u64, (DmaBufRange, BTreeMap<usize, usize>)> = BTreeMap::new();
-    for member in &*members {
-        let ranges = [member.x.dma_buf(), member.task.y.dma_buf()];
-        for (range, candidate) in ranges.into_iter().zip(candidates(member, modes)) {
+    for planned in &*planned_tasks {
+        let ranges = [planned.x.dma_buf(), planned.task.y.dma_buf()];
+        for (range, candidate) in ranges.into_iter().zip(candidates(planned, modes)) {
             let Some(range) = range else { continue };
             let (_, spans) = dma_bufs.entry(range.id).or_insert((range, BTreeMap::new()));
             spans.extend(candidate.map(|(_, layout)| (range.offset, layout.span())));
@@ -132,26 +110,28 @@ pub fn arrange(engine: &Engine, members: &mut [Member], modes: &Modes) {
     let ready = dma_bufs.into_iter().filter_map(|(id, (range, spans))| {
         let buffer = engine.imports.update(&*engine.device, range, spans.values().sum())?;
         // A client's dma-buf that will not sync is no reason to blame the NPU.
-        dma_buf::flush_dma_buf(&*engine.kernel, range.fd).ok().map(|()| (id, buffer))
+        dma_buf::sync(&*engine.kernel, range.fd, dma_buf::Sync::AfterWriting)
+            .ok()
+            .map(|()| (id, buffer))
     });
     let ready: BTreeMap<u64, Arc<Buffer>> = ready.collect();
     if ready.is_empty() {
         return;
     }
-    for member in members {
-        let [x, y] = candidates(member, modes).map(|candidate| {
+    for planned in planned_tasks {
+        let [x, y] = candidates(planned, modes).map(|candidate| {
             let (range, Layout { stride, .. }) = candidate?;
             Some(Imported { buffer: ready.get(&range.id)?.clone(), range, stride })
         });
         // A converted row of floats has a scale, which its results would still need.
-        let y = y.filter(|_| x.is_some() || member.depth.arithmetic == Arithmetic::Exact);
-        member.in_place = InPlace { x, y };
+        let y = y.filter(|_| x.is_some() || planned.depth.arithmetic == Arithmetic::Exact);
+        planned.in_place = InPlace { x, y };
     }
 }
 
 /// X and Y, if the product is a plain one of one slice in the NPU's own types.
-fn candidates<'a>(member: &Member<'a>, modes: &Modes) -> [Candidate<'a>; 2] {
-    let Member { task, depth, resident, x, routes, .. } = member;
+fn candidates<'a>(planned: &PlannedTask<'a>, modes: &Modes) -> [Candidate<'a>; 2] {
+    let PlannedTask { task, depth, resident, x, routes, .. } = planned;
     let is_native = match depth.arithmetic {
         Arithmetic::Exact => true,
         Arithmetic::Rotated => false,

@@ -1,7 +1,7 @@
 //! One job, from its empty buffers to its end on the NPU.
 //!
 //! A [`Launcher`] gives a planned job its buffers. The caller puts rows of X in that [`StagedJob`] and
-//! starts it, and its [`Flight`] ends in [`Results`].
+//! starts it, and its [`RunningJob`] ends in [`Results`](super::Results).
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -9,7 +9,6 @@ use std::time::{Duration, Instant};
 use ork_driver_api::{Fault, Host};
 use ork_timeline::{JobEnd, Load, SYNC_SECONDS_PER_BYTE, Timeline};
 
-use super::results::Results;
 use super::submitter::{Elapsed, Submission, Submitter, Ticket};
 use super::{Engine, Settings, Stop, Timing};
 use crate::KernelDriver;
@@ -54,7 +53,7 @@ pub struct StagedJob<'a> {
 
 /// A job that has been handed to the submitting thread. Dropping it waits for the job, or a panic
 /// could give a client its Y back while the NPU is still writing it.
-pub struct Flight<'a> {
+pub struct RunningJob<'a> {
     outstanding: Outstanding<'a>,
     staged: StagedJob<'a>,
     modelled_end: JobEnd,
@@ -85,7 +84,7 @@ impl<'a> Launcher<'a> {
     }
 
     /// The planner for some products.
-    pub fn work<'w>(&'w self, products: &'w [plan::Product]) -> Work<'w> {
+    pub fn work<'w>(&'w self, products: &'w [plan::ProductOutline]) -> Work<'w> {
         Work {
             depth: self.depth,
             modes: self.settings.modes.of(self.depth.format()),
@@ -154,7 +153,7 @@ impl<'a> StagedJob<'a> {
         self,
         panels: &[impl AsRef<[Arc<Panel>]>],
         host: &Host,
-    ) -> Result<Flight<'a>, Stop> {
+    ) -> Result<RunningJob<'a>, Stop> {
         let (Launcher { engine, settings, .. }, job) = (self.launcher, &self.job);
         let mut ends = self.x_bytes();
         let chain = |tasks: &Vec<Task>| self.write_chain(tasks, panels, &mut ends[tasks[0].window]);
@@ -175,7 +174,7 @@ impl<'a> StagedJob<'a> {
             },
             start: settings.modes.start,
             format: self.launcher.depth.format(),
-            patience: settings.modes.start.timeout()
+            timeout: settings.modes.start.timeout()
                 + LATE_REPORT
                 + Duration::from_secs_f64(slack * job.device_time),
             writes_in_place: self.y_in_place.is_some(),
@@ -186,7 +185,7 @@ impl<'a> StagedJob<'a> {
         let ticket = unsafe { engine.submitter.start(submission) };
         let modelled_end = host.timeline.map(|timeline| self.model_on(timeline));
         let outstanding = Outstanding(&engine.submitter, Some(ticket));
-        Ok(Flight { outstanding, staged: self, modelled_end: modelled_end.unwrap_or_default() })
+        Ok(RunningJob { outstanding, staged: self, modelled_end: modelled_end.unwrap_or_default() })
     }
 
     /// The published costs are used, so that the timeline is the same on every board.
@@ -302,9 +301,9 @@ impl<'a> StagedJob<'a> {
     }
 }
 
-impl<'a> Flight<'a> {
-    /// Waits for the job. A Y in place is left unsynced, and must not be read through the results.
-    pub fn land(self, host: &Host) -> Result<Results<'a>, Stop> {
+impl<'a> RunningJob<'a> {
+    /// Waits for the job, and makes its results fit to read.
+    pub(super) fn wait(self, host: &Host) -> Result<(StagedJob<'a>, Timing), Stop> {
         let Self { mut outstanding, staged, modelled_end } = self;
         let mut timing = staged.timing(outstanding.wait().expect("it is waited for once")?);
         host.timeline.inspect(|timeline| timeline.wait(modelled_end));
@@ -325,7 +324,7 @@ impl<'a> Flight<'a> {
             return Err(Stop::Unwritten);
         }
         timing.host = start.elapsed().as_secs_f64();
-        Ok(Results::new(staged, timing, host))
+        Ok((staged, timing))
     }
 
     /// Gives the job up after `stop`, and returns that or something worse.

@@ -3,10 +3,11 @@
 mod activations;
 mod calibration;
 mod collect;
+mod imported;
 mod in_place;
 mod launch;
-mod member;
 mod pass;
+mod planned;
 mod results;
 mod submitter;
 mod sync;
@@ -19,26 +20,29 @@ use std::sync::atomic::AtomicUsize;
 use std::time::{Duration, Instant};
 
 pub use calibration::{Calibration, Timing};
-use in_place::{Imports, InPlace};
-pub use launch::{Flight, Launcher, StagedJob};
-use member::Member;
-use ork_driver_api::{Cancelled, DeviceCopy, Fault, Host, Kernel, Task, Workers};
+use in_place::Imports;
+pub use launch::{Launcher, RunningJob, StagedJob};
+use ork_driver_api::{Cancelled, DeviceCopy, Fault, Host, Task, Workers};
 use parking_lot::Mutex;
 use pass::Batch;
+use planned::PlannedTask;
 pub use results::{QUAD, Results, quads};
 use submitter::Submitter;
 
+use self::imported::InPlace;
 use crate::KernelDriver;
-use crate::kernel::{Device, Failure, dma_buf};
+use crate::kernel::{Device, Failure};
 use crate::memory::{Pool, Role, Scratch};
 use crate::plan::{Limits, Model, Modes, PER_CALL_PANEL_BYTES};
 use crate::program::{Matmul, Program, Violation};
 use crate::weight::Resident;
+use ork_linux::Syscalls;
+use ork_linux::dma_buf;
 
 /// Checked programs take about a kilobyte each.
 const MOST_PROGRAMS: usize = 2048;
 /// How long jobs stay small after a large buffer was refused.
-const CRAMPED_FOR: Duration = Duration::from_secs(60);
+const SMALL_JOBS_FOR: Duration = Duration::from_secs(60);
 
 /// Why a product was not finished.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -119,7 +123,7 @@ pub struct InPlaceCounts {
 
 /// An open NPU with its memory.
 pub struct Engine {
-    pub kernel: Arc<dyn Kernel>,
+    pub kernel: Arc<dyn Syscalls>,
     pub device: Arc<dyn Device>,
     pub submitter: Submitter,
     pub calibration: Calibration,
@@ -141,7 +145,7 @@ pub struct Engine {
 
 impl Engine {
     pub fn new(
-        kernel: Arc<dyn Kernel>,
+        kernel: Arc<dyn Syscalls>,
         device: Arc<dyn Device>,
         budget: usize,
         job: Duration,
@@ -171,7 +175,7 @@ impl Engine {
 
     /// Allocates what two small jobs need, before resident weights can take the last of the memory.
     pub fn reserve(&self) -> Result<(), Fault> {
-        let Limits { input, output, .. } = Limits::cramped(0.0);
+        let Limits { input, output, .. } = Limits::short_of_memory(0.0);
         let mut held = Vec::new();
         for window in 0..self.device.windows().len() {
             self.transient.reserve(window, 2 * PER_CALL_PANEL_BYTES)?;
@@ -191,8 +195,8 @@ impl Engine {
     }
 
     pub fn limits(&self) -> Limits {
-        if self.is_cramped() {
-            Limits::cramped(self.job_seconds)
+        if self.is_short_of_memory() {
+            Limits::short_of_memory(self.job_seconds)
         } else {
             Limits::roomy(self.job_seconds)
         }
@@ -203,35 +207,40 @@ impl Engine {
     /// Those whose Y is in place go first. Their dma-bufs are then synced before the CPU writes any
     /// other Y, which the sync could lose.
     pub fn run(&self, tasks: &mut [Task], settings: Settings, host: &Host) -> Result<Timing, Stop> {
-        let members = tasks.iter().map(|task| Member::new(task, self, &settings.modes));
-        let mut members = members.collect::<Result<Vec<_>, _>>()?;
-        in_place::arrange(self, &mut members, &settings.modes);
+        let planned_tasks = tasks.iter().map(|task| PlannedTask::new(task, self, &settings.modes));
+        let mut planned_tasks = planned_tasks.collect::<Result<Vec<_>, _>>()?;
+        in_place::arrange(self, &mut planned_tasks, &settings.modes);
 
-        let (mut total, mut device_times) = (Timing::default(), vec![0.0; members.len()]);
-        let mut run_together = |members: &[Member], indices: &[usize]| {
-            let together: Vec<&Member> = indices.iter().map(|&index| &members[index]).collect();
+        let (mut total, mut device_times) = (Timing::default(), vec![0.0; planned_tasks.len()]);
+        let mut run_together = |planned_tasks: &[PlannedTask], indices: &[usize]| {
+            let together: Vec<&PlannedTask> =
+                indices.iter().map(|&index| &planned_tasks[index]).collect();
             let timing = self.run_batch(Batch::new(self, &together, settings, host))?;
-            let work =
-                |member: &&Member| member.task.shape.m as f64 * member.task.shape.weight.n as f64;
+            let work = |planned: &&PlannedTask| {
+                planned.task.shape.m as f64 * planned.task.shape.weight.n as f64
+            };
             let each = timing.device / together.iter().map(work).sum::<f64>();
-            for (&index, member) in indices.iter().zip(&together) {
-                device_times[index] += each * work(member);
+            for (&index, planned) in indices.iter().zip(&together) {
+                device_times[index] += each * work(planned);
             }
             total.add(&timing);
             Ok::<(), Stop>(())
         };
-        let having_y = |members: &[Member], is_in_place: bool| -> Vec<usize> {
-            (0..members.len())
-                .filter(|&index| members[index].in_place.y.is_some() == is_in_place)
+        let having_y = |planned_tasks: &[PlannedTask], is_in_place: bool| -> Vec<usize> {
+            (0..planned_tasks.len())
+                .filter(|&index| planned_tasks[index].in_place.y.is_some() == is_in_place)
                 .collect()
         };
-        having_y(&members, true).chunks(1).try_for_each(|alone| run_together(&members, alone))?;
-        self.check_in_place(&mut members, host);
-        having_y(&members, false)
-            .chunk_by(|&a, &b| members[a].can_share(&members[b]))
-            .try_for_each(|indices| run_together(&members, indices))?;
+        having_y(&planned_tasks, true)
+            .chunks(1)
+            .try_for_each(|alone| run_together(&planned_tasks, alone))?;
+        self.check_in_place(&mut planned_tasks, host);
+        having_y(&planned_tasks, false)
+            .chunk_by(|&a, &b| planned_tasks[a].can_share(&planned_tasks[b]))
+            .try_for_each(|indices| run_together(&planned_tasks, indices))?;
 
-        let errors = Vec::from_iter(members.into_iter().map(|member| member.errors.into_inner()));
+        let errors =
+            Vec::from_iter(planned_tasks.into_iter().map(|planned| planned.errors.into_inner()));
         for ((task, seconds), errors) in tasks.iter_mut().zip(device_times).zip(errors) {
             task.staging_errors = errors;
             task.device_time = Some(Duration::from_secs_f64(seconds));
@@ -241,20 +250,21 @@ impl Engine {
 
     /// Syncs and checks each Y that the NPU has written in place. One that fails is left to be run
     /// on copies, since the client may have changed its operands, which is no fault of the NPU's.
-    fn check_in_place(&self, members: &mut [Member], host: &Host) {
+    fn check_in_place(&self, planned_tasks: &mut [PlannedTask], host: &Host) {
         let mut is_synced = BTreeMap::new();
-        for member in members {
-            let InPlace { x, y: Some(y) } = &member.in_place else { continue };
-            let sync = || dma_buf::invalidate_dma_buf(&*self.kernel, y.range.fd).is_ok();
+        for planned in planned_tasks {
+            let InPlace { x, y: Some(y) } = &planned.in_place else { continue };
+            let sync =
+                || dma_buf::sync(&*self.kernel, y.range.fd, dma_buf::Sync::BeforeReading).is_ok();
             if *is_synced.entry(y.range.id).or_insert_with(sync)
-                && verify::is_right_in_place(member, host.workers)
+                && verify::is_right_in_place(planned, host.workers)
             {
                 let mut counts = self.in_place.lock();
                 counts.inputs += u64::from(x.is_some());
                 counts.outputs += 1;
             } else {
                 self.in_place.lock().reruns += 1;
-                member.in_place = InPlace::default();
+                planned.in_place = InPlace::default();
             }
         }
     }
@@ -264,19 +274,21 @@ impl Engine {
             match batch.run() {
                 // The client may have changed its operands meanwhile, which is no fault of the NPU's.
                 Err(Stop::Wrong(_)) if batch.stop_working_in_place() => {}
-                Err(Stop::Fault(Fault::Memory(_))) if !self.is_cramped() => self.cramp(),
+                Err(Stop::Fault(Fault::Memory(_))) if !self.is_short_of_memory() => {
+                    self.note_memory_shortage()
+                }
                 result => return result,
             }
         }
     }
 
     /// Keeps jobs small for a while, after a large buffer was refused.
-    pub fn cramp(&self) {
+    pub fn note_memory_shortage(&self) {
         *self.cramped_since.lock() = Some(Instant::now());
     }
 
-    pub fn is_cramped(&self) -> bool {
-        self.cramped_since.lock().is_some_and(|since| since.elapsed() < CRAMPED_FOR)
+    pub fn is_short_of_memory(&self) -> bool {
+        self.cramped_since.lock().is_some_and(|since| since.elapsed() < SMALL_JOBS_FOR)
     }
 
     fn program(&self, matmul: &Matmul) -> Result<Arc<Program>, Violation> {
@@ -304,6 +316,5 @@ fn in_parallel<T: Send>(
     if shares <= 1 || workers.threads() == 1 {
         return work(items);
     }
-    let shares: Vec<_> = items.chunks_mut(items.len().div_ceil(shares)).map(Mutex::new).collect();
-    workers.run(shares.len(), &|share| work(&mut shares[share].lock()));
+    workers.for_each(items.chunks_mut(items.len().div_ceil(shares)), work);
 }

@@ -10,11 +10,12 @@ use ork_driver_api::{Fault, Host, Output};
 use ork_timeline::{Load, cycles};
 
 use super::activations::Activations;
-use super::in_place::{Imported, InPlace};
-use super::launch::{Flight, Launcher, StagedJob};
-use super::member::Member;
+use super::imported::{Imported, InPlace};
+use super::launch::{Launcher, RunningJob, StagedJob};
+use super::planned::PlannedTask;
 use super::{Engine, Settings, Stop, Timing, in_parallel};
 use crate::plan::{self, InputBlock, Job, PER_CALL_PANEL_BYTES, Work};
+use crate::run::Results;
 use crate::weight::{Packer, Panel};
 
 /// Products are planned together until they list this many rows and panels. More would take memory,
@@ -24,7 +25,7 @@ const MOST_LISTED: usize = 1 << 16;
 const MOST_SPARE_BYTES: usize = 8 << 20;
 
 /// Some rows of X against some panels, and where the results go.
-pub struct Product<'a> {
+pub struct BoundProduct<'a> {
     pub y: &'a Output<'a>,
     /// The row of Y for each of its rows.
     pub rows: Vec<usize>,
@@ -34,7 +35,7 @@ pub struct Product<'a> {
     is_plain: bool,
 }
 
-impl Product<'_> {
+impl BoundProduct<'_> {
     /// The row of X behind one of its rows.
     #[inline]
     pub fn input_row(&self, row: usize) -> usize {
@@ -42,7 +43,7 @@ impl Product<'_> {
     }
 }
 
-impl AsRef<[Arc<Panel>]> for Product<'_> {
+impl AsRef<[Arc<Panel>]> for BoundProduct<'_> {
     fn as_ref(&self) -> &[Arc<Panel>] {
         &self.panels
     }
@@ -51,7 +52,7 @@ impl AsRef<[Arc<Panel>]> for Product<'_> {
 /// Tasks that share an X. A task with an operand in place is alone.
 pub struct Batch<'a> {
     engine: &'a Engine,
-    members: &'a [&'a Member<'a>],
+    planned_tasks: &'a [&'a PlannedTask<'a>],
     settings: Settings,
     host: &'a Host<'a>,
     in_place: InPlace<'a>,
@@ -60,12 +61,12 @@ pub struct Batch<'a> {
 impl<'a> Batch<'a> {
     pub fn new(
         engine: &'a Engine,
-        members: &'a [&'a Member<'a>],
+        planned_tasks: &'a [&'a PlannedTask<'a>],
         settings: Settings,
         host: &'a Host<'a>,
     ) -> Self {
-        let in_place = members[0].in_place.clone();
-        Self { engine, members, settings, host, in_place }
+        let in_place = planned_tasks[0].in_place.clone();
+        Self { engine, planned_tasks, settings, host, in_place }
     }
 
     /// Makes the next run copy its operands. Returns whether that changes anything.
@@ -78,7 +79,7 @@ impl<'a> Batch<'a> {
 
     pub fn run(&self) -> Result<Timing, Stop> {
         let Self { engine, in_place, .. } = self;
-        let Member { x, depth, .. } = self.members[0];
+        let PlannedTask { x, depth, .. } = self.planned_tasks[0];
         let (mut storage, mut timing) =
             (mem::take(&mut *engine.spare_rows.lock()), Timing::default());
         let (all_rows, step) = (x.layout().rows, depth.rows_per_pass());
@@ -94,10 +95,12 @@ impl<'a> Batch<'a> {
                 in_place,
                 x: Activations::new(*x, rows.clone(), depth, in_place.x.is_some(), &mut storage),
                 timing: Timing::default(),
-                flying: None,
+                running: None,
             };
-            let started = pass.start_all(self.members, &rows);
-            self.members.iter().for_each(|member| member.note_x_errors(&pass.x, rows.clone()));
+            let started = pass.start_all(self.planned_tasks, &rows);
+            self.planned_tasks
+                .iter()
+                .for_each(|planned| planned.note_x_errors(&pass.x, rows.clone()));
             timing.add(&pass.finish(started)?);
         }
         if size_of_val(&storage[..]) <= MOST_SPARE_BYTES {
@@ -116,24 +119,28 @@ pub struct Pass<'a> {
     pub x: Activations<'a>,
     in_place: &'a InPlace<'a>,
     timing: Timing,
-    flying: Option<(Flight<'a>, Rc<[Product<'a>]>)>,
+    running: Option<(RunningJob<'a>, Rc<[BoundProduct<'a>]>)>,
 }
 
 impl<'a> Pass<'a> {
     /// Starts every job, and collects all but the last.
-    fn start_all(&mut self, members: &[&'a Member<'a>], inputs: &Range<usize>) -> Result<(), Stop> {
+    fn start_all(
+        &mut self,
+        planned_tasks: &[&'a PlannedTask<'a>],
+        inputs: &Range<usize>,
+    ) -> Result<(), Stop> {
         let (mut resident, mut listed) = (Vec::new(), 0);
-        for member in members {
-            for (expert, rows) in member.rows_by_expert(inputs) {
-                let product = |rows, panels| Product {
-                    y: &member.task.y,
+        for planned in planned_tasks {
+            for (expert, rows) in planned.rows_by_expert(inputs) {
+                let product = |rows, panels| BoundProduct {
+                    y: &planned.task.y,
                     rows,
                     panels,
-                    outputs_per_input: member.outputs_per_input(),
-                    is_plain: member.routes.is_none(),
+                    outputs_per_input: planned.outputs_per_input(),
+                    is_plain: planned.routes.is_none(),
                 };
-                if let Some(weight) = member.resident {
-                    member.note_weight_error(&rows, Panel::error(&weight.experts[expert]));
+                if let Some(weight) = planned.resident {
+                    planned.note_weight_error(&rows, Panel::error(&weight.experts[expert]));
                     // A product's own record is as large as about 16 of those.
                     listed += 16 + rows.len() + weight.experts[expert].len();
                     resident.push(product(rows, weight.experts[expert].clone()));
@@ -143,18 +150,18 @@ impl<'a> Pass<'a> {
                     }
                     continue;
                 }
-                let panels = member.recipe.panels(
+                let panels = planned.recipe.panels(
                     self.launcher.depth,
-                    member.task.shape.weight.n,
+                    planned.task.shape.weight.n,
                     PER_CALL_PANEL_BYTES,
                 );
                 let mut errors = Vec::new();
-                for wave in panels.chunks(member.recipe.windows) {
-                    let panels = self.convert(member, expert, wave)?;
+                for wave in panels.chunks(planned.recipe.windows) {
+                    let panels = self.convert(planned, expert, wave)?;
                     errors.push(Panel::error(&panels));
                     self.multiply(Rc::new([product(rows.clone(), panels)]))?;
                 }
-                member.note_weight_error(&rows, errors.into_iter().sum());
+                planned.note_weight_error(&rows, errors.into_iter().sum());
             }
         }
         self.multiply(resident.into())
@@ -163,12 +170,12 @@ impl<'a> Pass<'a> {
     /// Converts panels of a weight that is not resident.
     fn convert(
         &mut self,
-        member: &Member,
+        planned: &PlannedTask,
         expert: usize,
         wave: &[Range<usize>],
     ) -> Result<Vec<Arc<Panel>>, Fault> {
         let Launcher { engine, depth, model, .. } = self.launcher;
-        let (source, recipe, pool) = (member.task.weight, member.recipe, &engine.transient);
+        let (source, recipe, pool) = (planned.task.weight, planned.recipe, &engine.transient);
         let host = Host::uninterrupted(self.host.workers);
         let (packer, start) = (Packer { source, recipe, depth, pool, host: &host }, Instant::now());
         let panels = packer.fill(expert, packer.lease(expert, wave)?)?;
@@ -183,20 +190,20 @@ impl<'a> Pass<'a> {
         Ok(panels)
     }
 
-    fn multiply(&mut self, products: Rc<[Product<'a>]>) -> Result<(), Stop> {
+    fn multiply(&mut self, products: Rc<[BoundProduct<'a>]>) -> Result<(), Stop> {
         let (launcher, outlines) = (self.launcher, outline(&products));
         let work = Work { whole_rows: self.in_place.y.is_some(), ..launcher.work(&outlines) };
         for job in work.jobs(launcher.engine.limits()) {
-            let flight = self.launch(job, &products)?;
-            if let Some((previous, products)) = self.flying.replace((flight, products.clone())) {
-                self.land(previous, &products)?;
+            let running = self.launch(job, &products)?;
+            if let Some((previous, products)) = self.running.replace((running, products.clone())) {
+                self.wait_and_collect(previous, &products)?;
                 self.host.checkpoint()?;
             }
         }
         Ok(())
     }
 
-    fn launch(&mut self, job: Job, products: &[Product]) -> Result<Flight<'a>, Stop> {
+    fn launch(&mut self, job: Job, products: &[BoundProduct]) -> Result<RunningJob<'a>, Stop> {
         let start = Instant::now();
         let rows = |operand: &Option<Imported>| Some(operand.as_ref()?.rows(products[0].rows[0]));
         let InPlace { x, y } = self.in_place;
@@ -204,12 +211,12 @@ impl<'a> Pass<'a> {
         if x.is_none() {
             self.put_rows(&staged, products);
         }
-        let flight = staged.start(products, self.host)?;
+        let running = staged.start(products, self.host)?;
         self.timing.host += start.elapsed().as_secs_f64();
-        Ok(flight)
+        Ok(running)
     }
 
-    fn put_rows(&mut self, staged: &StagedJob, products: &[Product]) {
+    fn put_rows(&mut self, staged: &StagedJob, products: &[BoundProduct]) {
         let mut rows: Vec<(&InputBlock, usize)> = Vec::new();
         for block in &staged.job.inputs {
             rows.extend((0..block.rows.len()).map(|row| (block, row)));
@@ -227,8 +234,12 @@ impl<'a> Pass<'a> {
         });
     }
 
-    fn land(&mut self, flight: Flight, products: &[Product]) -> Result<(), Stop> {
-        let (results, start) = (flight.land(self.host)?, Instant::now());
+    fn wait_and_collect(
+        &mut self,
+        running: RunningJob,
+        products: &[BoundProduct],
+    ) -> Result<(), Stop> {
+        let (results, start) = (Results::wait_for(running, self.host)?, Instant::now());
         // A Y that is in place is synced and checked once, after the last job of the call.
         if self.in_place.y.is_none() {
             self.collect(&results, products)?;
@@ -241,8 +252,8 @@ impl<'a> Pass<'a> {
 
     /// Sees the last job off the NPU, whatever became of the others.
     fn finish(mut self, started: Result<(), Stop>) -> Result<Timing, Stop> {
-        match (started, self.flying.take()) {
-            (Ok(()), Some((last, products))) => self.land(last, &products)?,
+        match (started, self.running.take()) {
+            (Ok(()), Some((last, products))) => self.wait_and_collect(last, &products)?,
             (Err(stop), Some((last, _))) => return Err(last.abandon(stop)),
             (started, None) => started?,
         }
@@ -251,9 +262,9 @@ impl<'a> Pass<'a> {
 }
 
 /// What the planner needs to know of some products.
-fn outline(products: &[Product]) -> Vec<plan::Product> {
+fn outline(products: &[BoundProduct]) -> Vec<plan::ProductOutline> {
     let first_plain = products.iter().position(|product| product.is_plain);
-    let product = |(index, product): (usize, &Product)| {
+    let product = |(index, product): (usize, &BoundProduct)| {
         let input = first_plain.filter(|_| product.is_plain).unwrap_or(index);
         Panel::outline(&product.panels, product.rows.len(), input)
     };

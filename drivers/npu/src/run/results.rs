@@ -6,7 +6,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use ork_driver_api::Host;
 use ork_timeline::{Load, cycles};
 
-use super::launch::StagedJob;
+use super::launch::{RunningJob, StagedJob};
 use super::{Stop, Timing};
 use crate::host;
 use crate::plan::{Arithmetic, InputBlock, Job, OutputBlock};
@@ -28,8 +28,10 @@ pub fn quads(rows: Range<usize>) -> impl Iterator<Item = Range<usize>> {
 }
 
 impl<'a> Results<'a> {
-    /// It notes the work of reading every row once.
-    pub(super) fn new(staged: StagedJob<'a>, timing: Timing, host: &Host) -> Self {
+    /// A Y in place is left unsynced, and must not be read through these. This notes the work of reading
+    /// every row once.
+    pub fn wait_for(running: RunningJob<'a>, host: &Host) -> Result<Self, Stop> {
+        let (staged, timing) = running.wait(host)?;
         let (bytes, depth) = (staged.job.output_bytes.iter().sum::<usize>(), staged.launcher.depth);
         let each = match depth.slices.len() {
             _ if depth.is_cube => cycles::FROM_CUBE,
@@ -37,7 +39,7 @@ impl<'a> Results<'a> {
             _ => cycles::ADD_SLICE,
         };
         host.note(Load::traffic(bytes) + Load::of(bytes / 4, each));
-        Self { staged, timing }
+        Ok(Self { staged, timing })
     }
 
     pub fn job(&self) -> &Job {

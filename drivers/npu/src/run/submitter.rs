@@ -11,7 +11,6 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 use std::{io, mem};
 
-use nix::sys::signal::SigSet;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::Stop;
@@ -32,7 +31,7 @@ pub struct Submission {
     pub start: Start,
     pub format: Format,
     /// After this long on the NPU, its caller gives up.
-    pub patience: Duration,
+    pub timeout: Duration,
     /// Whether it writes to a client's memory, so that giving up is not enough.
     pub writes_in_place: bool,
     /// The weights, whose memory must not be given to others.
@@ -70,7 +69,7 @@ struct State {
     issued: u64,
     /// Jobs up to this number were queued before the last restart, and never run.
     void: u64,
-    /// The number of the job on the NPU, and its patience.
+    /// The number of the job on the NPU, and its timeout.
     running: Option<(u64, Duration)>,
     /// That of the latest job to reach the NPU. While halted, it is the one that failed.
     format: Option<Format>,
@@ -122,16 +121,16 @@ impl Submitter {
                 }
             }
             let mut state = self.state.lock();
-            let Some((running, patience)) = state.running else { continue };
+            let Some((running, timeout)) = state.running else { continue };
             waited = POLL + if running == watched { waited } else { Duration::ZERO };
             watched = running;
-            if waited <= patience && state.halted.is_none() {
+            if waited <= timeout && state.halted.is_none() {
                 continue;
             }
             state.halt(&Failure::Overdue);
             match ticket.must_wait.filter(|_| running == ticket.number) {
                 None => return Err(Failure::Overdue.into()),
-                Some(longest) if waited > patience + longest => return Err(Stop::Runaway),
+                Some(longest) if waited > timeout + longest => return Err(Stop::Runaway),
                 Some(_) => {}
             }
         }
@@ -192,7 +191,12 @@ impl Submission {
 
 fn serve(device: &dyn Device, state: &Mutex<State>, orders: &Receiver<Order>) {
     // On old vendor drivers, a signal makes the kernel free a job that is still running.
-    let _ = SigSet::all().thread_block();
+    // SAFETY: `sigfillset` initialises the set.
+    unsafe {
+        let mut all = mem::zeroed();
+        libc::sigfillset(&raw mut all);
+        libc::pthread_sigmask(libc::SIG_BLOCK, &raw const all, std::ptr::null_mut());
+    }
     for Order { number, submission, reply } in orders {
         let _ = reply.send(run(device, state, number, submission));
     }
@@ -214,7 +218,7 @@ fn run(
     match &mut *state.lock() {
         State { halted: Some((why, _)), .. } => return Err(why.clone()),
         State { void, .. } if number <= *void => return Err(Failure::Overdue),
-        state => (state.running, state.format) = (Some((number, job.patience)), Some(job.format)),
+        state => (state.running, state.format) = (Some((number, job.timeout)), Some(job.format)),
     }
     let hardware = job.submits.iter().try_fold(Some(Duration::ZERO), |total, chains| {
         // SAFETY: the caller of `start` vouches for the programs, and a failed job is retired.
@@ -239,14 +243,14 @@ mod tests {
 
     #[test]
     fn a_round_trip_lasts_until_the_caller_hears_of_the_end() {
-        let board: Arc<dyn ork_driver_api::Kernel> = Board::new(Profile::Rk3588);
+        let board: Arc<dyn ork_linux::Syscalls> = Board::new(Profile::Rk3588);
         let device = crate::kernel::open(&board, &crate::NpuConfig::default()).unwrap();
         let submitter = Submitter::new(&device).unwrap();
         let empty = Submission {
             submits: Vec::new(),
             start: Start::Together,
             format: Format::Int8,
-            patience: Duration::MAX / 2,
+            timeout: Duration::MAX / 2,
             writes_in_place: false,
             _weights: Box::new(()),
         };

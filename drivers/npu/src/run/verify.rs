@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use ork_driver_api::{Output, SharedSlice, Workers};
 
-use super::member::Member;
+use super::planned::PlannedTask;
 use super::{Engine, Stop, in_parallel};
 use crate::checksum::{Verdict, recompute};
 use crate::host;
@@ -22,12 +22,12 @@ use crate::weight::Panel;
 const MOST_RECOMPUTED_ROWS: usize = 4;
 
 /// Counts the rows of one job's fp16 results that are in doubt.
-pub struct Doubts<'a> {
+pub struct DoubtfulRows<'a> {
     engine: &'a Engine,
     count: AtomicUsize,
 }
 
-impl<'a> Doubts<'a> {
+impl<'a> DoubtfulRows<'a> {
     pub fn new(engine: &'a Engine) -> Self {
         Self { engine, count: AtomicUsize::new(0) }
     }
@@ -79,9 +79,9 @@ pub fn check_each(
 
 /// Whether a Y that the NPU has written in place agrees with its checksums. A doubt is settled by
 /// the run on copies.
-pub fn is_right_in_place(member: &Member, workers: &dyn Workers) -> bool {
-    let (Member { task, x, depth, .. }, n) = (member, member.task.shape.weight.n);
-    let checksum = &member.resident.expect("only resident weights suit").experts[0][0].checksum;
+pub fn is_right_in_place(planned: &PlannedTask, workers: &dyn Workers) -> bool {
+    let (PlannedTask { task, x, depth, .. }, n) = (planned, planned.task.shape.weight.n);
+    let checksum = &planned.resident.expect("only resident weights suit").experts[0][0].checksum;
     let is_right = AtomicBool::new(true);
     for start in (0..task.shape.m).step_by(depth.rows_per_pass()) {
         let mut rows: Vec<usize> = (start..task.shape.m).take(depth.rows_per_pass()).collect();

@@ -2,12 +2,13 @@
 
 use std::path::Path;
 
-use ork_driver_api::Kernel;
-use ork_npu::{Linux, Npu, NpuConfig, locate};
+use ork_npu::{Npu, NpuConfig, locate};
 use ork_npu_sim::{Board, Injection, Profile};
 use ork_tensor::WeightType;
 
 use crate::rig::{KERNELS, Loaded, Rig};
+use ork_linux::Linux;
+use ork_linux::Syscalls;
 
 #[test]
 fn each_supported_board_is_found_among_its_other_nodes_and_works() {

@@ -6,12 +6,14 @@ use std::ptr::NonNull;
 use std::sync::{Arc, OnceLock};
 use std::{fs, io};
 
-use ork_driver_api::{Driver, Kernel};
+use ork_driver_api::Driver;
 use ork_npu::{Npu, NpuConfig, awaits_selftest};
 use ork_npu_sim::{Board, Injection, Profile};
 use tempfile::TempDir;
 
 use crate::rig::{Rig, host};
+use ork_linux::Syscalls;
+use std::os::fd::BorrowedFd;
 
 pub const RECORD: &str = "npu-selftest.json";
 
@@ -21,9 +23,13 @@ pub struct Watched<F> {
     pub watch: F,
 }
 
-impl<F: Fn(u32) + Send + Sync> Kernel for Watched<F> {
+impl<F: Fn(u32) + Send + Sync> Syscalls for Watched<F> {
     fn is_simulated(&self) -> bool {
         self.board.is_simulated()
+    }
+
+    fn is_dma_buf(&self, fd: BorrowedFd) -> bool {
+        self.board.is_dma_buf(fd)
     }
 
     fn read_dir(&self, path: &Path) -> io::Result<Vec<PathBuf>> {
@@ -129,7 +135,7 @@ impl Rig {
     /// An NPU whose self-test may have failed. `kernel` leads to `board`.
     pub fn tested(
         board: &Arc<Board>,
-        kernel: Arc<dyn Kernel>,
+        kernel: Arc<dyn Syscalls>,
         state_dir: Option<&Path>,
         thorough: bool,
     ) -> Self {

@@ -184,7 +184,7 @@ impl Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        // SAFETY: a lane keeps every buffer that it uses until its job is over. Null memory is allowed.
+        // SAFETY: a submission keeps every buffer that it uses until its job is over. Null memory is allowed.
         unsafe {
             self.gpu.device.destroy_buffer(self.raw, None);
             self.gpu.device.free_memory(self.memory, None);

@@ -1,7 +1,7 @@
 //! Writing commands to a command buffer.
 
 use ash::vk;
-use ash::vk::{AccessFlags as Access, PipelineStageFlags as Stage};
+use ash::vk::{AccessFlags as Access, PipelineStageFlags as PipelineStage};
 use ork_driver_api::Fault;
 
 use super::{Binding, PRODUCT_BINDINGS, Pipelines, fault, word};
@@ -86,9 +86,9 @@ impl<'a> Commands<'a> {
     }
 
     /// Lets the stage `to` use what the stage `from` wrote.
-    pub fn barrier(&self, from: Stage, to: Stage) {
+    pub fn barrier(&self, from: PipelineStage, to: PipelineStage) {
         let (writes, uses) = match from | to {
-            Stage::COMPUTE_SHADER => (Access::SHADER_WRITE, Access::SHADER_READ),
+            PipelineStage::COMPUTE_SHADER => (Access::SHADER_WRITE, Access::SHADER_READ),
             _ => (Access::MEMORY_WRITE, Access::MEMORY_READ),
         };
         let memory =

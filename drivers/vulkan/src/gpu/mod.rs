@@ -3,9 +3,9 @@
 mod buffer;
 mod caps;
 mod commands;
-mod lane;
 mod pipelines;
 mod recorded;
+mod submission;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -17,9 +17,9 @@ use parking_lot::Mutex;
 
 pub use self::buffer::{Binding, Buffer, Place};
 pub use self::caps::{BINDING_ALIGNMENT, Caps, Matrix};
-pub use self::lane::{Dispatch, Export, Lane, Lanes};
 pub use self::pipelines::{BINDINGS, PRODUCT_BINDINGS, PUSH_WORDS, Pipelines, Program};
 pub use self::recorded::{Command, Recorded};
+pub use self::submission::{Dispatch, Export, Submission, Submissions};
 use crate::{Tier, VulkanConfig};
 
 /// A device and its one queue. Everything made on it holds an `Arc` of it.
@@ -77,7 +77,7 @@ impl Gpu {
         // Some drivers offer timestamps with a period of 0, which would make every job seem free.
         let tick = Some(properties.limits.timestamp_period.into()).filter(|&tick: &f64| tick > 0.0);
         // A software device compiles its shaders while the first job runs, on cores that may be busy.
-        let patience = if caps.is_software() { 10 } else { 1 };
+        let slowdown = if caps.is_software() { 10 } else { 1 };
         Ok(Arc::new(Self {
             caps,
             device,
@@ -87,9 +87,9 @@ impl Gpu {
             allocations: AtomicUsize::new(0),
             clock: tick.zip(u64::MAX.checked_shr(64 - clock_bits)),
             cache_id: properties.pipeline_cache_uuid,
-            timeout: Duration::from_millis(config.timeout_ms.saturating_mul(patience)),
+            timeout: Duration::from_millis(config.timeout_ms.saturating_mul(slowdown)),
             compile_timeout: Duration::from_millis(
-                config.probe_timeout_ms.saturating_mul(patience),
+                config.probe_timeout_ms.saturating_mul(slowdown),
             ),
             instance,
         }))
@@ -98,7 +98,7 @@ impl Gpu {
 
 impl Drop for Gpu {
     fn drop(&mut self) {
-        // SAFETY: the device's objects are gone, and with them any job: a busy lane leaks its `Arc`.
+        // SAFETY: the device's objects are gone, and with them any job: a busy submission leaks its `Arc`.
         unsafe { self.device.destroy_device(None) }
     }
 }

@@ -253,7 +253,7 @@ impl Pipelines {
 impl Drop for Pipelines {
     fn drop(&mut self) {
         let device = &self.gpu.device;
-        // SAFETY: every lane holds an `Arc` of this, which a busy lane leaks.
+        // SAFETY: every submission holds an `Arc` of this, which a busy submission leaks.
         unsafe {
             (self.made.get_mut().pipelines.values().flatten())
                 .for_each(|&pipeline| device.destroy_pipeline(pipeline, None));

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ash::vk;
-use ash::vk::PipelineStageFlags as Stage;
+use ash::vk::PipelineStageFlags as PipelineStage;
 use ork_driver_api::Fault;
 
 use super::commands::Commands;
@@ -38,7 +38,7 @@ impl Recorded {
         let mut this = Self { pipelines: pipelines.clone(), pool, descriptors, raw };
         let (device, failed) = (&pipelines.gpu.device, fault("recording a graph"));
         // SAFETY: each `info` borrows all that it points to, and `drop` accepts a null pool. The
-        // caller of `Lane::submit_recorded` vouches for the buffers.
+        // caller of `Submission::submit_recorded` vouches for the buffers.
         let mut commands = unsafe {
             let info =
                 vk::CommandPoolCreateInfo::default().queue_family_index(pipelines.gpu.family);
@@ -59,11 +59,16 @@ impl Recorded {
                     let set = commands.bind(descriptors, &buffers[..])?;
                     commands.dispatch(*pipeline, set, push, *workgroups);
                 }
-                Command::Barrier => commands.barrier(Stage::COMPUTE_SHADER, Stage::COMPUTE_SHADER),
+                Command::Barrier => {
+                    commands.barrier(PipelineStage::COMPUTE_SHADER, PipelineStage::COMPUTE_SHADER)
+                }
                 Command::Download(copies) => {
-                    commands.barrier(Stage::COMPUTE_SHADER, Stage::TRANSFER);
+                    commands.barrier(PipelineStage::COMPUTE_SHADER, PipelineStage::TRANSFER);
                     copies.iter().for_each(|&(from, to)| commands.copy(from, to));
-                    commands.barrier(Stage::TRANSFER | Stage::COMPUTE_SHADER, Stage::HOST);
+                    commands.barrier(
+                        PipelineStage::TRANSFER | PipelineStage::COMPUTE_SHADER,
+                        PipelineStage::HOST,
+                    );
                 }
             }
         }
@@ -76,7 +81,7 @@ impl Recorded {
 impl Drop for Recorded {
     fn drop(&mut self) {
         let device = &self.pipelines.gpu.device;
-        // SAFETY: a lane keeps the owner of what it runs until the job is over.
+        // SAFETY: a submission keeps the owner of what it runs until the job is over.
         unsafe {
             device.destroy_command_pool(self.pool, None);
             device.destroy_descriptor_pool(self.descriptors, None);

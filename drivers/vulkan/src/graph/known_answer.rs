@@ -14,9 +14,9 @@ use ork_graph::{
 use ork_planner::temporary_uses;
 use ork_tensor::{Precision, reference, synthetic};
 
+use super::exchange::Run;
 use super::mirrors::SessionMemory;
 use super::record::Recorder;
-use super::replay::Run;
 use crate::engine::Engine;
 
 const HEAD: usize = 64;
@@ -60,7 +60,9 @@ pub fn check(engine: &Engine, host: &Host) -> Result<bool, Fault> {
     let start = bytes.as_mut_ptr();
     let bind = |view: &View| Tensor::new(start.wrapping_add(view.offset), view.layout);
     // SAFETY: every view of the region lies in `bytes`.
-    unsafe { replay.run(&Run { lanes: &engine.lanes, ids: &ids, bind: &bind, host }, memory) }?;
+    unsafe {
+        replay.run(&Run { submissions: &engine.submissions, ids: &ids, bind: &bind, host }, memory)
+    }?;
     Ok(results.iter().all(|view| {
         let [found, expected] =
             [&bytes, &expected[&REGION]].map(|it| ork_reference::read(view, it));

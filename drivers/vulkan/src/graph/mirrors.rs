@@ -13,7 +13,7 @@ use ork_graph::Memory;
 use ork_planner::ByteSet;
 use parking_lot::Mutex;
 
-use crate::gpu::{BINDING_ALIGNMENT, Binding, Buffer, Lanes, Place};
+use crate::gpu::{BINDING_ALIGNMENT, Binding, Buffer, Place, Submissions};
 
 /// Devices allow few buffers, so ranges share one as long as it stays this small.
 const SHARED_PIECE_BYTES: usize = 16 << 20;
@@ -58,13 +58,13 @@ pub struct SessionMemory {
 
 impl Allocation {
     fn new(
-        lanes: &Lanes,
+        submissions: &Submissions,
         supplies: &dyn Supplies,
         len: usize,
         place: Place,
     ) -> Result<Self, Fault> {
         let _charge = supplies.charge(len, place == Place::Download)?;
-        let buffer = Buffer::new(&lanes.gpu, len, place)?;
+        let buffer = Buffer::new(&submissions.gpu, len, place)?;
         Ok(Self { whole: buffer.binding(0..len), buffer: Mutex::new(buffer), _charge })
     }
 
@@ -114,7 +114,7 @@ impl SessionMemory {
     pub fn pieces(
         &mut self,
         (memory, mut needs): (Memory, Vec<Extent>),
-        lanes: &Lanes,
+        submissions: &Submissions,
         supplies: &dyn Supplies,
     ) -> Result<BTreeMap<usize, Arc<Piece>>, Fault> {
         for need in &mut needs {
@@ -135,7 +135,7 @@ impl SessionMemory {
                 *piece.allocation.lock() = None;
             }
             let place = if need.is_mapped { Place::Download } else { Place::Device };
-            let allocation = Allocation::new(lanes, supplies, need.bytes.len(), place)?;
+            let allocation = Allocation::new(submissions, supplies, need.bytes.len(), place)?;
             let piece = Arc::new(Piece {
                 memory,
                 extent: need.clone(),
@@ -179,12 +179,13 @@ impl SessionMemory {
     pub fn arena(
         &mut self,
         len: usize,
-        lanes: &Lanes,
+        submissions: &Submissions,
         supplies: &dyn Supplies,
     ) -> Result<Arc<Allocation>, Fault> {
         at_least(&mut self.arena, len, |len| {
-            let arena = Arc::new(Allocation::new(lanes, supplies, len, Place::Device)?);
-            lanes.run_job(arena.clone(), |lane| lane.submit_clear(arena.whole))?;
+            let arena = Arc::new(Allocation::new(submissions, supplies, len, Place::Device)?);
+            submissions
+                .run_job(arena.clone(), |submission| submission.submit_clear(arena.whole))?;
             Ok(arena)
         })
     }
@@ -193,11 +194,11 @@ impl SessionMemory {
     pub fn download(
         &mut self,
         len: usize,
-        lanes: &Lanes,
+        submissions: &Submissions,
         supplies: &dyn Supplies,
     ) -> Result<Arc<Allocation>, Fault> {
         at_least(&mut self.download, len, |len| {
-            Allocation::new(lanes, supplies, len, Place::Download).map(Arc::new)
+            Allocation::new(submissions, supplies, len, Place::Download).map(Arc::new)
         })
     }
 }

@@ -1,28 +1,20 @@
 //! Whole graphs, in the device's own memory.
 //!
-//! `builder` turns nodes into a list of `launch`es, with `chain` fusing row operators. `schedule` finds
+//! `builder` turns nodes into a list of `launch`es, and fuses row operators. `schedule` finds
 //! where barriers are needed, and `record` writes the commands once. For each run, `replay` brings the
 //! `mirrors` of the host's memory up to date and submits them, and `write_back` delivers the results.
 
-mod attention;
 mod builder;
-mod chain;
+mod exchange;
 mod known_answer;
 mod launch;
 mod mirrors;
-mod moves;
-mod products;
 mod record;
 mod replay;
-mod rows;
-mod scatter;
 mod schedule;
-mod whole_rows;
 mod write_back;
 
 use std::any::Any;
-use std::collections::HashMap;
-use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use ork_driver_api::{
@@ -31,39 +23,15 @@ use ork_driver_api::{
 };
 use ork_graph::View;
 use ork_tensor::WeightSpec;
-use parking_lot::Mutex;
 
 use self::builder::Builder;
+use self::exchange::Run;
 pub use self::known_answer::NoSupplies;
 use self::mirrors::SessionMemory;
 use self::record::Recorder;
-use self::replay::{Replay, Run};
+use self::replay::Replay;
 use crate::engine::Engine;
 use crate::plan::Work;
-
-/// A device's recordings, by their addresses. An idle session may hold its handles for days, and a
-/// lost device must be closed before that, so the device owns them.
-#[derive(Default)]
-pub struct Recordings {
-    table: Arc<Table>,
-    /// The outcome of [`known_answer::check`], once it has run.
-    has_passed: OnceLock<bool>,
-}
-
-type Table = Mutex<HashMap<usize, Arc<Replay>>>;
-
-/// What a [`Recording`] holds.
-struct Handle {
-    table: Weak<Table>,
-    key: usize,
-}
-
-impl Drop for Handle {
-    fn drop(&mut self) {
-        // It is freed after the lock has been released.
-        let _replay = self.table.upgrade().and_then(|table| table.lock().remove(&self.key));
-    }
-}
 
 impl RunsGraphs for Engine {
     fn product_time(&self, shape: &Shape) -> Option<Duration> {
@@ -97,7 +65,7 @@ impl RunsGraphs for Engine {
         mirrors: &mut dyn Mirrors,
         host: &Host,
     ) -> Result<Recording, Fault> {
-        let passed = &self.recordings.has_passed;
+        let passed = &self.has_passed_known_graph;
         if passed.get().is_none() {
             let _ = passed.set(known_answer::check(self, host)?);
         }
@@ -106,10 +74,7 @@ impl RunsGraphs for Engine {
         }
         let (replay, nodes) =
             Recorder::new(self, graph, nodes, supplies)?.record(own(mirrors), host)?;
-        let table = &self.recordings.table;
-        let key = Arc::as_ptr(&replay).addr();
-        table.lock().insert(key, replay);
-        Ok(Recording { nodes, data: Box::new(Handle { table: Arc::downgrade(table), key }) })
+        Ok(Recording { nodes, data: Box::new(self.recordings.insert(replay)) })
     }
 
     unsafe fn replay<'t>(
@@ -120,14 +85,13 @@ impl RunsGraphs for Engine {
         mirrors: &mut dyn Mirrors,
         host: &Host,
     ) -> Result<Option<Duration>, Fault> {
-        let table = &self.recordings.table;
-        let handle = recording.data.downcast_ref::<Handle>();
-        let handle = handle.filter(|handle| handle.table.as_ptr() == Arc::as_ptr(table));
-        let replay = handle.and_then(|handle| table.lock().get(&handle.key).cloned());
+        let replay = recording.data.downcast_ref().and_then(|it| self.recordings.get::<Replay>(it));
         let replay =
             replay.ok_or_else(|| Fault::NotReady("the device has been opened again".into()))?;
         // SAFETY: passed on to the caller.
-        unsafe { replay.run(&Run { lanes: &self.lanes, ids, bind, host }, own(mirrors)) }
+        unsafe {
+            replay.run(&Run { submissions: &self.submissions, ids, bind, host }, own(mirrors))
+        }
     }
 }
 

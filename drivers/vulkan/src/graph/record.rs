@@ -8,17 +8,18 @@ use ork_driver_api::{CheckedGraph, Fault, Host, RecordedNode, Supplies};
 use ork_graph::{DataType, Memory, View};
 use ork_planner::{Crossing, crossings};
 
+use super::builder::Targets;
 use super::builder::{Builder, Fixed, Launches};
+use super::exchange::{Exchange, Scatter};
 use super::launch::{Launch, bytes_view};
 use super::mirrors::{Allocation, Extent, Piece, SessionMemory};
-use super::replay::{Exchange, Replay, Scatter, Slice};
-use super::scatter::Targets;
+use super::replay::{Replay, Slice};
 use super::schedule;
 use crate::engine::Engine;
 use crate::gpu::{
     BINDING_ALIGNMENT, BINDINGS, Binding, Command, PRODUCT_BINDINGS, PUSH_WORDS, Recorded, word,
 };
-use crate::jobs::SLICE_SECONDS;
+use crate::output_blocks::SLICE_SECONDS;
 use crate::weights::Resident;
 
 /// The download buffer starts with the flags. [`Fixed::ForHost`] follows.
@@ -77,10 +78,11 @@ impl<'a> Recorder<'a> {
         memory: &mut SessionMemory,
         host: &Host,
     ) -> Result<(Arc<Replay>, Vec<RecordedNode>), Fault> {
-        let (lanes, list) = (&self.engine.lanes, &self.launches.list);
-        let pipelines =
-            lanes.pipelines.get(&Vec::from_iter(list.iter().map(|it| &it.1.program)), host)?;
-        lanes.pipelines.save();
+        let (submissions, list) = (&self.engine.submissions, &self.launches.list);
+        let pipelines = submissions
+            .pipelines
+            .get(&Vec::from_iter(list.iter().map(|it| &it.1.program)), host)?;
+        submissions.pipelines.save();
         let header = self.header(host)?;
         let (waves, crossings) = (schedule::waves(list), self.crossings());
         let places = self.places(&waves, &crossings, memory)?;
@@ -168,16 +170,18 @@ impl<'a> Recorder<'a> {
         crossings: &[Crossing],
         memory: &mut SessionMemory,
     ) -> Result<Places, Fault> {
-        let (lanes, Launches { list, scratch, .. }) = (&self.engine.lanes, &self.launches);
+        let (submissions, Launches { list, scratch, .. }) =
+            (&self.engine.submissions, &self.launches);
         let (mut shared, mut downloads) = (BTreeMap::<Memory, Vec<Extent>>::new(), HashMap::new());
         let mut download_bytes = FOR_HOST_OFFSET + scratch[Fixed::ForHost as usize];
         for &crossing in crossings {
             // Where the GPU shares the host's memory, the host reads a result where it is.
             let (view, is_result) =
                 (self.mirrored(crossing), matches!(crossing, Crossing::Write(_)));
-            let extent = Extent { bytes: view.bytes(), is_mapped: is_result && !lanes.staged };
+            let extent =
+                Extent { bytes: view.bytes(), is_mapped: is_result && !submissions.staged };
             shared.entry(view.memory).or_default().push(extent);
-            if is_result && lanes.staged && !downloads.contains_key(&view) {
+            if is_result && submissions.staged && !downloads.contains_key(&view) {
                 let offset = download_bytes.next_multiple_of(BINDING_ALIGNMENT);
                 downloads.insert(view, offset);
                 download_bytes = offset + view.layout.span();
@@ -194,11 +198,11 @@ impl<'a> Recorder<'a> {
         let lasting = [Fixed::Header, Fixed::Scattered].map(|it| it.memory(self.graph));
         let (offsets, bytes) = schedule::places(list, waves, size, lasting);
         memory.unlist_freed_pieces();
-        let arena = memory.arena(bytes, lanes, self.supplies)?;
+        let arena = memory.arena(bytes, submissions, self.supplies)?;
         let pieces =
-            shared.into_iter().map(|it| Ok((it.0, memory.pieces(it, lanes, self.supplies)?)));
+            shared.into_iter().map(|it| Ok((it.0, memory.pieces(it, submissions, self.supplies)?)));
         let pieces = pieces.collect::<Result<_, Fault>>()?;
-        let download = memory.download(download_bytes, lanes, self.supplies)?;
+        let download = memory.download(download_bytes, submissions, self.supplies)?;
         Ok(Places { arena, offsets, pieces, download, for_host, downloads })
     }
 
@@ -230,7 +234,7 @@ impl<'a> Recorder<'a> {
         let flags = bytes_view(Fixed::Header.memory(self.graph), 0..size_of::<u32>());
         let mut copies = Vec::from_iter(places.downloads.clone().into_iter().chain([(flags, 0)]));
         let Launches { sent_early, scratch, .. } = &self.launches;
-        if self.engine.lanes.staged && *sent_early < scratch[Fixed::Scattered as usize] {
+        if self.engine.submissions.staged && *sent_early < scratch[Fixed::Scattered as usize] {
             copies.push((self.fixed(Fixed::Scattered, *sent_early), FOR_HOST_OFFSET + sent_early));
         }
         let bindings = |(view, offset): (View, usize)| {
@@ -283,7 +287,10 @@ impl<'a> Recorder<'a> {
         }
         lists.last_mut().expect("there is one").0.push(download);
         let record = |(list, seconds): (Vec<Command>, f64)| {
-            Ok(Slice { commands: Recorded::new(&self.engine.lanes.pipelines, &list)?, seconds })
+            Ok(Slice {
+                commands: Recorded::new(&self.engine.submissions.pipelines, &list)?,
+                seconds,
+            })
         };
         lists.into_iter().map(record).collect()
     }

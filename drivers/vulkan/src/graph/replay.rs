@@ -5,18 +5,17 @@ use std::ops::Range;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use ork_driver_api::{Fault, Host, Tensor};
-use ork_graph::{Layout, View};
+use ork_driver_api::Fault;
 
+use super::exchange::{Exchange, Run};
 use super::launch::bytes_view;
 use super::mirrors::{Allocation, Piece, SessionMemory};
-use super::scatter::has_tracked_rows;
 use super::write_back::{fault_in_new_rows, write_back};
 use crate::copying::{SHARE_BYTES, share_out};
-use crate::gpu::{Binding, Lane, Lanes, Recorded};
+use crate::gpu::{Binding, Recorded, Submission};
 use crate::weights::{Resident, cut};
 
-/// The most that one submission uploads, since a lane keeps its buffer for that.
+/// The most that one submission uploads, since its buffer for that is kept.
 const UPLOAD_BYTES: usize = 16 << 20;
 const BATCHES_BETWEEN_CHECKPOINTS: usize = 8;
 /// As in `shaders/glsl/operands.glsl`. The only other flag there is for rounding.
@@ -43,64 +42,6 @@ pub struct Replay {
 pub struct Slice {
     pub commands: Recorded,
     pub seconds: f64,
-}
-
-/// A use of the host's memory.
-pub enum Exchange {
-    Read(View),
-    /// Without an offset, the host reads the result in the mirror.
-    Write {
-        view: View,
-        download_offset: Option<usize>,
-    },
-    Scatter(Scatter),
-}
-
-/// A cache is far larger than a run's new rows, so only a dense copy of those comes back.
-pub struct Scatter {
-    pub y: View,
-    /// Where the part of `y` that the device stores ends.
-    pub stored_end: usize,
-    pub rows: Layout,
-    pub download_offset: usize,
-    /// Among the run's indices.
-    pub ids: Range<usize>,
-    pub id_sizes: [usize; 4],
-}
-
-/// What a run is given.
-pub struct Run<'a, 't> {
-    pub lanes: &'a Lanes,
-    pub ids: &'a [i32],
-    pub bind: &'a dyn Fn(&View) -> Tensor<'t>,
-    pub host: &'a Host<'a>,
-}
-
-impl Scatter {
-    /// Where each of its rows goes along axes 1, 2 and 3. `ids` are all of the run's.
-    pub fn destinations(&self, ids: &[i32]) -> impl Iterator<Item = [usize; 3]> {
-        let (ids, [across, down, deep, _]) = (&ids[self.ids.clone()], self.id_sizes);
-        (0..self.rows.rows()).map(move |row| {
-            let [a, b, c] = self.rows.row_position(row);
-            [ids[(c % deep * down + b % down) * across + a].cast_unsigned() as usize, b, c]
-        })
-    }
-
-    /// The bytes that it overwrites, in few ranges, unless its rows are not tracked.
-    pub fn written(&self, ids: &[i32]) -> Option<Vec<Range<usize>>> {
-        let (View { offset, layout, .. }, len) = (self.y, self.rows.strides[1]);
-        if !has_tracked_rows(&self.y) {
-            return None;
-        }
-        let starts = self.destinations(ids).map(|position| offset + layout.row_offset(position));
-        let mut rows = Vec::from_iter(starts.map(|start| start..start + len));
-        rows.dedup_by(|next, last| {
-            let follows = next.start == last.end && last.end != self.stored_end;
-            last.end += if follows { len } else { 0 };
-            follows
-        });
-        Some(rows)
-    }
 }
 
 impl Replay {
@@ -183,15 +124,19 @@ impl Replay {
         owner: Arc<dyn Any + Send + Sync>,
     ) -> Result<Option<Duration>, Fault> {
         let start = |uploads: Option<&Uploads>, slice: Option<&Slice>| {
-            let mut lane = run.lanes.take()?;
+            let mut submission = run.submissions.take()?;
             // SAFETY: passed on to the caller.
-            let targets = uploads.map(|it| unsafe { self.fill(&mut lane, it, run) }).transpose()?;
-            lane.keep(owner.clone());
-            lane.submit_recorded(&targets.unwrap_or_default(), slice.map(|slice| &slice.commands))?;
-            Ok::<_, Fault>(lane)
+            let targets =
+                uploads.map(|it| unsafe { self.fill(&mut submission, it, run) }).transpose()?;
+            submission.keep(owner.clone());
+            submission.submit_recorded(
+                &targets.unwrap_or_default(),
+                slice.map(|slice| &slice.commands),
+            )?;
+            Ok::<_, Fault>(submission)
         };
-        let finish = |lane: Lane, seconds: f64| {
-            let times = run.lanes.finish(lane, Duration::from_secs_f64(seconds))?;
+        let finish = |submission: Submission, seconds: f64| {
+            let times = run.submissions.finish(submission, Duration::from_secs_f64(seconds))?;
             Ok::<_, Fault>(times.first().copied())
         };
         // The last of the uploads go with the first slice, so that a token is one submission.
@@ -199,11 +144,11 @@ impl Replay {
         let mut last = batches.pop();
         for group in batches.chunks(BATCHES_BETWEEN_CHECKPOINTS) {
             // The host fills one buffer while the device empties the other.
-            let mut flying = None;
+            let mut running = None;
             for batch in group.iter().map(Some).chain([None]) {
                 let next = batch.map(|batch| start(Some(batch), None)).transpose();
-                flying.map(|lane| finish(lane, 0.0)).transpose()?;
-                flying = next?;
+                running.map(|submission| finish(submission, 0.0)).transpose()?;
+                running = next?;
             }
             run.host.checkpoint()?;
         }
@@ -213,30 +158,30 @@ impl Replay {
             if uploads.is_none() {
                 run.host.checkpoint()?;
             }
-            let lane = start(uploads.as_ref(), Some(slice))?;
+            let submission = start(uploads.as_ref(), Some(slice))?;
             if uploads.is_some() {
                 // SAFETY: passed on to the caller.
                 unsafe { fault_in_new_rows(&self.exchanges, run) };
             }
-            let time = finish(lane, slice.seconds)?;
+            let time = finish(submission, slice.seconds)?;
             total = total.zip(time).map(|(total, time)| total + time);
         }
         Ok(total)
     }
 
-    /// Puts the header and some of the host's bytes in a lane's upload buffer, and says where they go.
+    /// Puts the header and some of the host's bytes in a submission's upload buffer, and says where they go.
     ///
     /// # Safety
     /// As [`Replay::run`].
     unsafe fn fill(
         &self,
-        lane: &mut Lane,
+        submission: &mut Submission,
         batch: &Uploads,
         run: &Run,
     ) -> Result<Vec<Binding>, Fault> {
         let header: &[u8] = bytemuck::cast_slice(&self.header);
         let len = header.len() + batch.iter().map(|(_, bytes)| bytes.len()).sum::<usize>();
-        let (own, mut rest) = lane.upload(len)?.split_at_mut(header.len());
+        let (own, mut rest) = submission.upload(len)?.split_at_mut(header.len());
         own.copy_from_slice(header);
         for (range, offset) in &self.ids {
             own[*offset..][..4 * range.len()]

@@ -7,9 +7,9 @@ use ork_driver_api::{Fault, Tensor};
 use ork_graph::{Layout, View};
 use ork_planner::ByteSet;
 
+use super::exchange::{Exchange, Run};
 use super::launch::bytes_view;
 use super::mirrors::{Allocation, Piece};
-use super::replay::{Exchange, Run};
 use crate::copying::{SHARE_BYTES, share_out};
 use crate::weights::cut;
 

@@ -8,7 +8,7 @@ use ork_tensor::{CodeBook, WeightType};
 use parking_lot::Mutex;
 
 use super::format::{Coding, Format};
-use crate::gpu::{Buffer, Lanes, Place};
+use crate::gpu::{Buffer, Place, Submissions};
 
 /// A device's code books. Each is uploaded with the first weight of its type, and shared by the rest.
 #[derive(Default)]
@@ -18,7 +18,7 @@ impl CodeBooks {
     /// The code book of a type, if it has one.
     pub fn get(
         &self,
-        lanes: &Lanes,
+        submissions: &Submissions,
         ty: WeightType,
         format: Format,
     ) -> Result<Option<Arc<Buffer>>, Fault> {
@@ -35,9 +35,9 @@ impl CodeBooks {
             return Ok(Some(buffer.clone()));
         }
         let bytes = table(book, format);
-        let buffer = Arc::new(Buffer::new(&lanes.gpu, bytes.len(), Place::Device)?);
+        let buffer = Arc::new(Buffer::new(&submissions.gpu, bytes.len(), Place::Device)?);
         let target = buffer.binding(0..bytes.len());
-        super::write(lanes, buffer.clone(), target, |staged| staged.copy_from_slice(&bytes))?;
+        super::write(submissions, buffer.clone(), target, |staged| staged.copy_from_slice(&bytes))?;
         Ok(Some(self.0.lock().entry(ty).or_insert(buffer).clone()))
     }
 }

@@ -94,41 +94,60 @@ impl Format {
     /// The format of a type, if the shaders know it.
     pub fn of(ty: WeightType) -> Option<Self> {
         use {Coding::*, Scaling::*, WeightType as T};
-        let (coding, scaling, low_bits, high_bits, zero, fine_groups, coarse_groups) = match ty {
-            T::I8 => (I8, Unscaled, 8, 0, 0, 0, 0),
-            T::F32 => (F32, Unscaled, 32, 0, 0, 0, 0),
-            T::F16 => (F16, Unscaled, 16, 0, 0, 0, 0),
-            T::BF16 => (BF16, Unscaled, 16, 0, 0, 0, 0),
-            T::Q8_0 => (Linear, Half, 8, 0, 128, 1, 0),
-            T::Q4_0 => (Linear, Half, 4, 0, 8, 1, 0),
-            T::Q4_1 => (Linear, BlockAndOffset, 4, 0, 0, 0, 1),
-            T::Q5_0 => (Linear, Half, 4, 1, 16, 1, 0),
-            T::Q5_1 => (Linear, BlockAndOffset, 4, 1, 0, 0, 1),
-            T::Q2_K => (Linear, TwoNibblesAndMinima, 2, 0, 0, 1, 8),
-            T::Q3_K => (Linear, TwoBytes, 2, 1, 4, 1, 8),
-            T::Q4_K => (Linear, ByteAndMinimum, 4, 0, 0, 1, 8),
-            T::Q5_K => (Linear, ByteAndMinimum, 4, 1, 0, 1, 8),
-            T::Q6_K => (Linear, TwoBytes, 4, 2, 32, 1, 8),
-            T::IQ4_NL => (Iq4, Half, 4, 0, 128, 1, 0),
-            T::IQ4_XS => (Iq4, TwoBytes, 4, 0, 128, 1, 8),
-            T::MXFP4 => (Fp4, Power, 4, 0, 128, 1, 0),
-            T::NVFP4 => (Fp4, TwoShortHalves, 4, 0, 128, 1, 0),
-            T::Q1_0 => (Linear, Sign, 1, 0, 0, 4, 0),
-            T::Q2_0 => (Linear, Half, 2, 0, 1, 2, 0),
-            T::PQ2_0 | T::TQ2_0 => (Linear, Half, 2, 0, 1, 4, 0),
-            T::PTQ1_0 | T::TQ1_0 => (Trits, Block, 1, 0, 1, 1, 4),
-            _ => return Self::with_code_book(ty),
-        };
-        Some(Self {
-            coding,
-            scaling,
-            low_bits,
-            high_bits,
-            zero,
-            fine_groups,
-            coarse_groups,
+        let plain = Self {
+            coding: Linear,
+            scaling: Unscaled,
+            low_bits: 0,
+            high_bits: 0,
+            zero: 0,
+            fine_groups: 0,
+            coarse_groups: 0,
             high_groups: 1,
             top_bits: 0,
+        };
+        let q4_0 = Self { scaling: Half, low_bits: 4, zero: 8, fine_groups: 1, ..plain };
+        let q4_1 = Self { scaling: BlockAndOffset, low_bits: 4, coarse_groups: 1, ..plain };
+        let q4_k = Self {
+            scaling: ByteAndMinimum,
+            low_bits: 4,
+            fine_groups: 1,
+            coarse_groups: 8,
+            ..plain
+        };
+        let q2_0 = Self { low_bits: 2, zero: 1, fine_groups: 2, ..q4_0 };
+        let iq4_nl = Self { coding: Iq4, zero: 128, ..q4_0 };
+        Some(match ty {
+            T::I8 => Self { coding: I8, low_bits: 8, ..plain },
+            T::F32 => Self { coding: F32, low_bits: 32, ..plain },
+            T::F16 => Self { coding: F16, low_bits: 16, ..plain },
+            T::BF16 => Self { coding: BF16, low_bits: 16, ..plain },
+            T::Q8_0 => Self { low_bits: 8, zero: 128, ..q4_0 },
+            T::Q4_0 => q4_0,
+            T::Q4_1 => q4_1,
+            T::Q5_0 => Self { high_bits: 1, zero: 16, ..q4_0 },
+            T::Q5_1 => Self { high_bits: 1, ..q4_1 },
+            T::Q2_K => Self { scaling: TwoNibblesAndMinima, low_bits: 2, ..q4_k },
+            T::Q3_K => Self { scaling: TwoBytes, low_bits: 2, high_bits: 1, zero: 4, ..q4_k },
+            T::Q4_K => q4_k,
+            T::Q5_K => Self { high_bits: 1, ..q4_k },
+            T::Q6_K => Self { scaling: TwoBytes, high_bits: 2, zero: 32, ..q4_k },
+            T::IQ4_NL => iq4_nl,
+            T::IQ4_XS => Self { scaling: TwoBytes, coarse_groups: 8, ..iq4_nl },
+            T::MXFP4 => Self { coding: Fp4, scaling: Power, ..iq4_nl },
+            T::NVFP4 => Self { coding: Fp4, scaling: TwoShortHalves, ..iq4_nl },
+            T::Q1_0 => Self { scaling: Sign, low_bits: 1, fine_groups: 4, ..plain },
+            T::Q2_0 => q2_0,
+            T::PQ2_0 | T::TQ2_0 => Self { fine_groups: 4, ..q2_0 },
+            T::PTQ1_0 | T::TQ1_0 => Self {
+                coding: Trits,
+                scaling: Block,
+                low_bits: 1,
+                zero: 1,
+                fine_groups: 1,
+                coarse_groups: 4,
+                ..plain
+            },
+            _ => return Self::with_code_book(ty),
         })
     }
 

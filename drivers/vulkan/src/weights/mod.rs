@@ -14,7 +14,7 @@ use ork_driver_api::{Fault, Host, WeightSource};
 
 pub use self::code_books::CodeBooks;
 pub use self::format::{Coding, Format, GROUP, PANEL_ROWS, Panels};
-use crate::gpu::{Binding, Buffer, Caps, Gpu, Lanes, Place};
+use crate::gpu::{Binding, Buffer, Caps, Gpu, Place, Submissions};
 
 /// How much is packed between two checkpoints.
 const UPLOAD_BYTES: usize = 4 << 20;
@@ -29,25 +29,25 @@ pub struct Resident {
 
 impl Resident {
     pub fn upload(
-        lanes: &Lanes,
+        submissions: &Submissions,
         code_books: &CodeBooks,
         weight: &dyn WeightSource,
         panels: Panels,
         host: &Host,
     ) -> Result<Arc<Self>, Fault> {
-        let per_buffer = per_buffer(&lanes.gpu.caps, &panels);
+        let per_buffer = per_buffer(&submissions.gpu.caps, &panels);
         let buffers = cut(0..panels.count(), per_buffer)
-            .map(|part| Buffer::new(&lanes.gpu, panels.bytes(part.len()), Place::Device))
+            .map(|part| Buffer::new(&submissions.gpu, panels.bytes(part.len()), Place::Device))
             .collect::<Result<_, _>>()?;
-        let code_book = code_books.get(lanes, panels.spec.ty, panels.format)?;
+        let code_book = code_books.get(submissions, panels.spec.ty, panels.format)?;
         let resident = Arc::new(Self { panels, per_buffer, buffers, code_book });
 
         let per_upload = (UPLOAD_BYTES / panels.bytes(1)).max(1);
         for range in resident.parts(0..panels.count()).flat_map(|part| cut(part, per_upload)) {
             host.checkpoint()?;
-            write(lanes, resident.clone(), resident.binding(&range), |staged| {
+            write(submissions, resident.clone(), resident.binding(&range), |staged| {
                 let staged = staged.chunks_mut(panels.bytes(1));
-                crate::copying::for_each(host, staged.zip(range.clone()), |(out, index)| {
+                host.workers.for_each(staged.zip(range.clone()), |(out, index)| {
                     out.copy_from_slice(bytemuck::cast_slice(&pack::panel(weight, &panels, index)));
                 });
             })?;
@@ -91,14 +91,14 @@ pub fn per_buffer(caps: &Caps, panels: &Panels) -> usize {
 
 /// Has `fill` write the bytes of `target`, which `owner` holds, and waits until the device has them.
 fn write(
-    lanes: &Lanes,
+    submissions: &Submissions,
     owner: Arc<dyn Any + Send + Sync>,
     target: Binding,
     fill: impl FnOnce(&mut [u8]),
 ) -> Result<(), Fault> {
-    lanes.run_job(owner, |lane| {
-        fill(lane.upload(usize::try_from(target.range).expect("it was made from a usize"))?);
-        lane.submit_recorded(&[target], None)
+    submissions.run_job(owner, |submission| {
+        fill(submission.upload(usize::try_from(target.range).expect("it was made from a usize"))?);
+        submission.submit_recorded(&[target], None)
     })
 }
 

@@ -6,7 +6,8 @@ use ork_driver_api::WeightSource;
 use super::blocks::Fields;
 use super::entries;
 use super::format::{Coding, Format, GROUP, PANEL_ROWS, Panels, Scaling};
-use crate::range::{F16_TOP, largest, magnitude};
+use crate::range::{F16_TOP, magnitude};
+use ork_simd::scaling::largest_magnitude;
 
 /// Panel number `index`, counting through all the experts.
 pub fn panel(weight: &dyn WeightSource, panels: &Panels, index: usize) -> Vec<u32> {
@@ -99,7 +100,7 @@ fn row_magnitude(format: Format, low: &[u32], fields: &Fields) -> f32 {
     let coarse = || bytemuck::cast_slice(&fields.coarse).iter().copied();
     // No level exceeds 128, nor any level times a fine scale and plus a minimum 8192.
     magnitude(match (format.scaling, format.coding) {
-        (Scaling::Unscaled, Coding::F32) => largest(bytemuck::cast_slice(low)),
+        (Scaling::Unscaled, Coding::F32) => largest_magnitude(bytemuck::cast_slice(low)),
         (Scaling::Unscaled, Coding::BF16) => of_bf16(bytemuck::cast_slice(low)),
         (Scaling::Unscaled, _) => F16_TOP,
         (Scaling::Power, _) => 16.0 * of_bf16(&fields.fine),
@@ -112,7 +113,7 @@ fn row_magnitude(format: Format, low: &[u32], fields: &Fields) -> f32 {
         }
         // A code book's levels are at most 62, and the odd numbers 31.
         (Scaling::Odd | Scaling::TwoOdds, _) => {
-            2048.0 * largest(bytemuck::cast_slice(&fields.coarse))
+            2048.0 * largest_magnitude(bytemuck::cast_slice(&fields.coarse))
         }
         _ => 8192.0 * of_f16(&mut coarse()),
     })

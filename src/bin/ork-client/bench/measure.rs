@@ -11,9 +11,9 @@ use super::check::Checker;
 use crate::args::Route;
 use crate::output;
 
-/// The fewest calls for a median. A product gets fewer only if they take `PATIENCE` budgets.
+/// The fewest calls for a median. A product gets fewer only if they take `MOST_BUDGETS` budgets.
 const MIN_CALLS: usize = 3;
-const PATIENCE: u32 = 8;
+const MOST_BUDGETS: u32 = 8;
 const MAX_CALLS: usize = 1 << 20;
 /// As an f32 a NaN, and as an i32 more than any product can be.
 const POISON: u32 = 0x7fff_ffff;
@@ -125,7 +125,7 @@ impl<'a> Subject<'a> {
         let (start, mut calls) = (Instant::now(), vec![]);
         loop {
             calls.push(call(route.into())?);
-            let limit = if calls.len() < MIN_CALLS { PATIENCE * budget } else { budget };
+            let limit = if calls.len() < MIN_CALLS { MOST_BUDGETS * budget } else { budget };
             if start.elapsed() >= limit || calls.len() == MAX_CALLS {
                 break;
             }

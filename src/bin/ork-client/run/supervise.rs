@@ -5,9 +5,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitStatus};
 use std::time::{Duration, Instant};
 
-use nix::sys::prctl;
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
+use rustix::process::{Pid, Signal, kill_process, set_parent_process_death_signal};
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithRawSiginfo;
@@ -25,7 +23,7 @@ pub fn supervise(mut command: Command) -> io::Result<Ending> {
     let mut signals =
         SignalsInfo::<WithRawSiginfo>::new([SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM])?;
     // SAFETY: the closure makes one system call, which is allowed between fork and exec.
-    unsafe { command.pre_exec(|| Ok(prctl::set_pdeathsig(Signal::SIGTERM)?)) };
+    unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::TERM))?)) };
     let (start, mut was_interrupted) = (Instant::now(), false);
     let mut child = command.spawn()?;
     for signal in &mut signals {
@@ -35,8 +33,10 @@ pub fn supervise(mut command: Command) -> io::Result<Ending> {
         }
         // The terminal's keys reach the program too, and llama.cpp quits at a second Ctrl-C.
         let typed = signal.si_code == libc::SI_KERNEL && signal.si_signo != SIGHUP;
-        if signal.si_signo != SIGCHLD && !typed {
-            kill(Pid::from_raw(child.id().cast_signed()), Signal::try_from(signal.si_signo)?)?;
+        if let Some(signal) =
+            Signal::from_named_raw(signal.si_signo).filter(|&it| it != Signal::CHILD && !typed)
+        {
+            kill_process(Pid::from_child(&child), signal)?;
         }
     }
     Ok(Ending { status: child.wait()?, elapsed: start.elapsed(), was_interrupted })

@@ -9,8 +9,8 @@ use ork_driver_api::{CheckedGraph, Decline, Recording, RunsGraphs};
 use ork_graph::{DataType, Memory, Operator, View};
 use ork_planner::{Crossing, Step, crossings, temporary_uses};
 
-use crate::backend::Lane;
-use crate::router::SETTLE;
+use crate::processor::Processor;
+use crate::router::LONGEST_TEST;
 use crate::session::execute::Run;
 use crate::session::execute::indices::Indices;
 use crate::session::program::Program;
@@ -19,7 +19,7 @@ const SLOWER: &str = "graph-slower";
 
 #[derive(Default)]
 pub struct Choice {
-    /// [`Lane::changes`] when it was made.
+    /// [`Processor::changes`] when it was made.
     pub changes: u64,
     /// In order.
     pub offloads: Vec<Offload>,
@@ -91,17 +91,22 @@ impl Tables {
 
 impl<'r, 'a: 'r> Run<'r, 'a> {
     /// `room` limits the GPU's memory that the offloads need together.
-    pub(super) fn choose(&mut self, lane: &Lane, room: Option<usize>, indices: &Indices) -> Choice {
+    pub(super) fn choose(
+        &mut self,
+        processor: &Processor,
+        room: Option<usize>,
+        indices: &Indices,
+    ) -> Choice {
         let program = self.program;
         let is_named =
-            |node: &usize| program.graph.nodes[*node].operator.backend() == Some(lane.backend);
+            |node: &usize| program.graph.nodes[*node].operator.backend() == Some(processor.backend);
         let is_any_named = (0..program.graph.nodes.len()).any(|node| is_named(&node));
         if is_any_named {
-            lane.settle_for_named_request(Instant::now() + SETTLE);
+            processor.open_for_named_request(Instant::now() + LONGEST_TEST);
         }
         let shortage = room.map(|_| Instant::now());
-        let mut choice = Choice { changes: lane.changes(), shortage, ..Choice::default() };
-        let Ok(device) = lane.device() else { return choice };
+        let mut choice = Choice { changes: processor.changes(), shortage, ..Choice::default() };
+        let Ok(device) = processor.device() else { return choice };
         let Some(graphs) = device.driver.graphs() else { return choice };
         let description = device.driver.describe();
         if description.only_by_name.is_some() && !is_any_named {
@@ -120,7 +125,7 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
 
         let tables = Tables::of(program);
         let room = room.or(description.copy_capacity).unwrap_or(usize::MAX);
-        let (candidates, mut start) = (candidates(program, (lane, graphs), &tables, room), 0);
+        let (candidates, mut start) = (candidates(program, (processor, graphs), &tables, room), 0);
         let weigh = |steps: Range<usize>| {
             let taken: Vec<_> =
                 candidates[steps.clone()].iter().cloned().collect::<Result<_, _>>()?;
@@ -155,7 +160,7 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
 /// is the first layers.
 fn candidates(
     program: &Program,
-    (lane, graphs): (&Lane, &dyn RunsGraphs),
+    (processor, graphs): (&Processor, &dyn RunsGraphs),
     tables: &Tables,
     room: usize,
 ) -> Vec<Result<Candidate, Arc<Decline>>> {
@@ -164,7 +169,7 @@ fn candidates(
         let (nodes, start) = (Vec::from_iter(step.nodes()), used);
         let mut named =
             nodes.iter().filter_map(|&node| program.graph.nodes[node].operator.backend());
-        if let Some(other) = named.find(|&backend| backend != lane.backend) {
+        if let Some(other) = named.find(|&backend| backend != processor.backend) {
             return Err(Decline::new("other-backend", format!("a node names the backend {other}")));
         }
         let on_gpu = graphs.estimate(&tables.with(program), &nodes)?;

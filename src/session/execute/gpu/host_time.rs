@@ -9,15 +9,16 @@ use ork_tensor::{ElementType, OpKind, Precision, WeightSpec, WeightType};
 
 use crate::session::execute::Run;
 use crate::session::execute::indices::Indices;
-use crate::session::execute::product::Product;
+use crate::session::execute::product::ProductNode;
 
 impl<'r, 'a: 'r> Run<'r, 'a> {
     /// A product's shape, and how many calls of that shape it takes.
     pub(super) fn product_shape(&self, index: usize, indices: &Indices) -> Option<(Shape, u32)> {
         let node = &self.program.graph.nodes[index];
-        let (weight, track) = self.handles.tracked_weight(node.operator.product()?.weight).ok()?;
-        let Product { shape, rows, .. } =
-            Product::new(index, node, weight, track, indices.of(index));
+        let (weight, history) =
+            self.handles.weight_with_history(node.operator.product()?.weight).ok()?;
+        let ProductNode { shape, rows, .. } =
+            ProductNode::new(index, node, weight, history, indices.of(index));
         Some((shape, u32::try_from(rows.rows / rows.evenly_spaced).ok()?))
     }
 

@@ -23,7 +23,7 @@ use super::bindings::Fusion;
 use super::indices::Indices;
 use super::turns::{NO_MEMORY, NOT_READY};
 use super::{Halt, Run};
-use crate::backend::{Device, Lane};
+use crate::processor::{Device, Processor};
 use crate::router::COPY_PENDING;
 
 /// How long an offload is left alone after it has been unsuited twice in a row.
@@ -41,7 +41,7 @@ enum Outcome {
 /// What a session keeps between runs.
 #[derive(Default)]
 pub struct GpuSession {
-    /// With the opening of the device that they belong to.
+    /// With the generation of the device that they belong to.
     mirrors: Option<(u64, Box<dyn Mirrors>)>,
     choices: HashMap<GraphId, Choice>,
     /// What the offloads that were not ready would have saved, since the last one was recorded.
@@ -75,19 +75,20 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
         graph: GraphId,
         indices: &mut Indices,
     ) -> Result<(), Halt> {
-        let (lane, count) = (self.service.lane(Backend::Vulkan), self.program.plan.steps.len());
+        let (processor, count) =
+            (self.service.processor(Backend::Vulkan), self.program.plan.steps.len());
         let is_current = |choice: &Choice| {
-            choice.changes == lane.changes()
+            choice.changes == processor.changes()
                 && choice.shortage.is_none_or(|it| it.elapsed() < SHORTAGE)
         };
         let known = self.gpu.choices.remove(&graph).filter(is_current);
-        let mut choice = known.unwrap_or_else(|| self.choose(lane, None, indices));
-        choice.decline.iter().for_each(|why| lane.counters.lock().declined(why));
+        let mut choice = known.unwrap_or_else(|| self.choose(processor, None, indices));
+        choice.decline.iter().for_each(|why| processor.counters.lock().declined(why));
         let (mut next, mut room) = (0, None);
         let result = choice.offloads.iter_mut().try_for_each(|offload| {
             self.steps(next..offload.steps.start, indices)?;
             next = offload.steps.start;
-            match self.try_offload(lane, offload, indices)? {
+            match self.try_offload(processor, offload, indices)? {
                 Outcome::Ran => next = offload.steps.end,
                 Outcome::Declined(why) if why.clause == NO_MEMORY => {
                     room = room.or(Some(offload.smaller_room()))
@@ -98,7 +99,7 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
         });
         if let Some(room) = room {
             drop(choice);
-            choice = self.choose(lane, Some(room), indices);
+            choice = self.choose(processor, Some(room), indices);
         }
         self.gpu.choices.insert(graph, choice);
         result.and_then(|()| self.steps(next..count, indices))
@@ -106,12 +107,12 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
 
     fn try_offload(
         &mut self,
-        lane: &'a Lane,
+        processor: &'a Processor,
         offload: &mut Offload,
         indices: &Indices,
     ) -> Result<Outcome, Halt> {
         let paused = offload.unsuited.as_ref().filter(|(_, until)| Instant::now() < *until);
-        let why = match (paused, lane.device()) {
+        let why = match (paused, processor.device()) {
             (_, Err(why)) => return Ok(Outcome::Declined(why)),
             (Some((why, _)), _) => Arc::clone(why),
             // Of rows that go to one place the last must win, and shaders keep no order.
@@ -120,7 +121,7 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
             }
             (None, Ok(device)) => {
                 let Outcome::Declined(why) =
-                    self.record_and_replay((lane, &device), offload, indices)?
+                    self.record_and_replay((processor, &device), offload, indices)?
                 else {
                     offload.unsuited = None;
                     return Ok(Outcome::Ran);
@@ -130,47 +131,48 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
                 } else {
                     let pause = if offload.unsuited.is_some() { PAUSE } else { Duration::ZERO };
                     offload.unsuited = Some((Arc::clone(&why), Instant::now() + pause));
-                    lane.counters.lock().fallbacks += 1;
+                    processor.counters.lock().fallbacks += 1;
                 }
                 why
             }
         };
-        lane.counters.lock().declined(&why);
+        processor.counters.lock().declined(&why);
         Ok(Outcome::Declined(why))
     }
 
     fn record_and_replay(
         &mut self,
-        (lane, device): (&'a Lane, &Device),
+        (processor, device): (&'a Processor, &Device),
         offload: &mut Offload,
         indices: &Indices,
     ) -> Result<Outcome, Halt> {
         self.turns.leave_cpu();
         let graphs = device.driver.graphs().expect("it was asked for estimates");
-        let kept = self.gpu.mirrors.take().filter(|(opening, _)| *opening == device.opening);
+        let kept =
+            self.gpu.mirrors.take().filter(|(generation, _)| *generation == device.generation);
         let mut mirrors = kept.map_or_else(|| graphs.mirrors(), |(_, mirrors)| mirrors);
         let mut attempt = || {
             if offload.recording.is_some() {
-                match self.replay((lane, device), offload, &mut *mirrors, indices)? {
+                match self.replay((processor, device), offload, &mut *mirrors, indices)? {
                     // Something that the recording uses has been dropped.
                     Outcome::Declined(why) if why.clause == NOT_READY => offload.recording = None,
                     outcome => return Ok(outcome),
                 }
             }
-            match self.record((lane, device), offload, &mut *mirrors)? {
+            match self.record((processor, device), offload, &mut *mirrors)? {
                 Ok(recording) => offload.recording = Some(recording),
                 Err(why) => return Ok(Outcome::Declined(why)),
             }
-            self.replay((lane, device), offload, &mut *mirrors, indices)
+            self.replay((processor, device), offload, &mut *mirrors, indices)
         };
         let result = attempt();
-        self.gpu.mirrors = Some((device.opening, mirrors));
+        self.gpu.mirrors = Some((device.generation, mirrors));
         result
     }
 
     fn replay(
         &mut self,
-        (lane, device): (&'a Lane, &Device),
+        (processor, device): (&'a Processor, &Device),
         offload: &Offload,
         mirrors: &mut dyn Mirrors,
         indices: &Indices,
@@ -182,7 +184,7 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
         offload.shared_temporaries.iter().for_each(|&memory| mirrors.forget(memory, 0..usize::MAX));
         let (bindings, mut device_time) = (self.bindings, None);
         let outputs = offload.outputs.iter().filter_map(|view| bindings.mapping(view));
-        let ran = self.on_device((lane, device.opening), outputs, |driver, host| {
+        let ran = self.on_device((processor, device.generation), outputs, |driver, host| {
             let bind = |view: &View| bindings.tensor(view, &Fusion::default());
             let graphs = driver.graphs().expect("it made the recording");
             // SAFETY: the views were checked, and are bound to memory that is borrowed for the run. A
@@ -192,11 +194,16 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
             Ok(())
         });
         match ran {
-            Ok(busy) => {
-                self.count_offload(lane, offload, recording, [busy, device_time.unwrap_or(busy)])?
-            }
-            Err(setback) => {
-                return Ok(Outcome::Declined(setback.into_decline()?.unwrap_or_else(left_service)));
+            Ok(busy) => self.count_offload(
+                processor,
+                offload,
+                recording,
+                [busy, device_time.unwrap_or(busy)],
+            )?,
+            Err(unfinished) => {
+                return Ok(Outcome::Declined(
+                    unfinished.into_decline()?.unwrap_or_else(left_service),
+                ));
             }
         }
         Ok(Outcome::Ran)
@@ -205,12 +212,12 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
     /// Nodes share the times by their estimates.
     fn count_offload(
         &mut self,
-        lane: &Lane,
+        processor: &Processor,
         offload: &Offload,
         recording: &Recording,
         times: [Duration; 2],
     ) -> Result<(), Halt> {
-        let (now, mut counters, mut products) = (Instant::now(), lane.counters.lock(), 0);
+        let (now, mut counters, mut products) = (Instant::now(), processor.counters.lock(), 0);
         for recorded in &recording.nodes {
             let (node, cost) =
                 (&self.program.graph.nodes[recorded.node], self.program.costs[recorded.node]);
@@ -219,7 +226,7 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
             let Some(tactic) = recorded.tactic else { continue };
             let own_times = times.map(|time| time.mul_f64(recorded.share));
             counters.ran(tactic, node.output.layout.rows() as u64, cost.work, own_times);
-            let work = self.work_of(lane.backend, false);
+            let work = self.work_of(processor.backend, false);
             work.arithmetic += cost.work as u64;
             *work.tactics.entry(tactic.into()).or_default() += 1;
             if let Some(product) = node.operator.product() {

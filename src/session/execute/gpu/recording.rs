@@ -13,12 +13,12 @@ use ork_guard::Standard;
 
 use super::choice::{Offload, Tables};
 use super::left_service;
-use crate::backend::{Device, Lane};
+use crate::processor::{Device, Processor};
 use crate::router::{COPY_PENDING, find_copy};
 use crate::service::Service;
 use crate::session::execute::turns::NO_MEMORY;
 use crate::session::execute::{Halt, Run};
-use crate::store::{Copy, DeviceMemory, Weight};
+use crate::store::{DeviceMemory, Weight, WeightCopy};
 
 /// Shaders and copies of weights are made in the background, on one thread, so that a short request
 /// is not held up. Once that has cost a session this much, it waits and has all threads make them.
@@ -28,14 +28,14 @@ struct Supplier<'s> {
     service: &'s Service,
     graph: &'s Graph,
     /// By node.
-    weights: HashMap<usize, (&'s Weight, Arc<Copy>)>,
+    weights: HashMap<usize, (&'s Weight, Arc<WeightCopy>)>,
     memory: DeviceMemory,
 }
 
 impl<'r, 'a: 'r> Run<'r, 'a> {
     pub(super) fn record(
         &mut self,
-        (lane, device): (&'a Lane, &Device),
+        (processor, device): (&'a Processor, &Device),
         offload: &Offload,
         mirrors: &mut dyn Mirrors,
     ) -> Result<Result<Recording, Arc<Decline>>, Halt> {
@@ -52,7 +52,8 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
             let need = need.expect("the driver can run the product");
             // Building all of a model's copies takes seconds.
             self.turns.begin_step(false)?;
-            match find_copy(service, (lane, device.opening), need, weight, waiting_session) {
+            match find_copy(service, (processor, device.generation), need, weight, waiting_session)
+            {
                 Ok(copy) => drop(weights.insert(node, (&***weight, copy))),
                 Err(why) if why.clause == COPY_PENDING => pending = Some(why),
                 Err(why) => return Ok(Err(Decline::new(NO_MEMORY, &why.detail).into())),
@@ -62,7 +63,7 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
             return Ok(Err(why));
         }
         // Copies leave a quarter of the device's memory free, most of which is for this.
-        let memory = lane.memory(device);
+        let memory = processor.memory(device);
         let memory = DeviceMemory {
             capacity: memory.capacity.saturating_add(memory.capacity / 4),
             ..memory
@@ -70,21 +71,22 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
         let (supplier, tables) =
             (Supplier { service, graph: &program.graph, weights, memory }, Tables::of(program));
         let mut recording = None;
-        let result = self.on_device((lane, device.opening), std::iter::empty(), |_, mut host| {
-            host.may_wait = may_wait;
-            recording = Some(graphs.record(
-                &tables.with(program),
-                &offload.nodes,
-                &supplier,
-                mirrors,
-                &host,
-            )?);
-            Ok(())
-        });
+        let result =
+            self.on_device((processor, device.generation), std::iter::empty(), |_, mut host| {
+                host.may_wait = may_wait;
+                recording = Some(graphs.record(
+                    &tables.with(program),
+                    &offload.nodes,
+                    &supplier,
+                    mirrors,
+                    &host,
+                )?);
+                Ok(())
+            });
         if recording.is_some() {
             self.gpu.missed = Duration::ZERO;
         }
-        let why = result.err().map(|setback| setback.into_decline()).transpose()?;
+        let why = result.err().map(|unfinished| unfinished.into_decline()).transpose()?;
         Ok(recording.ok_or_else(|| why.flatten().unwrap_or_else(left_service)))
     }
 }

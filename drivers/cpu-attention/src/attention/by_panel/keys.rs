@@ -5,15 +5,15 @@ use std::ops::Range;
 use half::f16;
 
 use crate::ahead::{Ahead, Upcoming};
-use crate::attention::Job;
+use crate::attention::ChunkWork;
 use crate::fp16::{Fp16, QUERY_GAIN};
-use crate::routines::Product;
+use crate::routines::PanelOperands;
 use crate::rows::RowList;
 use crate::tiling::{TILE, padded, parts, tile_stride};
 
 /// A block's panels of queries, and the tile of keys that they are meeting.
 pub struct Keys<'a> {
-    job: &'a Job<'a>,
+    job: &'a ChunkWork<'a>,
     /// This is dropped, for the rest of the job, once it has not been accurate.
     fp16: Option<&'static dyn Fp16>,
     queries: &'a mut [f32],
@@ -26,14 +26,14 @@ pub struct Keys<'a> {
 
 impl<'a> Keys<'a> {
     /// The scratch memory that [`Keys::new`] needs.
-    pub fn floats(job: &Job) -> usize {
+    pub fn floats(job: &ChunkWork) -> usize {
         let len = job.node.keys.len();
         (job.plan.queries * 3 / 2 + job.kernels.panel / 4) * padded(len) + TILE * tile_stride(len)
     }
 
     /// Packs the queries.
-    pub fn new(job: &'a Job, scratch: &'a mut [f32]) -> Self {
-        let Job { kernels, node, block, .. } = job;
+    pub fn new(job: &'a ChunkWork, scratch: &'a mut [f32]) -> Self {
+        let ChunkWork { kernels, node, block, .. } = job;
         let (depth, lanes) =
             (padded(node.keys.len()), block.queries().next_multiple_of(kernels.panel));
         let (tile, rest) = scratch.split_at_mut(TILE * tile_stride(depth));
@@ -54,7 +54,7 @@ impl<'a> Keys<'a> {
 
     /// Converts some cells of one tile.
     pub fn load(&mut self, cells: Range<usize>) {
-        let Job { kernels, node, block, .. } = self.job;
+        let ChunkWork { kernels, node, block, .. } = self.job;
         let mut list = RowList::new();
         let rows =
             node.keys.cells(&mut list, cells.clone(), block.stream).of_head(block.heads.start);
@@ -84,8 +84,12 @@ impl<'a> Keys<'a> {
         let (skipped, count) = (cells.start - self.cells.start, cells.len());
         if let Some(fp16) = self.fp16 {
             let matrix = &bytemuck::cast_slice(self.tile)[skipped * depth..][..count * depth];
-            let product =
-                Product { matrix, stride: depth, panel: &self.half_queries[panel.clone()], ahead };
+            let product = PanelOperands {
+                matrix,
+                stride: depth,
+                panel: &self.half_queries[panel.clone()],
+                ahead,
+            };
             if fp16.rows_times_panel(product, self.half_sums, logits) {
                 return;
             }
@@ -93,7 +97,7 @@ impl<'a> Keys<'a> {
             self.load(self.cells.clone());
         }
         let stride = tile_stride(depth);
-        let product = Product {
+        let product = PanelOperands {
             matrix: &self.tile[skipped * stride..],
             stride,
             panel: &self.queries[panel],

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::{panels, tokens};
-use crate::attention::Job;
+use crate::attention::ChunkWork;
 use crate::attention::plan::MAX_PANELS;
 use crate::routines::Visible;
 use crate::rows::RowList;
@@ -22,7 +22,7 @@ pub struct Survey {
 
 impl Survey {
     /// There is none if the whole tile is masked.
-    pub fn of(job: &Job, tile: Range<usize>) -> Option<Self> {
+    pub fn of(job: &ChunkWork, tile: Range<usize>) -> Option<Self> {
         let (mut all, mut list) = (<[Visible; MAX_PANELS]>::default(), RowList::new());
         for (lanes, visible) in panels(job).zip(&mut all) {
             *visible = match job.node.mask(&mut list, &job.block, tokens(job, &lanes), tile.clone())
@@ -41,7 +41,7 @@ impl Survey {
 
 /// What adding the mask to a panel needs.
 pub struct Mask<'a> {
-    job: &'a Job<'a>,
+    job: &'a ChunkWork<'a>,
     /// ALiBi's slope for each lane of each panel.
     slopes: &'a [f32],
     /// The mask as a panel, and its rows on their way there.
@@ -51,11 +51,11 @@ pub struct Mask<'a> {
 
 impl<'a> Mask<'a> {
     /// The scratch memory that [`Mask::new`] needs.
-    pub fn floats(job: &Job) -> usize {
+    pub fn floats(job: &ChunkWork) -> usize {
         job.kernels.panel * (TILE + tile_stride(TILE)) + job.plan.queries
     }
 
-    pub fn new(job: &'a Job, scratch: &'a mut [f32]) -> Self {
+    pub fn new(job: &'a ChunkWork, scratch: &'a mut [f32]) -> Self {
         let (panel, rest) = scratch.split_at_mut(job.kernels.panel * TILE);
         let (rows, slopes) = rest.split_at_mut(job.kernels.panel * tile_stride(TILE));
         for (slope, head) in slopes.iter_mut().zip(job.block.heads.clone().cycle()) {
@@ -72,7 +72,7 @@ impl<'a> Mask<'a> {
         first: usize,
         logits: &mut [f32],
     ) {
-        let Job { kernels, node, block, .. } = self.job;
+        let ChunkWork { kernels, node, block, .. } = self.job;
         let (tokens, mut list) = (lanes.clone().map(|query| block.locate(query).0), RowList::new());
         // Whole vectors are quicker to convert than just the visible cells.
         if let Some(rows) = node.mask(&mut list, block, tokens, tile.clone()) {

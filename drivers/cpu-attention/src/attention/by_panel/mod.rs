@@ -14,14 +14,14 @@ use keys::Keys;
 use mask::{Mask, Survey};
 use values::Values;
 
-use super::Job;
+use super::ChunkWork;
 use super::partial::Partial;
 use crate::ahead::{Ahead, Upcoming};
 use crate::scratch::{self, JOB};
 use crate::tiling::{TILE, padded, parts};
 
 /// Adds the job's cells to the partial.
-pub fn advance(job: &Job, partial: &mut Partial) {
+pub fn advance(job: &ChunkWork, partial: &mut Partial) {
     let mut surveys =
         parts(job.cells.clone(), TILE).filter_map(|tile| Survey::of(job, tile)).peekable();
     if surveys.peek().is_none() {
@@ -38,7 +38,7 @@ pub fn advance(job: &Job, partial: &mut Partial) {
 }
 
 /// Ends a chunk's last round.
-pub fn turn_sums_into_rows(job: &Job, partial: &mut Partial) {
+pub fn turn_sums_into_rows(job: &ChunkWork, partial: &mut Partial) {
     let (lanes, width) = (job.kernels.panel, padded(job.node.values.len()));
     scratch::lend(&JOB, [lanes * width], |[panel]| {
         for queries in panels(job) {
@@ -50,17 +50,17 @@ pub fn turn_sums_into_rows(job: &Job, partial: &mut Partial) {
 }
 
 /// The queries in each panel's lanes.
-fn panels(job: &Job) -> impl ExactSizeIterator<Item = Range<usize>> + use<> {
+fn panels(job: &ChunkWork) -> impl ExactSizeIterator<Item = Range<usize>> + use<> {
     parts(0..job.block.queries().next_multiple_of(job.kernels.panel), job.kernels.panel)
 }
 
 /// The tokens that have those queries.
-fn tokens(job: &Job, lanes: &Range<usize>) -> Range<usize> {
+fn tokens(job: &ChunkWork, lanes: &Range<usize>) -> Range<usize> {
     job.block.locate(lanes.start).0..job.block.locate(lanes.end - 1).0 + 1
 }
 
 struct Work<'a> {
-    job: &'a Job<'a>,
+    job: &'a ChunkWork<'a>,
     keys: Keys<'a>,
     values: Values<'a>,
     mask: Mask<'a>,
@@ -73,7 +73,7 @@ struct Work<'a> {
 impl Work<'_> {
     /// Adds a tile to the sums of every panel that sees any of it.
     fn attend(&mut self, survey: &Survey, partial: &mut Partial) {
-        let job @ Job { kernels, node, block, .. } = self.job;
+        let job @ ChunkWork { kernels, node, block, .. } = self.job;
         self.keys.load(survey.cells.clone());
         self.values.load(survey.cells.clone(), survey.panels.iter().any(|panel| panel.needs_mask));
 

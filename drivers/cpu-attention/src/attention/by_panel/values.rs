@@ -5,9 +5,9 @@ use std::ops::Range;
 use half::f16;
 
 use crate::ahead::{Ahead, Upcoming};
-use crate::attention::Job;
+use crate::attention::ChunkWork;
 use crate::fp16::Fp16;
-use crate::routines::Product;
+use crate::routines::PanelOperands;
 use crate::rows::RowList;
 use crate::tiling::{TILE, tile_stride};
 
@@ -33,7 +33,7 @@ enum Form {
 
 /// The tile of values that a block's panels are meeting.
 pub struct Values<'a> {
-    job: &'a Job<'a>,
+    job: &'a ChunkWork<'a>,
     tile: &'a mut [f32],
     form: Form,
     first_cell: usize,
@@ -42,11 +42,11 @@ pub struct Values<'a> {
 
 impl<'a> Values<'a> {
     /// The scratch memory that [`Values::new`] needs.
-    pub fn floats(job: &Job) -> usize {
+    pub fn floats(job: &ChunkWork) -> usize {
         TILE * (tile_stride(job.node.values.len()) + job.kernels.panel / 2)
     }
 
-    pub fn new(job: &'a Job, scratch: &'a mut [f32]) -> Self {
+    pub fn new(job: &'a ChunkWork, scratch: &'a mut [f32]) -> Self {
         let (tile, rest) = scratch.split_at_mut(TILE * tile_stride(job.node.values.len()));
         Self {
             job,
@@ -59,7 +59,7 @@ impl<'a> Values<'a> {
 
     /// Converts some cells of one tile.
     pub fn load(&mut self, cells: Range<usize>, any_is_masked: bool) {
-        let Job { kernels, node, block, .. } = self.job;
+        let ChunkWork { kernels, node, block, .. } = self.job;
         self.first_cell = cells.start;
         let mut list = RowList::new();
         let rows = node.values.cells(&mut list, cells, block.stream).of_head(block.heads.start);
@@ -92,7 +92,7 @@ impl<'a> Values<'a> {
         let (skipped, sums) = (cells.start - self.first_cell, &mut sums[..width * kept.len()]);
         let stride = tile_stride(width);
         let product =
-            Product { matrix: &self.tile[skipped * stride..], stride, panel: weights, ahead };
+            PanelOperands { matrix: &self.tile[skipped * stride..], stride, panel: weights, ahead };
         match self.form {
             Form::Floats => routines.add_columns_times_panel(product, kept, sums),
             Form::NotFinite => routines.add_columns_times_nonzero(product, kept, sums),
@@ -102,7 +102,7 @@ impl<'a> Values<'a> {
                 let panel = &mut self.half_weights[..weights.len()];
                 fp16.round(weights, gain, panel);
                 fp16.add_columns_times_panel(
-                    Product { matrix, stride: width, panel, ahead },
+                    PanelOperands { matrix, stride: width, panel, ahead },
                     gain.recip(),
                     kept,
                     sums,

@@ -9,7 +9,7 @@ use half::f16;
 
 use super::{Fp16, QUERY_GAIN};
 use crate::ahead::Ahead;
-use crate::routines::Product;
+use crate::routines::PanelOperands;
 use crate::rows::Rows;
 
 /// The largest accurate sum of one run of a logit. Up to 16, each addition is within 1/256, and a
@@ -40,9 +40,9 @@ impl Fp16 for NeonFp16 {
         fn convert::round(floats: &[f32], factor: f32, to: &mut [f16]);
         fn convert::to_halves(rows: Rows, to: &mut [f16], ahead: Ahead);
         fn convert::largest(halves: &[f16]) -> f32;
-        fn panel::rows_times_panel(product: Product<f16>, spare: &mut [f16], logits: &mut [f32]) -> bool;
+        fn panel::rows_times_panel(product: PanelOperands<f16>, spare: &mut [f16], logits: &mut [f32]) -> bool;
         fn panel::add_columns_times_panel(
-            product: Product<f16>, factor: f32, kept: &[f32], sums: &mut [f32]);
+            product: PanelOperands<f16>, factor: f32, kept: &[f32], sums: &mut [f32]);
         fn stream::dots(
             rows: Rows, queries: &[f16], scores: &mut [f32], ahead: Ahead) -> bool;
         fn stream::add_weighted(

@@ -13,7 +13,7 @@ use super::vector::{
     Halves, Largest, fma_by_lane, load, load_floats, read, splat, to_array, to_floats, widen,
 };
 use crate::fp16::{QUERY_GAIN, RUN};
-use crate::routines::{Product, Tiles};
+use crate::routines::{PanelOperands, Tiles};
 use crate::tiling::unrolled;
 
 const PANEL: usize = Neon::<false>::PANEL;
@@ -28,8 +28,12 @@ type Row<T> = [[T; 8]; 2];
 /// Each addition rounds at the size of the sum so far. So the halves of each run are summed from
 /// zero, into `spare`, and only then added together, which nearly halves the squared error.
 #[target_feature(enable = "fp16")]
-pub fn rows_times_panel(product: Product<f16>, spare: &mut [f16], logits: &mut [f32]) -> bool {
-    let Product { matrix, stride, panel, ahead } = product;
+pub fn rows_times_panel(
+    product: PanelOperands<f16>,
+    spare: &mut [f16],
+    logits: &mut [f32],
+) -> bool {
+    let PanelOperands { matrix, stride, panel, ahead } = product;
     assert!(panel.len() == stride * PANEL && stride.is_multiple_of(RUN));
     let (rows, queries) = (matrix.len() / stride, bytemuck::cast_slice(panel));
     let half_runs: &mut [[Row<f16>; ROWS]] = bytemuck::cast_slice_mut(&mut spare[..stride * ROWS]);
@@ -97,8 +101,13 @@ fn add_runs(runs: &[[[Row<f16>; ROWS]; 2]], largest: &mut Largest, logits: &mut 
 }
 
 #[target_feature(enable = "fp16")]
-pub fn add_columns_times_panel(product: Product<f16>, factor: f32, kept: &[f32], out: &mut [f32]) {
-    let Product { matrix, stride, panel, ahead } = product;
+pub fn add_columns_times_panel(
+    product: PanelOperands<f16>,
+    factor: f32,
+    kept: &[f32],
+    out: &mut [f32],
+) {
+    let PanelOperands { matrix, stride, panel, ahead } = product;
     assert!(out.len() == stride * PANEL && matrix.len() * PANEL == panel.len() * stride);
     let weights: &[Row<f16>] = bytemuck::cast_slice(panel);
     let kept = bytemuck::cast_slice::<_, [[[f32; 4]; 2]; 2]>(kept)[0];

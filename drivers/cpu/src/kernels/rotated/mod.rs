@@ -18,13 +18,12 @@ use std::mem::MaybeUninit;
 use ork_simd::{BIAS, Kernel, Simd};
 
 use super::decode::Decoder;
-use super::quantise::GROUP;
-use super::tile::{
-    MAX_TILE_ROWS, MAX_TILE_VECTORS, SPAN, Tile, TileSizes, Vectors, with_padded_rows,
-};
+use super::tile::{MAX_TILE_ROWS, MAX_TILE_VECTORS, Tile, TileSizes, Vectors, with_padded_rows};
 use super::widen::Column;
 use super::{Routine, Stage};
+use crate::layout::GROUP;
 use crate::layout::PANEL;
+use crate::layout::SPAN;
 use activations::Span;
 pub use undo::subtract_staged;
 

@@ -8,10 +8,11 @@ use ork_simd::{BIAS, Portable, butterflies};
 
 use super::is_negated;
 use crate::kernels::Routine;
-use crate::kernels::quantise::GROUP;
-use crate::kernels::tile::{Filling, MAX_TILE_VECTORS, SPAN};
+use crate::kernels::tile::{Filling, MAX_TILE_VECTORS};
 use crate::kernels::widen::Column;
+use crate::layout::GROUP;
 use crate::layout::PANEL;
+use crate::layout::SPAN;
 use crate::memory::CacheLine;
 
 /// Stages one span of a panel, and takes the weights that result from those in `columns`.

@@ -95,8 +95,9 @@ pub fn declined(declines: &[(&Processor, Arc<Decline>)], ran_on: Option<Backend>
 
 fn backend_status(processor: &Processor) -> BackendStatus {
     let (health, counters) = (processor.health(), processor.counters.lock().clone());
-    let Description { device, simulated, only_by_name, copy_capacity, has_own_memory, facts } =
-        describe(&health);
+    let Description {
+        device, simulated, only_by_name, copy_capacity, has_own_memory, facts, ..
+    } = describe(&health);
     let (state, reason) = match &health.state {
         State::Starting => (BackendState::Starting, None),
         State::Ready => (BackendState::Ready, only_by_name.as_ref()),

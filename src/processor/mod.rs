@@ -25,6 +25,8 @@ pub struct Device {
     pub generation: u64,
     /// No time on it is a measurement.
     pub simulated: bool,
+    /// From its [`Description`], since a driver that is stuck cannot be asked.
+    pub longest_wait: Option<Duration>,
 }
 
 #[derive(Clone)]

@@ -11,7 +11,7 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use ork_driver_api::{Cancelled, CopyNeed, Decline, Host, Inline, SelfTest};
+use ork_driver_api::{Cancelled, CopyNeed, Decline, Description, Host, Inline, SelfTest};
 use ork_tensor::Backend;
 use parking_lot::RwLockWriteGuard;
 use tracing::{info, warn};
@@ -183,8 +183,8 @@ impl<'a> Supervisor<'a> {
         });
         let driver = opened.map_err(|fault| Decline::new("open", fault.to_string()))??;
         self.generations += 1;
-        let simulated = driver.describe().simulated;
-        Ok(Arc::new(Device { driver, generation: self.generations, simulated }))
+        let Description { simulated, longest_wait, .. } = driver.describe();
+        Ok(Arc::new(Device { driver, generation: self.generations, simulated, longest_wait }))
     }
 
     fn leave_closed(&mut self, why: NotOpened) {

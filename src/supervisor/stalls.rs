@@ -37,11 +37,14 @@ impl StallWatch {
                 (processor.queue.stalled_for(), processor.time_outside_turn());
             // Time in which the whole daemon was stopped counts as one interval.
             *stalled = in_turn.max(outside_turn / OUTSIDE_TURN_FACTOR).min(*stalled + interval);
-            if *stalled < self.limit || processor.backend == Backend::Cpu {
+            // A driver that is still within its own deadline is not stuck, however long that is.
+            let own_wait = processor.device().ok().and_then(|device| device.longest_wait);
+            let limit = self.limit.max(own_wait.unwrap_or_default().saturating_mul(2));
+            if *stalled < limit || processor.backend == Backend::Cpu {
                 continue;
             }
-            processor.declare_stuck(&format!("its driver has not returned for {:?}", self.limit));
-            let session = match in_turn >= self.limit {
+            processor.declare_stuck(&format!("its driver has not returned for {limit:?}"));
+            let session = match in_turn >= limit {
                 true => processor.queue.revoke(),
                 false => processor.session_outside_turn(),
             };

@@ -28,6 +28,7 @@ pub struct Fake {
     /// The size of its copy of any weight, if it needs one.
     copy_bytes: Option<usize>,
     pub copy_capacity: Mutex<Option<usize>>,
+    pub longest_wait: Mutex<Option<Duration>>,
     /// What the next run does instead, after spoiling the output.
     pub mishap: Mutex<Option<fn() -> Fault>>,
     pub fails_self_tests: AtomicBool,
@@ -93,6 +94,7 @@ impl Fake {
             cpu,
             copy_bytes,
             copy_capacity,
+            longest_wait: Mutex::default(),
             mishap,
             fails_self_tests,
             self_tests,
@@ -134,7 +136,8 @@ impl Driver for Opened {
 
     fn describe(&self) -> Description {
         let copy_capacity = *self.0.copy_capacity.lock();
-        Description { device: "fake".into(), copy_capacity, ..Description::default() }
+        let longest_wait = *self.0.longest_wait.lock();
+        Description { device: "fake".into(), copy_capacity, longest_wait, ..Description::default() }
     }
 
     fn claims(&self, claim: Claim) -> bool {

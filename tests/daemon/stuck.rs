@@ -62,6 +62,22 @@ fn impatient_daemon(npu: &std::sync::Arc<Fake>) -> Daemon {
 }
 
 #[test]
+fn a_driver_within_its_own_deadline_is_not_stuck() {
+    let npu = Fake::new(Npu, None);
+    *npu.longest_wait.lock() = Some(Duration::from_secs(100));
+    let daemon = impatient_daemon(&npu);
+    let product = small(&connect(&daemon), 1);
+    npu.running.shut();
+    thread::scope(|scope| {
+        let call = scope.spawn(|| product.check(1, Options::default()));
+        npu.running.await_arrival();
+        thread::sleep(Duration::from_secs(2));
+        npu.running.open();
+        assert_eq!(call.join().unwrap().backend, Npu);
+    });
+}
+
+#[test]
 fn a_stuck_accelerator_is_quarantined_and_the_watchdog_is_still_answered() {
     let npu = Fake::new(Npu, None);
     let daemon = impatient_daemon(&npu);

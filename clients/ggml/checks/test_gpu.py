@@ -17,7 +17,8 @@ SPLIT = [families.qwen35, families.lfm2, families.mamba2]
 @pytest.fixture(scope="module")
 def gpu(tmp_path_factory):
     """The options of `ork-client run`. llama.cpp's own Vulkan backend is kept off the device."""
-    daemon = Daemon(tmp_path_factory.mktemp("gpu"), quiet=False)
+    # Under validation, lavapipe can take minutes to compile a graph's shaders in its first job.
+    daemon = Daemon(tmp_path_factory.mktemp("gpu"), "vulkan.timeout_ms = 60000", quiet=False)
     with daemon, pytest.MonkeyPatch.context() as patch:
         patch.setenv("VK_DRIVER_FILES", "/dev/null")
         yield [*daemon.options, "--backend", "vulkan"]

@@ -1,12 +1,13 @@
 //! The trait that every device implements.
 
+use std::time::Duration;
+
 use ork_tensor::Backend;
 use serde::{Deserialize, Serialize};
 
-use crate::Claim;
 use crate::{
-    Attends, Decline, DeviceCopy, Facts, Fault, Host, Plan, Residency, RunsBands, RunsGraphs,
-    Shape, Task, WeightSource,
+    Attends, Claim, Decline, DeviceCopy, Facts, Fault, Host, Plan, Residency, RunsBands,
+    RunsGraphs, Shape, Task, WeightSource,
 };
 
 /// One device. Any method may be called from several threads at once.
@@ -82,6 +83,8 @@ pub struct Description {
     pub copy_capacity: Option<usize>,
     /// Its memory is not the host's, so copies there do not count against the host's budget.
     pub has_own_memory: bool,
+    /// The longest that the driver waits for the device before it gives up, if that can be configured.
+    pub longest_wait: Option<Duration>,
     /// Versions, clocks and features.
     pub facts: Facts,
 }

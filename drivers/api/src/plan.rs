@@ -3,10 +3,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use ork_tensor::{ElementType, OpKind, Precision, WeightSpec};
+use ork_tensor::{ElementType, OpKind, Precision, WeightSpec, WeightType};
 
 use crate::Rounding;
-use ork_tensor::WeightType;
 
 /// Named values for people to read. Numbers are written in plain decimal.
 pub type Facts = BTreeMap<String, String>;

@@ -6,9 +6,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use ork_driver_api::{
-    Attends, Claim, CopyNeed, Decline, Description, DeviceCopy, Driver, Facts, Fault, Host, Plan,
-    Residency, RunsBands, SelfTest, Shape, Task, WeightSource,
+    Attends, AttentionPlan, AttentionTask, Claim, CopyNeed, Decline, Description, DeviceCopy,
+    Driver, Facts, Fault, Host, Plan, Residency, RunsBands, SelfTest, Shape, Task, WeightSource,
 };
+use ork_linux::Syscalls;
 use ork_tensor::{Backend, OpKind};
 use parking_lot::Mutex;
 
@@ -20,8 +21,6 @@ use crate::run::{Engine, Settings, Stop};
 use crate::self_test::{self, Progress, Record, Scope};
 use crate::weight::Resident;
 use crate::{KernelDriver, NpuConfig};
-use ork_driver_api::{AttentionPlan, AttentionTask};
-use ork_linux::Syscalls;
 
 /// Up to here, int8 slices add up in an i32 without overflow.
 const DEEPEST_K: usize = 1 << 17;
@@ -205,6 +204,7 @@ impl Driver for Npu {
             only_by_name: None,
             // The rest is for the unused ends of slabs.
             copy_capacity: Some(engine.weights.budget() / 16 * 15),
+            longest_wait: None,
             facts: facts
                 .into_iter()
                 .chain(refusal)

@@ -106,6 +106,7 @@ impl Driver for Vulkan {
             only_by_name: caps.is_software().then(|| Self::software_decline(&caps.name)),
             copy_capacity: Some(caps.heap_bytes / 4 * 3),
             has_own_memory: caps.is_discrete(),
+            longest_wait: Some(engine.submissions.gpu.longest_wait()),
             facts,
         }
     }

@@ -94,6 +94,11 @@ impl Gpu {
             instance,
         }))
     }
+
+    /// The longest that one job, or the compiling of one shader, is waited for.
+    pub fn longest_wait(&self) -> Duration {
+        self.timeout.max(self.compile_timeout)
+    }
 }
 
 impl Drop for Gpu {

@@ -4,15 +4,15 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use ork_cpu::Cpu;
 use ork_driver_api::{Decline, Driver};
+use ork_linux::{Linux, Syscalls};
 use ork_npu::{Npu, NpuConfig};
 use ork_tensor::Backend;
 use ork_vulkan::{Probed, Vulkan, VulkanConfig};
 
 use crate::simulation::BoardCpu;
 use crate::{Board, Config, StartError};
-use ork_cpu::Cpu;
-use ork_linux::{Linux, Syscalls};
 
 /// How long after start-up an NPU's node may still appear.
 const NPU_MAY_APPEAR_FOR: Duration = Duration::from_secs(60);

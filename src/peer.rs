@@ -9,12 +9,12 @@ use std::time::Duration;
 
 use ork_protocol::{ClientStatus, Hello, Priority, plain_text};
 use parking_lot::Mutex;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::geteuid;
 use tracing::debug;
 
 use crate::mapping::{Mapping, RetiredMemory};
 use crate::quota::{Meter, User};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::process::geteuid;
 
 const MAX_NAME_BYTES: usize = 64;
 /// What Linux itself shows for a user that it will not name.

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use ork_cpu::Cpu;
 use ork_cpu_operators::Operators;
+use ork_linux::Syscalls;
 use ork_tensor::Backend;
 use parking_lot::{Mutex, RwLock};
 use tracing::warn;
@@ -21,7 +22,6 @@ use crate::profile::Profile;
 use crate::quota::{Meter, User, to_usize};
 use crate::store::Store;
 use crate::{Board, Config, Limits, allocator};
-use ork_linux::Syscalls;
 
 pub struct Service {
     pub board: Board,

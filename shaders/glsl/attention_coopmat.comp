@@ -21,6 +21,8 @@ layout(constant_id = 9) const uint CELLS = 32;
 // The mask's rows are whole chunks.
 layout(constant_id = 10) const bool IS_MASK_PACKED = false;
 layout(constant_id = 11) const bool IS_SOFTWARE = false;
+// There are several splits, so the results are parts for `attention_merge.comp`.
+layout(constant_id = 12) const bool IS_SPLIT = false;
 
 #define Left coopmat<float16_t, gl_ScopeSubgroup, SIDE, SIDE, gl_MatrixUseA>
 #define Right coopmat<float16_t, gl_ScopeSubgroup, SIDE, SIDE, gl_MatrixUseB>
@@ -201,8 +203,8 @@ void add_values() {
 // A masked value that is NaN spoils the sums too. The host then repeats the run by other means.
 void write_rows() {
     UNROLLED(step, findMSB(LANES)) total += subgroupShuffleXor(total, 1u << step);
-    float factor = (job.splits > 1 ? 1 : final_factor(head, origin, total / WEIGHT_TOP)) / WEIGHT_TOP, probe = total;
-    uint row = row_number(head, token, stream), part = (row * job.splits + split) * PART_WORDS;
+    float factor = (IS_SPLIT ? 1 : final_factor(head, origin, total / WEIGHT_TOP)) / WEIGHT_TOP, probe = total;
+    uint row = row_number(head, token, stream), start = IS_SPLIT ? (row * job.splits + split) * PART_WORDS : row * E;
     UNROLLED(matrix, V_MATRICES) {
         coopMatStore(sums[matrix], scores, first_row * SCORE_PITCH, SCORE_PITCH, gl_CooperativeMatrixLayoutRowMajor);
         wait_for_subgroup();
@@ -210,15 +212,12 @@ void write_rows() {
             uint quad = turn * LANES + lane, column = matrix * SIDE + 4 * quad;
             vec4 y = uintBitsToFloat(scores[own_row * SCORE_PITCH + quad]) * factor;
             probe += dot(y, vec4(1));
-            if (token < job.tokens && column < E) {
-                if (job.splits > 1) CHUNKS_OF(PARTS)[(part + column) / 4] = floatBitsToUint(y);
-                else CHUNKS_OF(Y)[(row * E + column) / 4] = floatBitsToUint(y);
-            }
+            if (token < job.tokens && column < E) CHUNKS_OF(IS_SPLIT ? PARTS : Y)[(start + column) / 4] = floatBitsToUint(y);
         }
         wait_for_subgroup();
     }
-    if (job.splits > 1 && token < job.tokens && lane == 0) {
-        CHUNKS_OF(PARTS)[(part + E) / 4] = floatBitsToUint(vec4(origin, total / WEIGHT_TOP, 0, 0));
+    if (IS_SPLIT && token < job.tokens && lane == 0) {
+        CHUNKS_OF(PARTS)[(start + E) / 4] = floatBitsToUint(vec4(origin, total / WEIGHT_TOP, 0, 0));
     }
     if (!is_finite(probe)) atomicOr(WORDS(FLAGS)[0], FLAG_IMPRECISE);
 }

@@ -10,6 +10,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use ork_driver_api::{DmaBufRange, SharedSlice};
+use ork_linux::dma_buf::{self, Sync};
 use ork_planner::ByteSet;
 use ork_protocol::{ErrorKind, MemoryId, Refusal, Shareable};
 
@@ -17,7 +18,6 @@ use crate::mapping::Mapping;
 use crate::peer::Peer;
 use crate::quota::{Charge, Limit};
 use crate::service::Service;
-use ork_linux::dma_buf::{self, Sync};
 
 const BUDGET_KEY: &str = "limits.region_memory";
 /// Sparse regions may together be this many times the budget. More could use up the address space,

@@ -1,4 +1,7 @@
 //! Times Ork's CPU kernels against their peers. See docs/performance/cpu.md.
+//!
+//! Targets, with VNNI: i8 at 0.95 times oneDNN. Over ggml, q8_0 prompts at 2.5 times, other common types'
+//! at 1.3, and one row at 1.1.
 
 mod crates;
 mod ggml;

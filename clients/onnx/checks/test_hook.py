@@ -6,7 +6,7 @@ import pytest
 
 import support
 from builder import Builder
-from harness import CLIENT, Daemon, execute, through_ork
+from harness import CLIENT, Daemon, announcements, execute, through_ork
 
 PRELUDE = """
 import sys, numpy, onnxruntime as ort
@@ -181,7 +181,8 @@ use(ort.InferenceSession(model))
 
     done = execute([sys.executable, "-c", PRELUDE + script, model], True, **variables)
 
-    assert (done.stdout.split(), done.stderr, daemon.products()) == ([ORK, CPU], "", 1)
+    assert (done.stdout.split(), daemon.products()) == ([ORK, CPU], 1)
+    assert done.stderr.splitlines() == announcements(done.stderr)
 
 
 def test_a_wrong_setting_is_named(model):

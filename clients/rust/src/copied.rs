@@ -7,8 +7,7 @@ use ork_protocol::{self as wire, Batch, ErrorKind, OpReport};
 use ork_tensor::{Element, ElementType, OpKind};
 
 use crate::session::Buffer;
-use crate::staging;
-use crate::{Error, Options, Result, Weight};
+use crate::{Error, Options, Result, Weight, staging};
 
 const ALIGNMENT: usize = 64;
 

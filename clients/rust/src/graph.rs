@@ -31,7 +31,7 @@ pub use ork_graph::*;
 use ork_protocol::{ControlWords, ErrorKind, GraphId, GraphReport, Reply, Request};
 
 use crate::session::Buffer;
-use crate::staging::{self};
+use crate::staging;
 use crate::{Client, Error, Region, Result};
 
 /// A graph that the daemon has checked and planned. It can run until a weight or a region that it

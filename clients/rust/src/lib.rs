@@ -43,8 +43,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use client::Client;
 pub use connect::ConnectOptions;
-pub use copied::Product;
-pub use copied::{Inputs, Matrix};
+pub use copied::{Inputs, Matrix, Product};
 pub use error::{Error, Result};
 pub use graph::{Control, PreparedGraph};
 pub use half::{bf16, f16};

@@ -1,11 +1,9 @@
 //! Operations on operands in shared memory.
 
-use ork_protocol::{self as wire, ErrorKind};
+use ork_protocol::{self as wire, Batch, ErrorKind, MAX_BATCH_OPS, OpReport};
 use ork_tensor::OpKind;
 
-use crate::Options;
-use crate::{Client, Error, Operand, Result, Weight};
-use ork_protocol::{Batch, MAX_BATCH_OPS, OpReport};
+use crate::{Client, Error, Operand, Options, Result, Weight};
 
 /// One operation of a batch for [`Client::run`].
 #[derive(Clone, Copy, Debug)]

@@ -1,17 +1,15 @@
 //! Shared memory, and the matrices in it.
 
 use std::ops::Range;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use ork_graph::{DataType, Layout, View};
-use ork_protocol::{self as wire, ErrorKind, RegionId, Request};
+use ork_protocol::{self as wire, ErrorKind, RegionId, Request, SharedMemory};
 use ork_tensor::{Element, ElementType};
 
 use crate::memory::Memory;
 use crate::{Client, Error, Result, interrupt};
-use ork_protocol::SharedMemory;
-use std::os::fd::OwnedFd;
 
 /// Memory that the daemon reads and writes in place. What a forked child writes to it stays in
 /// that child.

@@ -8,15 +8,14 @@ use std::mem;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Condvar, Mutex, PoisonError, TryLockError};
+use std::time::Instant;
 
-use ork_protocol::{ErrorKind, Request};
+use ork_protocol::{ErrorKind, RegionId, Request};
 
 use crate::connection::Connection;
 use crate::fork::{self, Process};
 use crate::memory::Memory;
 use crate::{Error, Result, interrupt, lock};
-use ork_protocol::RegionId;
-use std::time::Instant;
 
 #[derive(Debug)]
 pub(crate) struct Session {

@@ -2,14 +2,12 @@
 
 use std::time::Instant;
 
-use ork_protocol::{ErrorKind, Request, WeightId};
+use ork_protocol::{ErrorKind, Reply, Request, WeightId};
 use ork_tensor::WeightSpec;
 
-use crate::Options;
 use crate::session::Buffer;
 use crate::staging::{self};
-use crate::{Client, Error, Result, interrupt};
-use ork_protocol::Reply;
+use crate::{Client, Error, Options, Result, interrupt};
 
 /// Small enough to stay in cache between the two processes.
 const CHUNK_BYTES: usize = 1 << 20;

@@ -1,8 +1,9 @@
 //! Why a file cannot be used.
 
-use ork_tensor::SpecError;
 use std::io;
 use std::path::{Path, PathBuf};
+
+use ork_tensor::SpecError;
 
 /// Why a file, or a tensor in it, cannot be used. Names from the file are quoted and escaped.
 #[derive(Debug, thiserror::Error)]
@@ -57,7 +58,8 @@ macro_rules! require {
     };
 }
 
-pub(crate) use {malformed, require};
+pub(crate) use malformed;
+pub(crate) use require;
 
 /// Why a well-formed tensor is not a weight.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

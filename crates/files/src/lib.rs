@@ -18,8 +18,7 @@ mod rotation;
 mod safetensors;
 mod tensor;
 
-pub use error::Unusable;
-pub use error::{Error, Malformed};
+pub use error::{Error, Malformed, Unusable};
 pub use file::Format;
 pub use model::Model;
 pub use npy::{Array, Values};

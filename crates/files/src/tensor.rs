@@ -5,8 +5,7 @@ use std::sync::Arc;
 
 use ork_tensor::{WeightSpec, WeightType};
 
-use crate::Unusable;
-use crate::{Error, Rotation};
+use crate::{Error, Rotation, Unusable};
 
 /// A mapped file, or values that had to be converted.
 pub(crate) type Storage = Arc<dyn AsRef<[u8]> + Send + Sync>;

@@ -2,7 +2,7 @@
 
 use ork_tensor::{Backend, Precision};
 use serde::{Deserialize, Serialize};
-use strum::{IntoStaticStr, VariantNames};
+use strum::{IntoStaticStr, VariantArray, VariantNames};
 
 use crate::WeightId;
 
@@ -186,7 +186,8 @@ parameters! {
         Divide,
     }
 
-    /// Functions of one number.
+    /// Functions of one number. The shaders know each by its place here, so a new one goes last.
+    #[derive(VariantArray)]
     #[allow(missing_docs, reason = "the others have their usual names")]
     pub enum Function {
         /// `x * sigmoid(x)`.
@@ -342,6 +343,11 @@ impl Operator {
             _ => None,
         }
     }
+}
+
+impl Function {
+    /// Every function, so that tests cover a new one unasked.
+    pub const ALL: &[Self] = <Self as strum::VariantArray>::VARIANTS;
 }
 
 impl Rope {

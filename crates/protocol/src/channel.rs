@@ -8,9 +8,8 @@ use std::sync::Arc;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::ChannelError;
 use crate::mailbox::Mailbox;
-use crate::{Socket, WaitPolicy, frame};
+use crate::{ChannelError, Socket, WaitPolicy, frame};
 
 /// Real messages nest a few levels deep. The bound keeps a forged one off the stack.
 const MAX_DEPTH: usize = 32;

@@ -6,8 +6,9 @@ use serde::de::{IgnoredAny, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 use strum::Display;
 
-use crate::{Explanation, GraphReport, MAX_BATCH_OPS, OpReport, SelfTestReport, Status};
-use crate::{Priority, is_default};
+use crate::{
+    Explanation, GraphReport, MAX_BATCH_OPS, OpReport, Priority, SelfTestReport, Status, is_default,
+};
 
 /// A session's name for a graph that it has prepared.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -19,7 +19,6 @@ mod scratch;
 mod tiling;
 
 pub use kernels::Kernels;
-
 use ork_driver_api::{Cancelled, Pacer, Tensor};
 use ork_graph::Operator;
 

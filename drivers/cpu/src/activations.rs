@@ -10,11 +10,10 @@ use ork_driver_api::{Cancelled, Input, Pacer, SharedSlice};
 use ork_simd::BIAS;
 use parking_lot::Mutex;
 
-use crate::kernels::INTEGER_HEADER;
 use crate::kernels::quantise::{Group, Row};
 use crate::kernels::rotated::activations::{Rotation, Span};
 use crate::kernels::ternary::Coefficients;
-use crate::kernels::{Kernels, SPAN};
+use crate::kernels::{INTEGER_HEADER, Kernels, SPAN};
 use crate::layout::GROUP;
 use crate::tactic::Form;
 use crate::{RowSource, cost};

@@ -1,6 +1,7 @@
 //! How long products take, in nanoseconds. The self-test measures the rates.
 
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 
 use ork_driver_api::Shape;
 use ork_tensor::{OpKind, WeightSpec, WeightType};

@@ -31,11 +31,10 @@ use ork_driver_api::{
 use ork_tensor::{Backend, ElementType, OpKind, WeightSpec, WeightType};
 
 use crate::cost::Costs;
-use crate::kernels::Method;
 pub use crate::kernels::widen::Column;
 use crate::kernels::widen::Widening;
 pub use crate::kernels::{KernelSet, SPAN};
-use crate::kernels::{Kernels, rotated};
+use crate::kernels::{Kernels, Method, rotated};
 use crate::layout::GROUP;
 pub use crate::layout::PANEL;
 use crate::memory::{Arena, Memory, Scratch};

@@ -10,10 +10,8 @@ use ork_driver_api::{Output, WeightSource};
 
 use crate::PackedWeight;
 use crate::activations::Activations;
-use crate::kernels::Method;
-use crate::kernels::{Filling, Kernels, MAX_TILE_ROWS, Routine, SPAN, Stage, Tile};
-use crate::layout::GROUP;
-use crate::layout::PANEL;
+use crate::kernels::{Filling, Kernels, MAX_TILE_ROWS, Method, Routine, SPAN, Stage, Tile};
+use crate::layout::{GROUP, PANEL};
 use crate::memory::CacheLine;
 use crate::tactic::Form;
 

@@ -4,8 +4,7 @@ use ork_driver_api::{Rounding, Shape};
 use ork_tensor::{ElementType, Precision, WeightType};
 
 use crate::formats::Codes;
-use crate::kernels::MAX_TILE_ROWS;
-use crate::kernels::Method;
+use crate::kernels::{MAX_TILE_ROWS, Method};
 
 /// From this many rows on, quantising float weights pays for itself.
 const QUANTISED_ROWS: usize = 16;

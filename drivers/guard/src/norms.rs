@@ -15,8 +15,7 @@ use parking_lot::Mutex;
 
 use crate::probe::Probe;
 use crate::rotated::RotationErrors;
-use crate::squares::WEIGHT_TIME;
-use crate::squares::{self, GROUP, GroupLine, LINE};
+use crate::squares::{self, GROUP, GroupLine, LINE, WEIGHT_TIME};
 
 /// How far a row's error may be over its limit, by bad luck that has about one chance in 10,000.
 pub const BAD_LUCK: f64 = 1.4;

@@ -8,11 +8,12 @@
 
 use std::ops::Range;
 
-use crate::squares::WEIGHT_TIME;
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 use ork_cpu::{Column, Cpu, PANEL, PackedWeight, SPAN};
 use ork_driver_api::{Cancelled, Pacer, SharedSlice, WeightSource};
 use ork_simd::vectorised;
+
+use crate::squares::WEIGHT_TIME;
 
 /// The elements that the dot product takes at once: enough for several sums to be under way.
 const RUN: usize = 64;

@@ -14,8 +14,7 @@ use ork_tensor::WeightSpec;
 use parking_lot::Mutex;
 
 use crate::probe::Probe;
-use crate::squares::WEIGHT_TIME;
-use crate::squares::{GROUP, GroupLine, LINE};
+use crate::squares::{GROUP, GroupLine, LINE, WEIGHT_TIME};
 
 const GROUPS: usize = SPAN / GROUP;
 /// Measuring every panel would delay a model's first prompt by seconds. So this many are, evenly

@@ -7,14 +7,13 @@ use std::path::{Path, PathBuf};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use ork_linux::dma_buf::SYNC_REQUEST;
+use ork_linux::{Linux, Syscalls};
 use parking_lot::{Condvar, Mutex};
 
 use crate::kernel::{Call, Request, State, is_simulated_dma_buf};
 use crate::violation::Record;
-use crate::{Counters, DmaBufSyncs};
-use crate::{Injection, Profile, Violation};
-use ork_linux::dma_buf::SYNC_REQUEST;
-use ork_linux::{Linux, Syscalls};
+use crate::{Counters, DmaBufSyncs, Injection, Profile, Violation};
 
 /// A Rockchip board's kernel and NPU.
 pub struct Board {

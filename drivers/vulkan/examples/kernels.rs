@@ -7,7 +7,11 @@
 //! ```
 //!
 //! A call is a batch of `BATCH` independent products, which rotate over copies of the weight that
-//! together exceed any cache. The device repeats the batch, since an idle GPU lowers its clock. The optional argument is the highest tier to use.
+//! together exceed any cache. The device repeats the batch, since an idle GPU lowers its clock.
+//! The optional argument is the highest tier to use.
+//!
+//! Targets on an H100, for K = 5120 and N = 17408. At M = 512: f16 175 TOP/s, q8_0 120, q4_k 115 and i8 250,
+//! and 0.9 of each at M = 513. At M = 1: f16 2800 GB/s, q8_0 2200 and q4_k 1500.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;

@@ -3,10 +3,10 @@
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 use ork_driver_api::Input;
+use ork_simd::scaling::largest_magnitude;
 
 use crate::range::{F16_TOP, magnitude};
 use crate::weights::GROUP;
-use ork_simd::scaling::largest_magnitude;
 
 /// What a staged row holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

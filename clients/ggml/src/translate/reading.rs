@@ -1,9 +1,10 @@
 //! One of ggml's nodes as it is being read: its sources, its parameters, and what it becomes.
 
-use super::preludes::Prelude;
-use crate::abi::Tensor;
 use ork_client::graph::{DataType, Layout, Operator, Product, WeightId};
 use ork_tensor::{Precision, WeightSpec, WeightType};
+
+use super::preludes::Prelude;
+use crate::abi::Tensor;
 
 /// Why a node has no translation.
 pub type Unknown = String;

@@ -10,13 +10,14 @@ mod nodes;
 mod norms;
 mod quantised;
 
+use std::collections::BTreeSet;
+
 use ork_client::graph::{Arithmetic, Function, Norm};
 
 use self::matcher::Matcher;
 use crate::model::{Model, NodeId, ValueId};
 use crate::tensor::Type;
 use crate::weight_source::WeightSource;
-use std::collections::BTreeSet;
 
 pub struct Step {
     pub operation: Operation,

@@ -15,14 +15,6 @@ use super::{PLAIN, Runner, Spacing, Suite};
 const SHAPES: [[usize; 4]; 5] =
     [[1, 5, 2, 1], [3, 2, 3, 2], [83, 3, 2, 1], [128, 4, 1, 2], [2101, 2, 1, 1]];
 
-const FUNCTIONS: [Function; 14] = {
-    use Function::*;
-    [
-        Silu, Gelu, GeluQuick, GeluErf, Softplus, Step, Relu, Sigmoid, Tanh, Exp, Log, Negate,
-        Square, Sqrt,
-    ]
-};
-
 const INFINITY: f64 = f64::INFINITY;
 
 /// Checks an operator whose `N - 1` inputs have the output's sizes, in every shape and form.
@@ -37,7 +29,7 @@ fn in_all_shapes<const N: usize>(suite: &mut Suite, operator: Operator) {
 
 pub fn functions_of_one_element(runner: &dyn Runner) {
     let suite = &mut Suite::new(runner);
-    for function in FUNCTIONS {
+    for &function in Function::ALL {
         in_all_shapes::<2>(suite, Operator::Apply(function));
     }
     in_all_shapes::<2>(suite, Operator::Scale { factor: -1.5, offset: 0.25 });
@@ -50,7 +42,7 @@ pub fn functions_of_one_element(runner: &dyn Runner) {
 pub fn functions_over_their_whole_range(runner: &dyn Runner) {
     let suite = &mut Suite::new(runner);
     let special = [0.0, 1e-40, 1e-30, 1.0, 20.0, 87.0, 88.72, 88.73, 150.0, 1e30, 3e38, INFINITY];
-    for operator in FUNCTIONS.map(Operator::Apply) {
+    for operator in Function::ALL.iter().copied().map(Operator::Apply) {
         for limit in [1e-3, 1.0, 12.0, 150.0] {
             suite.input_in(PLAIN, &[999], -limit..limit).check(operator, PLAIN, &[999]);
         }

@@ -1,5 +1,5 @@
 //! One thread's speed on llama.cpp's layouts, as shares of the FMA peak and of read bandwidth.
-//! See docs/attention.md.
+//! See docs/performance/cpu-operators.md.
 //!
 //! Usage: `cargo bench -p ork-cpu-attention -- [SET] [WORDS IN THE NAMES OF CASES]`
 

@@ -52,16 +52,14 @@ mod even_signs;
 mod grouped;
 mod simple;
 
-pub use code_book::*;
-pub use grouped::*;
-pub use simple::*;
-
 use std::mem::MaybeUninit;
 
+pub use code_book::*;
+pub use grouped::*;
 use ork_simd::{BIAS, Simd};
+pub use simple::*;
 
-use crate::layout::GROUP;
-use crate::layout::{Layout, PANEL};
+use crate::layout::{GROUP, Layout, PANEL};
 use crate::pieces::{Piece, compacted};
 
 /// A type whose weights are floats.

@@ -14,9 +14,7 @@ use ork_tensor::WeightType;
 
 use super::stream::Ahead;
 use crate::formats::{Block, Codes, Floats, GroupDecoder};
-use crate::layout::GROUP;
-use crate::layout::SPAN;
-use crate::layout::{Layout, PANEL};
+use crate::layout::{GROUP, Layout, PANEL, SPAN};
 use crate::memory::CacheLine;
 
 /// The most that one row's group takes: its codes, two scales and two offsets.

@@ -13,8 +13,7 @@ use super::quantise::Reader;
 use super::stream::Ahead;
 use super::tile::{MAX_TILE_ROWS, MAX_TILE_VECTORS, Tile, TileSizes};
 use crate::formats::{Block, Codes, GroupDecoder};
-use crate::layout::PANEL;
-use crate::layout::SPAN;
+use crate::layout::{PANEL, SPAN};
 
 pub struct Multiply<F>(PhantomData<F>);
 

@@ -21,7 +21,6 @@ pub mod ternary;
 mod tile;
 pub mod widen;
 
-pub use crate::layout::SPAN;
 use decode::Decoder;
 #[cfg(target_arch = "aarch64")]
 use ork_simd::Neon;
@@ -31,6 +30,8 @@ use ork_simd::{Kernel, Portable, Simd};
 use ork_tensor::WeightType;
 use tile::TileSizes;
 pub use tile::{Filling, MAX_TILE_ROWS, Tile};
+
+pub use crate::layout::SPAN;
 
 /// The kernels for one instruction set.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString)]

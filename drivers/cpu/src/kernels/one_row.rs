@@ -10,8 +10,7 @@ use super::quantise::Reader;
 use super::stream::prefetch_block;
 use super::tile::{MAX_TILE_VECTORS, Tile, TileSizes};
 use crate::formats::{Block, Codes, Decoded};
-use crate::layout::GROUP;
-use crate::layout::PANEL;
+use crate::layout::{GROUP, PANEL};
 
 pub struct Multiply<F>(PhantomData<F>);
 

@@ -2,8 +2,9 @@
 
 use std::mem::offset_of;
 
-use crate::layout::GROUP;
 use ork_simd::{Kernel, ROUNDER, Simd};
+
+use crate::layout::GROUP;
 
 /// 32 activations, with the sums that spare the kernels from centring the weights' codes.
 ///

@@ -13,9 +13,7 @@ use super::quantise::Reader;
 use super::tile::{Filling, MAX_TILE_VECTORS, Tile, TileSizes, Vectors, with_padded_rows};
 use super::{Routine, Stage};
 use crate::formats::signed_zero;
-use crate::layout::GROUP;
-use crate::layout::PANEL;
-use crate::layout::SPAN;
+use crate::layout::{GROUP, PANEL, SPAN};
 
 /// Codes as they are staged: at most `BITS` wide, and centred unless there are offsets.
 struct Staged<const HALVES: bool, const OFFSETS: bool, const BITS: usize>;

@@ -5,9 +5,7 @@
 
 use ork_simd::Simd;
 
-use crate::layout::GROUP;
-use crate::layout::SPAN;
-use crate::layout::{Layout, PANEL};
+use crate::layout::{GROUP, Layout, PANEL, SPAN};
 
 /// How far ahead of its loads a kernel asks for weights, over all the panels that it reads at once:
 /// rather more than a core reads while one request is answered.

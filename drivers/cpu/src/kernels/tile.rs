@@ -5,9 +5,7 @@ use std::ops::Range;
 use ork_simd::Simd;
 
 use super::decode::Decoder;
-use crate::layout::GROUP;
-use crate::layout::SPAN;
-use crate::layout::{Layout, PANEL};
+use crate::layout::{GROUP, Layout, PANEL, SPAN};
 
 pub const MAX_TILE_ROWS: usize = 8;
 pub const MAX_TILE_VECTORS: usize = 4;

@@ -8,9 +8,7 @@ use ork_tensor::WeightType;
 
 use super::decode::{DecodedSpan, Decoder};
 use crate::formats::{Block, Floats};
-use crate::layout::GROUP;
-use crate::layout::PANEL;
-use crate::layout::SPAN;
+use crate::layout::{GROUP, PANEL, SPAN};
 
 /// One weight from each row of a panel.
 #[derive(Clone, Copy, Pod, Zeroable)]

@@ -19,14 +19,13 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::Instant;
 
-use memmap2::{MmapOptions, MmapRaw};
-use parking_lot::{Condvar, MutexGuard};
-use rustix::io::Errno;
-
 pub use dma_buf::{dma_buf, is_simulated_dma_buf};
 use drm::{NpuFile, Object};
 use jobs::Job;
+use memmap2::{MmapOptions, MmapRaw};
+use parking_lot::{Condvar, MutexGuard};
 pub(crate) use request::Request;
+use rustix::io::Errno;
 
 use crate::injection::Faults;
 use crate::memory::{Buffer, Span, WINDOW, Window};

@@ -2,11 +2,11 @@
 
 use std::os::fd::AsRawFd;
 
+use ork_linux::Syscalls;
 use ork_npu_sim::{Board, Check, Injection, Profile};
 use rustix::io::Errno;
 
 use crate::driver::*;
-use ork_linux::Syscalls;
 
 #[test]
 fn every_profile_parses_and_those_with_a_usable_npu_multiply() {

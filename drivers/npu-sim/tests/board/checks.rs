@@ -3,11 +3,11 @@
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
+use ork_linux::Syscalls;
 use ork_npu_sim::{Board, Check, Injection, Profile};
 use rustix::io::Errno;
 
 use crate::driver::*;
-use ork_linux::Syscalls;
 
 /// Does something to a sound product, runs it, and expects the violation.
 #[track_caller]

@@ -4,11 +4,11 @@ use std::os::fd::RawFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use ork_linux::Syscalls;
 use ork_npu_sim::{Board, Check, Profile};
 use rustix::io::Errno;
 
 use crate::program::{Program, WORDS};
-use ork_linux::Syscalls;
 
 pub const VERSION: u32 = 0xc040_6400;
 pub const GEM_CLOSE: u32 = 0x4008_6409;

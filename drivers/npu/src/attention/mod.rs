@@ -1,4 +1,5 @@
-//! A prompt's attention, as two fp16 products around a softmax on the host. See docs/npu.md.
+//! A prompt's attention, as two fp16 products around a softmax on the host.
+//! See docs/architecture/npu.md.
 //!
 //! The queries that share a head of the cache, in one stream, are a *stack* of rows. The cells are cut
 //! into *tiles*, whose keys and values are packed as panels. A *piece* is a block of a stack's rows

@@ -1,9 +1,10 @@
 //! A block of a stack's rows against one tile of the cache.
 
-use super::Call;
-use super::tiles::CacheTile;
 use std::ops::Range;
 use std::sync::Arc;
+
+use super::Call;
+use super::tiles::CacheTile;
 
 /// Some rows of a stack against one tile.
 #[derive(Clone)]

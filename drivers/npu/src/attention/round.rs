@@ -8,9 +8,8 @@ use ork_driver_api::Host;
 use super::piece::{Block, Piece};
 use super::share::{SHARE_ROWS, Share};
 use super::{Call, cost, for_each};
-use crate::run::Results;
 use crate::run::verify::DoubtfulRows;
-use crate::run::{Launcher, RunningJob, StagedJob, Stop, Timing};
+use crate::run::{Launcher, Results, RunningJob, StagedJob, Stop, Timing};
 use crate::weight::Panel;
 
 /// A round whose scores the NPU is working on.

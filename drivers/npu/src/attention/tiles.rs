@@ -10,6 +10,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use half::f16;
 use ork_driver_api::{Cache, Host};
 use ork_graph::DataType;
+use ork_simd::scaling::exponent;
 use ork_tensor::WeightType;
 use ork_timeline::{Load, cycles};
 
@@ -23,7 +24,6 @@ use crate::plan::{Arithmetic, Depth, Recipe};
 use crate::program::Format;
 use crate::run::Stop;
 use crate::weight::Panel;
-use ork_simd::scaling::exponent;
 
 /// A tile is scaled so that its largest value has this exponent, the last but one of fp16.
 const EXPONENT: i32 = 14;

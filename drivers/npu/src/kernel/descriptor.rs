@@ -1,18 +1,17 @@
 //! Owning types for descriptors and mappings.
 
-use std::io;
 use std::ops::Range;
 use std::os::fd::RawFd;
 use std::path::Path;
 use std::ptr::NonNull;
-use std::slice;
 use std::sync::Arc;
 use std::time::Instant;
+use std::{io, slice};
 
+use ork_linux::Syscalls;
 use parking_lot::Mutex;
 
 use super::abi::{Plain, Request};
-use ork_linux::Syscalls;
 
 /// Makes a request, again if a signal interrupts it, and returns the argument as the kernel left it.
 ///

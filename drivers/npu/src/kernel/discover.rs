@@ -8,7 +8,6 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use ork_driver_api::{Decline, Facts};
-
 use ork_linux::Syscalls;
 
 /// How long `rknpu` leaves an idle NPU powered, unless it is told otherwise. `rocket` is quicker.

@@ -1,5 +1,13 @@
 //! Opening the NPU that has been found, unless its driver is known to be unsafe.
 
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{io, thread};
+
+use ork_driver_api::Decline;
+use ork_linux::Syscalls;
+
 use super::Device;
 use super::abi::{Version, address};
 use super::descriptor::Descriptor;
@@ -7,12 +15,6 @@ use super::discover::{KernelDriver, Location, Sysfs, locate};
 use super::rknpu::Rknpu;
 use super::rocket::Rocket;
 use crate::NpuConfig;
-use ork_driver_api::Decline;
-use ork_linux::Syscalls;
-use std::path::Path;
-use std::sync::Arc;
-use std::time::Duration;
-use std::{io, thread};
 
 /// False only if sysfs shows that [`open`] would decline. A missing IOMMU shows only after opening.
 pub fn may_be_usable(kernel: &dyn Syscalls, config: &NpuConfig) -> bool {

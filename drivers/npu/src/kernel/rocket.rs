@@ -5,11 +5,10 @@
 //! reports success for a job that it cancelled or skipped; callers find those with markers.
 
 use std::collections::HashMap;
-use std::io;
 use std::ops::Range;
 use std::sync::Arc;
-use std::thread;
 use std::time::Duration;
+use std::{io, thread};
 
 use parking_lot::Mutex;
 use rustix::time::{ClockId, clock_gettime};

@@ -4,8 +4,7 @@ use std::iter;
 use std::ops::Range;
 
 use super::tasks::{Job, Pipeline, Tile};
-use super::{Arithmetic, CORES};
-use super::{Limits, Panel, ProductOutline, Work};
+use super::{Arithmetic, CORES, Limits, Panel, ProductOutline, Work};
 use crate::KernelDriver;
 
 /// Well under the 4095 that the hardware can count, since one panel's tasks are never split.

@@ -4,8 +4,7 @@ use std::ops::Range;
 
 use ork_tensor::WeightSpec;
 
-use super::Recipe;
-use super::{Arithmetic, Depth, Gate, Modes, Panel};
+use super::{Arithmetic, Depth, Gate, Modes, Panel, Recipe};
 use crate::KernelDriver;
 use crate::program::MAX_COLUMNS;
 

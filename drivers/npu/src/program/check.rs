@@ -3,10 +3,9 @@
 //! It reads the words back and is not told the shape, so it judges what the hardware would do and
 //! not what the encoder meant.
 
-use super::Violation;
 use super::banks::{Banks, entries_per_row};
 use super::registers::*;
-use super::{ATOM, Format, K_STEP, MAX_COLUMNS};
+use super::{ATOM, Format, K_STEP, MAX_COLUMNS, Violation};
 
 /// The bytes that a program touches, from each operand's address on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -8,6 +8,7 @@ use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use ork_driver_api::{DmaBufRange, Layout};
+use ork_linux::dma_buf;
 use ork_tensor::ElementType;
 use parking_lot::Mutex;
 
@@ -16,7 +17,6 @@ use super::imported::{Imported, InPlace};
 use super::planned::PlannedTask;
 use crate::kernel::{Buffer, Device};
 use crate::plan::{Arithmetic, Modes};
-use ork_linux::dma_buf;
 
 /// Operands start on a cache line, so that a sync of Y cannot disturb its neighbours.
 const ALIGNMENT: usize = 64;

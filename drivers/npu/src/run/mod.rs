@@ -23,6 +23,7 @@ pub use calibration::{Calibration, Timing};
 use in_place::Imports;
 pub use launch::{Launcher, RunningJob, StagedJob};
 use ork_driver_api::{Cancelled, DeviceCopy, Fault, Host, Task, Workers};
+use ork_linux::{Syscalls, dma_buf};
 use parking_lot::Mutex;
 use pass::Batch;
 use planned::PlannedTask;
@@ -36,8 +37,6 @@ use crate::memory::{Pool, Role, Scratch};
 use crate::plan::{Limits, Model, Modes, PER_CALL_PANEL_BYTES};
 use crate::program::{Matmul, Program, Violation};
 use crate::weight::Resident;
-use ork_linux::Syscalls;
-use ork_linux::dma_buf;
 
 /// Checked programs take about a kilobyte each.
 const MOST_PROGRAMS: usize = 2048;

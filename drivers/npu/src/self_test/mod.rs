@@ -15,6 +15,7 @@ mod timings;
 use std::thread;
 
 use ork_driver_api::{Fault, Host, SelfTest};
+use ork_linux::dma_buf::HEAP;
 use probe::{Prober, SMALL};
 use progress::Announcer;
 pub use progress::Progress;
@@ -29,7 +30,6 @@ use crate::plan::{Arithmetic, CORES, Depth, EXTENDED_K, Modes, Recipe};
 use crate::program::Format::{self, Fp16, Int8};
 use crate::run::{Engine, Stop};
 use crate::{FullK, KernelDriver};
-use ork_linux::dma_buf::HEAP;
 
 /// fp16 on several cores is reported to fail in 2 to 4% of jobs. With two products in each, this many
 /// rounds find a rate of 3% 49 times in 50.

@@ -2,13 +2,12 @@
 
 use std::path::Path;
 
+use ork_linux::{Linux, Syscalls};
 use ork_npu::{Npu, NpuConfig, locate};
 use ork_npu_sim::{Board, Injection, Profile};
 use ork_tensor::WeightType;
 
 use crate::rig::{KERNELS, Loaded, Rig};
-use ork_linux::Linux;
-use ork_linux::Syscalls;
 
 #[test]
 fn each_supported_board_is_found_among_its_other_nodes_and_works() {

@@ -5,14 +5,13 @@ use std::ptr::NonNull;
 
 use half::f16;
 use ork_driver_api::{DmaBufRange, Driver, Input, Layout, Output};
+use ork_linux::{Linux, Syscalls};
 use ork_npu::NpuConfig;
 use ork_npu_sim::{Board, DmaBufSyncs, Injection, Profile};
 use ork_tensor::WeightType::{F16, I8};
 use ork_tensor::{Element, WeightSpec, reference, synthetic};
 
 use crate::rig::{Loaded, Rig, host};
-use ork_linux::Linux;
-use ork_linux::Syscalls;
 
 struct Shared {
     fd: OwnedFd,

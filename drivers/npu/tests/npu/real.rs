@@ -1,19 +1,18 @@
 //! Boards that pose as real ones, with a state directory that outlives their reboots.
 
-use std::os::fd::RawFd;
+use std::os::fd::{BorrowedFd, RawFd};
 use std::path::{Path, PathBuf};
 use std::ptr::NonNull;
 use std::sync::{Arc, OnceLock};
 use std::{fs, io};
 
 use ork_driver_api::Driver;
+use ork_linux::Syscalls;
 use ork_npu::{Npu, NpuConfig, awaits_selftest};
 use ork_npu_sim::{Board, Injection, Profile};
 use tempfile::TempDir;
 
 use crate::rig::{Rig, host};
-use ork_linux::Syscalls;
-use std::os::fd::BorrowedFd;
 
 pub const RECORD: &str = "npu-selftest.json";
 

@@ -1,10 +1,12 @@
 //! A recording's uses of the client's memory.
 
-use super::builder::has_tracked_rows;
-use crate::gpu::Submissions;
+use std::ops::Range;
+
 use ork_driver_api::{Host, Tensor};
 use ork_graph::{Layout, View};
-use std::ops::Range;
+
+use super::builder::has_tracked_rows;
+use crate::gpu::Submissions;
 
 /// A use of the host's memory.
 pub enum Exchange {

@@ -8,8 +8,7 @@ use ork_driver_api::{CheckedGraph, Fault, Host, RecordedNode, Supplies};
 use ork_graph::{DataType, Memory, View};
 use ork_planner::{Crossing, crossings};
 
-use super::builder::Targets;
-use super::builder::{Builder, Fixed, Launches};
+use super::builder::{Builder, Fixed, Launches, Targets};
 use super::exchange::{Exchange, Scatter};
 use super::launch::{Launch, bytes_view};
 use super::mirrors::{Allocation, Extent, Piece, SessionMemory};

@@ -93,7 +93,9 @@ pub struct Format {
 impl Format {
     /// The format of a type, if the shaders know it.
     pub fn of(ty: WeightType) -> Option<Self> {
-        use {Coding::*, Scaling::*, WeightType as T};
+        use Coding::*;
+        use Scaling::*;
+        use WeightType as T;
         let plain = Self {
             coding: Linear,
             scaling: Unscaled,
@@ -154,7 +156,9 @@ impl Format {
     /// A group's details take 4 to 22 bits. Giving each type just that room in the fine and high
     /// planes is what keeps it near its own size.
     fn with_code_book(ty: WeightType) -> Option<Self> {
-        use {Coding::*, Scaling::*, WeightType as T};
+        use Coding::*;
+        use Scaling::*;
+        use WeightType as T;
         let iq2_xxs = Self {
             coding: Iq2,
             scaling: Odd,

@@ -2,12 +2,12 @@
 
 use half::{bf16, f16};
 use ork_driver_api::WeightSource;
+use ork_simd::scaling::largest_magnitude;
 
 use super::blocks::Fields;
 use super::entries;
 use super::format::{Coding, Format, GROUP, PANEL_ROWS, Panels, Scaling};
 use crate::range::{F16_TOP, magnitude};
-use ork_simd::scaling::largest_magnitude;
 
 /// Panel number `index`, counting through all the experts.
 pub fn panel(weight: &dyn WeightSource, panels: &Panels, index: usize) -> Vec<u32> {

@@ -2,21 +2,23 @@
 
 use serde::Serialize;
 
-/// A busy machine's speed drifts, so each round has a ratio of its own.
 #[derive(Serialize)]
 pub struct Speedup {
-    /// The median of the rounds.
+    /// The ratio of the two medians.
     pub speedup: f64,
-    /// The least and the greatest.
+    /// The least and the greatest ratio within a round.
     pub spread: [f64; 2],
 }
 
 impl Speedup {
-    /// `over` divided by `under`, round by round.
+    /// `over` divided by `under`. Each has a value for every round.
     pub fn of(over: &[f64], under: &[f64]) -> Self {
         let mut ratios = Vec::from_iter(over.iter().zip(under).map(|(over, under)| over / under));
         ratios.sort_by(f64::total_cmp);
-        Self { speedup: median(&ratios), spread: [ratios[0], ratios[ratios.len() - 1]] }
+        Self {
+            speedup: median(over) / median(under),
+            spread: [ratios[0], ratios[ratios.len() - 1]],
+        }
     }
 
     /// The speed-up and its spread, as two cells of a table.
@@ -34,7 +36,7 @@ pub fn median(values: &[f64]) -> f64 {
 }
 
 #[test]
-fn each_round_has_its_own_ratio() {
+fn the_speedup_is_of_the_medians_and_the_spread_of_the_rounds() {
     let Speedup { speedup, spread } = Speedup::of(&[8.0, 30.0, 4.0, 5.0], &[2.0, 10.0, 4.0, 2.5]);
-    assert_eq!((speedup, spread), (2.5, [1.0, 4.0]));
+    assert_eq!((speedup, spread), (2.0, [1.0, 4.0]));
 }

@@ -3,8 +3,7 @@
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 use ork_simd::{BIAS, Kernel, Simd, butterflies, prefetch};
 
-use crate::layout::GROUP;
-use crate::layout::SPAN;
+use crate::layout::{GROUP, SPAN};
 
 /// 256 activations after the transform, which is not normalised.
 #[derive(Clone, Copy, Pod, Zeroable)]

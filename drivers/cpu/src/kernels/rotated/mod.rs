@@ -15,17 +15,15 @@ mod weights;
 use std::hint::black_box;
 use std::mem::MaybeUninit;
 
+use activations::Span;
 use ork_simd::{BIAS, Kernel, Simd};
+pub use undo::subtract_staged;
 
 use super::decode::Decoder;
 use super::tile::{MAX_TILE_ROWS, MAX_TILE_VECTORS, Tile, TileSizes, Vectors, with_padded_rows};
 use super::widen::Column;
 use super::{Routine, Stage};
-use crate::layout::GROUP;
-use crate::layout::PANEL;
-use crate::layout::SPAN;
-use activations::Span;
-pub use undo::subtract_staged;
+use crate::layout::{GROUP, PANEL, SPAN};
 
 /// Whether element `e` of a group is negated before the transform, which would otherwise gather an
 /// offset into one element. These signs spread it evenly over 16.

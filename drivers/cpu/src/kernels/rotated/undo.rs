@@ -10,9 +10,7 @@ use super::is_negated;
 use crate::kernels::Routine;
 use crate::kernels::tile::{Filling, MAX_TILE_VECTORS};
 use crate::kernels::widen::Column;
-use crate::layout::GROUP;
-use crate::layout::PANEL;
-use crate::layout::SPAN;
+use crate::layout::{GROUP, PANEL, SPAN};
 use crate::memory::CacheLine;
 
 /// Stages one span of a panel, and takes the weights that result from those in `columns`.

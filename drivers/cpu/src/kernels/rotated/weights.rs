@@ -10,9 +10,7 @@ use ork_simd::{BIAS, Kernel, ROUNDER, Simd, butterflies_of_shorts};
 use super::is_negated;
 use crate::kernels::decode::{DecodedSpan, Slot};
 use crate::kernels::tile::{Filling, TileSizes};
-use crate::layout::GROUP;
-use crate::layout::PANEL;
-use crate::layout::SPAN;
+use crate::layout::{GROUP, PANEL, SPAN};
 
 /// The grains in the largest weight that a span's scales allow.
 const MOST_GRAINS: f32 = 1020.0;

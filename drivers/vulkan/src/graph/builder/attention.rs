@@ -114,7 +114,8 @@ impl Builder<'_> {
         let splits = self.splits(operands, wanted.min(cells / FEWEST_MATRIX_CELLS), MATRIX_CELLS);
         let is_mask_packed = operands.mask.is_some_and(|mask| self.is_in_chunks(&mask));
         let (subgroup, is_software) = (self.caps.subgroup, self.caps.is_software());
-        let constants = [side, subgroup, MATRIX_CELLS, is_mask_packed.into(), is_software.into()];
+        let options = [is_mask_packed, is_software, splits.parts.is_some()].map(usize::from);
+        let constants = [[side, subgroup, MATRIX_CELLS], options].concat();
         let threads = subgroups * subgroup;
         let mut launch =
             self.kernel(ork_shaders::ATTENTION_COOPMAT, threads, &constants, operands, splits);

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Models whole calls of attention on a Cortex-A76. See docs/attention.md.
+"""Models whole calls of attention on a Cortex-A76. See docs/performance/cpu-operators.md.
 
 qemu lists every instruction that a call executes, and llvm-mca times each function's.
 

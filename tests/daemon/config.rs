@@ -59,6 +59,20 @@ fn the_example_shows_the_defaults() {
 }
 
 #[test]
+fn the_manual_has_each_key_of_the_installed_file_with_its_default() {
+    let (manual, mut table) = (include_str!("../../docs/configuration.md"), String::new());
+    for line in include_str!("../../systemd/ork.toml").lines().filter(|it| !it.starts_with("# ")) {
+        if let Some(name) = line.strip_prefix('[') {
+            table = name.replace(']', ".");
+        } else if let Some((key, value)) = line.split_once(" = ") {
+            let default = if key.starts_with("##") { "".into() } else { format!(" | `{value}`") };
+            let entry = format!("`{table}{}`{default}", key.trim_start_matches('#'));
+            assert!(manual.contains(&entry), "{entry}");
+        }
+    }
+}
+
+#[test]
 fn check_config_gives_its_verdict_and_starts_nothing() {
     let home = Home::new(SAMPLE);
     assert!(home.command().arg("--check-config").output().unwrap().status.success());

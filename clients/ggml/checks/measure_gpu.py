@@ -1,4 +1,8 @@
-"""Times llama-bench on a GPU: through Ork, and on llama.cpp's own Vulkan backend, in turn."""
+"""Times llama-bench on a GPU: through Ork, and on llama.cpp's own Vulkan backend, in turn.
+
+Targets, on Qwen3-1.7B's shapes and against standard matrices: 1.1 times in prompts and 1.2 in
+decoding, at each depth. A token of a ragged prompt costs at most 10% more. The GPU is busy for 80%.
+"""
 
 import json
 from collections.abc import Callable

@@ -1,4 +1,8 @@
-"""Times llama.cpp alone and under Ork, in turn, and checks that both computed the same logits."""
+"""Times llama.cpp alone and under Ork, in turn, and checks that both computed the same logits.
+
+Targets, on Qwen3-1.7B's shapes at each depth: with VNNI, 2.2 times in prompts and 1.4 in decoding;
+without it, 1.4 and 1.25. Memory is at most 1.1 times llama.cpp's own, and loading 1.2 times.
+"""
 
 import time
 from collections import Counter

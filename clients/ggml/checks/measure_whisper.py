@@ -1,4 +1,7 @@
-"""Times whisper.cpp alone and under Ork, in turn, and checks that both heard the same words."""
+"""Times whisper.cpp alone and under Ork, in turn, and checks that both heard the same words.
+
+Targets, for whisper base: 2 times in the encoder, and 1.5 in the total.
+"""
 
 import re
 from pathlib import Path

@@ -30,7 +30,7 @@ def test_two_servers_share_a_daemon_and_one_copy_of_the_weights(build, smollm2, 
 
     assert "Paris" in answers[0]
     assert answers[0] == answers[1]
-    servers = [client for client in status["clients"] if client["name"] == "llama-server"]
+    servers = [client for client in status["clients"] if client["name"] == smollm2.name]
     assert [client["ops"] > 1000 for client in servers] == [True, True]
     assert status["memory"]["used_bytes"] < 1.1 * smollm2.stat().st_size
 
@@ -94,10 +94,10 @@ def test_it_answers_when_another_took_the_budget_during_a_restart(build, smollm2
         assert "Paris" in idle.chat(QUESTION)
 
 
-def test_the_manuals_container_environment_is_enough(each_build, smollm2, daemon):
-    manual = (Path(__file__).parents[3] / "docs/containers.md").read_text()
+def test_the_compose_files_environment_is_enough(each_build, smollm2, daemon):
+    compose = (Path(__file__).parents[3] / "docs/examples/compose.yaml").read_text()
     variables = dict(
-        re.findall(r'^ {6}([A-Z_]+): "?([^"\s]+)', manual.replace("$$", "$"), re.MULTILINE)
+        re.findall(r'^ {6}([A-Z_]+): "?([^"\s]+)', compose.replace("$$", "$"), re.MULTILINE)
     )
     assert "GGML_BACKEND_PATH" in variables
     variables |= {"GGML_BACKEND_PATH": PLUGIN, "ORK_SOCKET": daemon.socket}

@@ -1,6 +1,8 @@
 """Times models on ONNX Runtime's CPU provider and on Ork's, in turns and with the same threads.
 
 With --simulate it gives the time that the daemon models for an RK3588 instead.
+
+Targets: 1.5 times for MiniLM and CLIP, with a cosine over 0.999, and no model under 0.95 times.
 """
 
 import argparse

@@ -28,9 +28,9 @@ def ratio(name: str, pattern: str) -> float:
 def chart(ratios: dict[str, float]) -> str:
     scale = LONGEST_BAR / max(ratios.values())
     bottom, alone = TOP + ROW_HEIGHT * len(ratios), round(LABEL_WIDTH + scale)
+    size = f'width="{WIDTH}" height="{bottom + ROW_HEIGHT}"'
     parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{bottom + ROW_HEIGHT}"'
-        ' font-family="sans-serif" font-size="13">',
+        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">',
         '<rect width="100%" height="100%" fill="white"/>',
         f'<text x="12" y="22" font-weight="bold">{TITLE}</text>',
     ]

@@ -57,5 +57,7 @@ vec4 apply(uint function, vec4 x) {
     if (function == LOG) return mix(log(x), log(in_units(x)) - 103.27893, is_subnormal(x));
     if (function == NEGATE) return -x;
     if (function == SQUARE) return x * x;
-    return mix(sqrt(x), sqrt(in_units(x)) * 3.7433921e-23, is_subnormal(x));
+    if (function == SQRT) return mix(sqrt(x), sqrt(in_units(x)) * 3.7433921e-23, is_subnormal(x));
+    // A function that has no line above gives NaN.
+    return uintBitsToFloat(uvec4(0x7fc00000u));
 }

@@ -37,6 +37,18 @@ fn llama_benchs_rates_are_compared_row_by_row() {
 }
 
 #[test]
+fn rounds_that_disagree_get_a_warning() {
+    let shell = Shell::with_daemon().with_plugin();
+    shell.write_program(
+        "llama-bench",
+        LLAMA_BENCH.replace("rate=20", "rate=$(($(wc -c < order) + 1))"),
+    );
+    shell.write("order", "");
+    assert_has(&shell.run("compare -- ./llama-bench", 0).1, "the rounds differ widely");
+    assert!(!shell.run("compare --rounds 1 -- ./llama-bench", 0).1.contains("differ widely"));
+}
+
+#[test]
 fn the_speedup_is_the_time_without_ork_over_the_time_with_it() {
     let shell = Shell::with_daemon().with_plugin();
     let (printed, said) = shell.run("compare --json --rounds 1 -- true", 0);

@@ -35,7 +35,7 @@ fn an_absent_daemon_is_named_with_the_cure() {
     let shell = Shell::new();
     shell.fails("status", 1, "absent.sock");
     shell.fails("status --socket other.sock", 1, "other.sock");
-    shell.fails("bench", 1, "--standalone needs no daemon");
+    shell.fails("bench", 1, "add --standalone");
 }
 
 #[test]

@@ -55,6 +55,7 @@ def home(build, daemon, speech_model, tmp_path, monkeypatch):
     programs = [RELEASE, Path(os.environ["ONNX_PYTHON"]).parent, build, BUILD]
     monkeypatch.setenv("PATH", os.pathsep.join(map(str, programs)), prepend=os.pathsep)
     monkeypatch.setenv("ORK_SOCKET", str(daemon.socket))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.chdir(tmp_path)
     (tmp_path / "ggml-base.bin").symlink_to(speech_model)
     (tmp_path / "speech.wav").symlink_to(RECORDING)
@@ -70,14 +71,15 @@ ON_ORK = {
     "ork-client run -- whisper-cli": "operations ran on Ork",
     "ork-client run -- python": "operations ran on Ork",
 }
-BENCH, INSTALL, SERVER = "cargo run", "sudo apt install", "ork-client run -- llama-server"
+BENCH, INSTALL = "cargo run", "sudo apt install"
+SERVER, QUESTION = "ork-client run -- llama-server", "curl http://127.0.0.1:8080"
 RUN_BY_CI = ["cargo test", "cargo build", "packaging/build"]
 # One would change this machine's accounts, and the other download 640 MB.
-NOT_RUN = ["sudo usermod", "curl"]
+NOT_RUN = ["sudo usermod", "curl --fail"]
 
 
 def test_every_command_is_accounted_for():
-    starts = [*ON_ORK, BENCH, INSTALL, SERVER, *RUN_BY_CI, *NOT_RUN]
+    starts = [*ON_ORK, BENCH, INSTALL, SERVER, QUESTION, *RUN_BY_CI, *NOT_RUN]
     assert sorted(map(command, starts)) == sorted(COMMANDS)
     scripts = (ROOT / ".ci/run").read_text() + (ROOT / ".ci/steps/package").read_text()
     assert [start for start in RUN_BY_CI if command(start) not in scripts] == []
@@ -102,8 +104,8 @@ def test_a_command_on_ork(home, files, start):
 @pytest.mark.parametrize("line", [command(SERVER), unit_command("llama-server.service")])
 def test_a_chat_server(home, smollm2, daemon, line):
     (home / "model.gguf").symlink_to(smollm2)
-    with serving(shlex.split(line)) as server:
-        assert "Paris" in server.chat("What is the capital of France?")
+    with serving([*shlex.split(line), "--temp", 0]) as server:
+        assert "Paris" in shell(command(QUESTION).replace("8080", str(server.port)))
     assert daemon.products() > 1000
 
 

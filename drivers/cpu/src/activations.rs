@@ -88,7 +88,7 @@ impl Conversion<'_> {
             }
         };
         match self.source {
-            // SAFETY: each row belongs to one job of one band.
+            // SAFETY: each row belongs to one job of one chunk.
             Some(source) => unsafe { source.produce(rows, &mut |x| take(x, 0..x.layout().rows)) },
             None => take(&self.x, rows),
         }

@@ -37,28 +37,28 @@ impl Cpu {
             let (form, rows) = (form(&tasks[0]), x.layout().rows);
             let conversion = Conversion { x, source, form, kernels: &self.kernels };
             let stride = form.stride(x.layout().columns);
-            // X is converted in even bands of rows, each of at least one row.
+            // X is converted in even chunks of rows, each of at least one row.
             let most_rows = (self.scratch.allowance() / stride).max(1);
-            let band = rows.div_ceil(rows.div_ceil(most_rows).max(1)).max(1);
-            self.scratch.with(band * stride, |scratch| {
-                (0..rows).step_by(band).try_for_each(|first| {
-                    let band = first..(first + band).min(rows);
+            let chunk = rows.div_ceil(rows.div_ceil(most_rows).max(1)).max(1);
+            self.scratch.with(chunk * stride, |scratch| {
+                (0..rows).step_by(chunk).try_for_each(|first| {
+                    let chunk = first..(first + chunk).min(rows);
                     let start = source.map(|_| Instant::now());
-                    let x = conversion.run(band.clone(), &mut pacer, scratch)?;
+                    let x = conversion.run(chunk.clone(), &mut pacer, scratch)?;
                     source_time += start.map_or(Duration::ZERO, |start| start.elapsed());
-                    run_products(self.products(tasks, &x, band)?, &mut pacer)
+                    run_products(self.products(tasks, &x, chunk)?, &mut pacer)
                 })
             })??;
         }
         Ok(source_time)
     }
 
-    /// The products for a band of X, each with its time on one thread.
+    /// The products for a chunk of X, each with its time on one thread.
     fn products<'a>(
         &self,
         tasks: &'a mut [Task],
         x: &'a Activations,
-        band: Range<usize>,
+        chunk: Range<usize>,
     ) -> Result<Vec<(Multiplication<'a>, f32)>, Fault> {
         let mut products = Vec::with_capacity(tasks.len());
         for task in tasks {
@@ -71,7 +71,7 @@ impl Cpu {
             );
             let mut routed = Vec::new();
             if let Op::MatmulId { routes: Routes { ids, outputs_per_input }, .. } = task.op {
-                let outputs = band.start * outputs_per_input..band.end * outputs_per_input;
+                let outputs = chunk.start * outputs_per_input..chunk.end * outputs_per_input;
                 let routes = Routes { ids: &ids[outputs.clone()], outputs_per_input };
                 for (expert, mut rows) in routes.by_expert() {
                     rows.iter_mut().for_each(|row| *row += outputs.start);
@@ -83,7 +83,7 @@ impl Cpu {
                     }
                 }
             }
-            let dense = matches!(task.op, Op::Matmul { .. }).then(|| (0, Rows::All(band.clone())));
+            let dense = matches!(task.op, Op::Matmul { .. }).then(|| (0, Rows::All(chunk.clone())));
             for (expert, rows) in routed.into_iter().chain(dense) {
                 let time = self.costs.product(spec, x.form, rows.len());
                 products.push((

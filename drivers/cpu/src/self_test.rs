@@ -58,7 +58,7 @@ impl Cpu {
         if let Ok(memory) = Memory::zeroed(STREAM_BYTES) {
             self.time_reading(memory, workers);
             let gigabytes = 1.0 / self.costs.read_together.get();
-            report.facts.insert("read GB/s".into(), format!("{gigabytes:.1}"));
+            report.facts.insert("read GB/s, partly from cache".into(), format!("{gigabytes:.1}"));
         }
         let prompt = if self.kernels.has_dot { Method::Rotated } else { Method::Staged };
         let operations = 2.0 / self.costs.rate(WeightType::Q8_0, prompt).get();

@@ -81,7 +81,9 @@ fn connect(socket: Option<&PathBuf>) -> Result<Client> {
         None => Client::connect(),
     };
     client.map_err(|error| match error.kind() {
-        ErrorKind::Disconnected => anyhow!("{error} (--standalone needs no daemon)"),
+        ErrorKind::Disconnected => {
+            anyhow!("{error}. Without systemd, add --standalone for a private daemon")
+        }
         _ => error.into(),
     })
 }

@@ -9,7 +9,7 @@ use ork_planner::{Segment, Step};
 use ork_protocol::Refusal;
 
 use super::indices::Indices;
-use super::products::Pending;
+use super::product_step::Pending;
 use super::turns::Unfinished;
 use super::{Halt, Run};
 use crate::processor::{Device, Processor};

@@ -2,22 +2,22 @@
 //!
 //! [`Executor::run`] gives each view an address (`bindings`), and copies the lists of ids that a client
 //! could change meanwhile (`indices`). [`Run::step`] then sends each step one of three ways: row operators
-//! to `rows`, products to `products`, and attention to `attention`. Each waits for its processor in `turns`.
+//! to `rows`, products to `product_step`, and attention to `attention`. Each waits for its processor in `turns`.
 //!
 //! Two shortcuts take several steps at once. `gpu` keeps them in a GPU's own memory. `banded` has the NPU
 //! multiply some tokens while the CPU prepares the next.
 
 mod arena;
 mod attention;
+mod band_pipeline;
 mod banded;
-mod bands;
 mod bindings;
 mod calls;
 mod gpu;
 mod indices;
 mod pass;
 mod product;
-mod products;
+mod product_step;
 mod redo;
 mod rows;
 mod timeline;
@@ -36,7 +36,7 @@ use ork_graph::Operator;
 use ork_planner::{Chain, Segment, Step};
 use ork_protocol::{BackendWork, GraphId, GraphReport, OpReport, Priority, Refusal, RegionId};
 use ork_tensor::Backend;
-use products::Pending;
+use product_step::Pending;
 use rows::ChainRunner;
 pub use turns::Control;
 use turns::Turns;
@@ -255,7 +255,7 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
             &Step::Single(node) => match self.program.graph.nodes[node].operator {
                 Operator::Attention(parameters) => self.attention(node, parameters, indices),
                 _ => {
-                    self.model_single(node);
+                    self.put_single_on_timeline(node);
                     self.single(node, indices)
                 }
             },
@@ -281,7 +281,7 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
             Ok(runner.run(&mut Pacer::new(&host))?)
         })?;
         self.count_chain(chain, busy, false);
-        self.model_chain(chain, 1.0, |view| self.bindings.slot(view, false).is_none());
+        self.put_chain_on_timeline(chain, 1.0, |view| self.bindings.slot(view, false).is_none());
         Ok(())
     }
 

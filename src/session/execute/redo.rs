@@ -10,7 +10,7 @@ use ork_protocol::Redone;
 use ork_tensor::Backend;
 
 use super::Run;
-use super::products::Pending;
+use super::product_step::Pending;
 use super::turns::Unfinished;
 use crate::modelled;
 

@@ -23,8 +23,13 @@ impl Run<'_, '_> {
         Some(Modelled { tokens, seconds: elapsed, npu_seconds: npu, host_seconds: host })
     }
 
-    /// Puts a share of a chain's units on the timeline.
-    pub(super) fn model_chain(&self, chain: &Chain, share: f64, is_stored: impl Fn(&View) -> bool) {
+    /// `share` is the part of the chain's tokens that has been computed.
+    pub(super) fn put_chain_on_timeline(
+        &self,
+        chain: &Chain,
+        share: f64,
+        is_stored: impl Fn(&View) -> bool,
+    ) {
         let Program { graph, costs, .. } = self.program;
         let load = |&node: &usize| modelled::node(&graph.nodes[node], costs[node].work, &is_stored);
         if let Some(timeline) = &self.turns.timeline {
@@ -33,7 +38,7 @@ impl Run<'_, '_> {
     }
 
     /// A node whose kernel shares out its own work.
-    pub(super) fn model_single(&self, node: usize) {
+    pub(super) fn put_single_on_timeline(&self, node: usize) {
         let Program { graph, costs, .. } = self.program;
         if let Some(timeline) = &self.turns.timeline {
             timeline.stream(modelled::node(&graph.nodes[node], costs[node].work, |_| true));
@@ -42,7 +47,12 @@ impl Run<'_, '_> {
 
     /// A pass of one band out of some `tokens`, which feeds the `next` products. The driver accounts
     /// for what it does itself.
-    pub(super) fn model_pass(&self, pass: &Pass, tokens: usize, next: impl Iterator<Item = Shape>) {
+    pub(super) fn put_pass_on_timeline(
+        &self,
+        pass: &Pass,
+        tokens: usize,
+        next: impl Iterator<Item = Shape>,
+    ) {
         let Some(timeline) = &self.turns.timeline else { return };
         let (bindings, share) = (self.bindings, pass.tokens.len() as f64 / tokens as f64);
         let are_results_fused = pass.previous.is_some() && pass.chain.is_some();
@@ -50,7 +60,7 @@ impl Run<'_, '_> {
             let is_fused_result = are_results_fused && bindings.result_slot(view).is_some();
             !is_fused_result && bindings.slot(view, pass.next.is_some()).is_none()
         };
-        pass.chain.inspect(|runner| self.model_chain(runner.chain, share, is_stored));
+        pass.chain.inspect(|runner| self.put_chain_on_timeline(runner.chain, share, is_stored));
 
         let results = pass.previous.iter().flat_map(|(phase, _)| &phase.ys).copied();
         let x = pass.next.and_then(|(phase, _)| phase.x).filter(|_| pass.chain.is_none());
@@ -63,7 +73,7 @@ impl Run<'_, '_> {
 
 /// The work on some tasks that the NPU's driver does not account for. Any other backend counts as
 /// the CPU.
-pub fn model_tasks(timeline: &Timeline, backend: Backend, tasks: &[Task]) {
+pub fn put_tasks_on_timeline(timeline: &Timeline, backend: Backend, tasks: &[Task]) {
     for Task { shape, .. } in tasks {
         timeline.compute(modelled::forecast(shape));
         match backend {

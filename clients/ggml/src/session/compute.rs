@@ -154,7 +154,8 @@ impl Session {
         }
     }
 
-    /// With one call a graph, nothing but the plug-in can ask the program whether to stop.
+    /// ggml's own backend asks the program between nodes whether to stop. Here the whole graph is one
+    /// call, so the plug-in asks while it waits.
     fn call(
         &self,
         graph: &PreparedGraph,

@@ -14,7 +14,7 @@ use crate::abi::{Graph, Node, Tensor};
 use crate::buffers::{self, Kind};
 use crate::notices::{Topic, left_to_ggml};
 use crate::plugin;
-use crate::translate::{Decline, Handles, Role, Segment, Target, Translation};
+use crate::translate::{Decline, Handles, Portion, Role, Target, Translation};
 
 /// Weights that have no file are kept beside the daemon's copy if their buffer is no more than one
 /// part in this many of its budget.
@@ -55,13 +55,13 @@ impl Session {
         self.regions.forget_refusals();
         let mut sender = Sender { session: self, client, failure: None };
         // ggml numbers every split that no evaluation callback has cut.
-        let segments =
+        let portions =
             target(client.operators()).translate(&nodes, graph.number.is_none(), &mut sender);
         sender.failure.map_or(Ok(()), Err)?;
         self.announce_new_model();
 
-        let (mut parts, mut refused_at) = (Vec::with_capacity(segments.len()), None);
-        for Segment { nodes: range, work } in segments {
+        let (mut parts, mut refused_at) = (Vec::with_capacity(portions.len()), None);
+        for Portion { nodes: range, work } in portions {
             let translation = match work {
                 Ok(Translation { graph, copies }) => {
                     let graph = self.prepare(client, &graph)?;

@@ -76,7 +76,7 @@ pub struct Target<'a> {
 
 /// Consecutive nodes that run in one place.
 #[derive(Debug)]
-pub struct Segment {
+pub struct Portion {
     pub nodes: Range<usize>,
     /// What the daemon does, or the reasons for which each node, by its index, is left to ggml.
     pub work: Result<Translation, Vec<(usize, Decline)>>,
@@ -105,18 +105,18 @@ impl Target<'_> {
         })
     }
 
-    /// Cuts nodes into segments, as few as the daemon's abilities allow. `may_be_watched` is whether
+    /// Cuts nodes into portions, as few as the daemon's abilities allow. `may_be_watched` is whether
     /// an evaluation callback may follow the last node.
     pub fn translate(
         &self,
         nodes: &[Node],
         may_be_watched: bool,
         handles: &mut impl Handles,
-    ) -> Vec<Segment> {
+    ) -> Vec<Portion> {
         let work = nodes.iter().enumerate().filter(|(_, node)| node.has_work());
         let work: Vec<_> = work.map(|(index, node)| (index, self.place(node, handles))).collect();
         let mut work = work.into_iter().peekable();
-        let (mut segments, mut start) = (Vec::new(), 0);
+        let (mut portions, mut start) = (Vec::new(), 0);
         while let Some((_, first)) = work.peek() {
             let (is_declined, mut placed, mut declines) = (first.is_err(), Vec::new(), Vec::new());
             while placed.len() < MOST_NODES
@@ -133,10 +133,10 @@ impl Target<'_> {
                 true => Err(declines),
                 false => Ok(translation(placed, &nodes[start..end], is_watched, handles)),
             };
-            segments.push(Segment { nodes: start..end, work });
+            portions.push(Portion { nodes: start..end, work });
             start = end;
         }
-        segments
+        portions
     }
 
     fn read<'graph>(

@@ -113,7 +113,7 @@ impl Handles for Daemon {
     }
 }
 
-fn translate(nodes: &[Node], may_be_watched: bool) -> Vec<Segment> {
+fn translate(nodes: &[Node], may_be_watched: bool) -> Vec<Portion> {
     let operators = Operator::NAMES.iter().filter(|&&name| name != "sum_rows");
     let operators: Vec<_> = operators.map(ToString::to_string).collect();
     let target =
@@ -121,9 +121,9 @@ fn translate(nodes: &[Node], may_be_watched: bool) -> Vec<Segment> {
     target.translate(nodes, may_be_watched, &mut Daemon)
 }
 
-fn only_graph(mut segments: Vec<Segment>) -> Graph {
-    assert_eq!(segments.len(), 1, "{segments:?}");
-    segments.remove(0).work.unwrap().graph
+fn only_graph(mut portions: Vec<Portion>) -> Graph {
+    assert_eq!(portions.len(), 1, "{portions:?}");
+    portions.remove(0).work.unwrap().graph
 }
 
 /// For each node, whether its output is a temporary.
@@ -256,12 +256,12 @@ fn a_state_does_not_keep_the_large_result_that_it_is_part_of() {
 }
 
 #[test]
-fn an_unknown_node_is_a_segment_of_its_own_whose_operands_stay_in_regions() {
+fn an_unknown_node_is_a_portion_of_its_own_whose_operands_stay_in_regions() {
     let (mut program, mut x) = (Program::default(), leaf(F32, &[8], 0));
     for (index, operator) in ["SQR", "SQRT", "SIN", "COS", "SQR", "SQRT"].into_iter().enumerate() {
         x = program.map(operator, &[x], 64 * (index + 1));
     }
-    let outline = |Segment { nodes, work }| {
+    let outline = |Portion { nodes, work }| {
         (
             nodes,
             work.as_ref().map(|translation| are_temporary(&translation.graph)).map_err(Vec::len),

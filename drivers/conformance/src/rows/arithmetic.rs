@@ -36,7 +36,7 @@ pub fn functions_of_one_element(runner: &dyn Runner) {
     for (min, max) in [(-1.0, 2.0), (f32::NEG_INFINITY, 0.5), (1.0, -1.0)] {
         in_all_shapes::<2>(suite, Operator::Clamp { min, max });
     }
-    assert_eq!(suite.count, 360);
+    assert_eq!(suite.count, 20 * (Function::ALL.len() + 4));
 }
 
 pub fn functions_over_their_whole_range(runner: &dyn Runner) {
@@ -51,7 +51,7 @@ pub fn functions_over_their_whole_range(runner: &dyn Runner) {
             suite.input_with(PLAIN, &[1], |_, _| value).check(operator, PLAIN, &[1]);
         }
     }
-    assert_eq!(suite.count, 406);
+    assert_eq!(suite.count, 29 * Function::ALL.len());
 }
 
 pub fn gates(runner: &dyn Runner) {

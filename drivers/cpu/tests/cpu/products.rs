@@ -1,4 +1,4 @@
-//! What the shared suite leaves open: threads, slices, bands and exact decoding.
+//! What the shared suite leaves open: threads, slices, chunks and exact decoding.
 
 use std::cell::Cell;
 
@@ -79,7 +79,7 @@ fn long_work_stops_at_a_checkpoint_that_may_itself_multiply() {
 }
 
 #[test]
-fn x_too_large_to_convert_at_once_goes_in_bands() {
+fn x_too_large_to_convert_at_once_goes_in_chunks() {
     let cpu = Cpu::new(Some(2));
     for (op, experts, outputs_per_input) in [(OpKind::Matmul, 1, 1), (OpKind::MatmulId, 3, 2)] {
         let spec = WeightSpec::stacked(WeightType::F32, experts, 3, 40_000).unwrap();

@@ -63,10 +63,9 @@ pub fn run(global: &Global, args: &Compare) -> Result<()> {
     }
     let program = llama_bench::with_report(&args.program);
     let launcher = Launcher::new(global, &args.launch, &program)?;
-    let daemon = launcher
-        .daemon
-        .as_ref()
-        .map_err(|error| anyhow!("{error} (--standalone needs no daemon)"))?;
+    let daemon = launcher.daemon.as_ref().map_err(|error| {
+        anyhow!("{error}. Without systemd, add --standalone for a private daemon")
+    })?;
     let (mut with_ork, mut without_ork, mut last) = (Side::default(), Side::default(), None);
     // The sides swap places each round, so that a board that heats up slows both alike. Ork goes
     // first, so that reading the model from a slow disk never flatters it.
@@ -89,7 +88,9 @@ pub fn run(global: &Global, args: &Compare) -> Result<()> {
     }
 
     let last: Launched = last.expect("there is at least one round");
-    output::complain(launcher.summary(&last));
+    if last.report.summary().is_none() {
+        output::complain(launcher.summary(&last));
+    }
     let report = Report {
         ratio: Speedup::of(&without_ork.seconds, &with_ork.seconds),
         rows: llama_bench::rows(&with_ork.logs, &without_ork.logs),
@@ -98,7 +99,13 @@ pub fn run(global: &Global, args: &Compare) -> Result<()> {
         shares: last.report.shares(),
         simulated: daemon.backends.iter().any(|backend| backend.simulated),
     };
-    output::report(global.json, &report, text)
+    output::report(global.json, &report, text)?;
+    if report.rows.iter().map(|row| &row.ratio).chain([&report.ratio]).any(Speedup::is_unsteady) {
+        output::complain(
+            "warning: the rounds differ widely; try again on an idle machine, or with more --rounds",
+        );
+    }
+    Ok(())
 }
 
 impl Side {

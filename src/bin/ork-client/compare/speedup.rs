@@ -2,6 +2,9 @@
 
 use serde::Serialize;
 
+/// A best round this many times the worst means that something else was using the machine.
+const WIDE_SPREAD: f64 = 1.5;
+
 #[derive(Serialize)]
 pub struct Speedup {
     /// The ratio of the two medians.
@@ -19,6 +22,10 @@ impl Speedup {
             speedup: median(over) / median(under),
             spread: [ratios[0], ratios[ratios.len() - 1]],
         }
+    }
+
+    pub fn is_unsteady(&self) -> bool {
+        self.spread[1] > WIDE_SPREAD * self.spread[0]
     }
 
     /// The speed-up and its spread, as two cells of a table.

@@ -19,7 +19,7 @@ use super::banded::{BandedSteps, Routed};
 use super::bindings::Bindings;
 use super::indices::Indices;
 use super::pass::{Miss, Pass, Phase};
-use super::products::Pending;
+use super::product_step::Pending;
 use super::rows::Source;
 use super::turns::Unfinished;
 use crate::store::WeightCopy;
@@ -137,7 +137,7 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
         })?;
         let pass = pipeline.pass(bindings, band, next.as_deref());
         let fed = routed.get(band.phase).into_iter().flatten().map(|pending| pending.product.shape);
-        self.model_pass(&pass, banded.tokens, fed);
+        self.put_pass_on_timeline(&pass, banded.tokens, fed);
         let redone = BTreeSet::from_iter(misses.iter().map(|miss| miss.row));
         if !redone.is_empty() {
             busy += self.in_turn(banded, |_| pipeline.store(&pass, band, &redone))?;

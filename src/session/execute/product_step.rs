@@ -17,7 +17,7 @@ use super::calls::{self, Part};
 use super::indices::Indices;
 use super::product::ProductNode;
 use super::rows::Source;
-use super::timeline::model_tasks;
+use super::timeline::put_tasks_on_timeline;
 use super::turns::{NO_MEMORY, NOT_READY, Unfinished};
 use super::{Halt, Run};
 use crate::mapping::Mapping;
@@ -169,7 +169,7 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
         let source = Source { runner: &runner, x, first_row: 0 };
         let times = self.run_group(&mut group, Some(source)).map_err(Unfinished::into_halt)?;
         self.count_chain(chain, times.source.min(times.busy), true);
-        self.model_chain(chain, 1.0, |view| self.bindings.slot(view, true).is_none());
+        self.put_chain_on_timeline(chain, 1.0, |view| self.bindings.slot(view, true).is_none());
         self.finish(group, times.busy.saturating_sub(times.source));
         Ok(())
     }
@@ -210,7 +210,7 @@ impl<'r, 'a: 'r> Run<'r, 'a> {
                     };
                     let standard = |index: usize| group[parts[index].op].product.standard;
                     host.timeline.inspect(|timeline| {
-                        model_tasks(timeline, candidate.processor.backend, &tasks)
+                        put_tasks_on_timeline(timeline, candidate.processor.backend, &tasks)
                     });
                     outcome = ork_guard::run(&service.cpu, runner, &mut tasks, standard, &host)?;
                     Ok(())

@@ -101,11 +101,11 @@ impl Daemon {
         for (index, (opener, (_, requests))) in openers.into_iter().zip(channels).enumerate().rev()
         {
             let service = Arc::clone(&daemon.service);
-            let keep = move || {
+            let supervise = move || {
                 Supervisor::new(&service, &service.processors[index], opener).run(&requests)
             };
             let supervisor =
-                thread::Builder::new().name(format!("ork-{}", BACKENDS[index])).spawn(keep)?;
+                thread::Builder::new().name(format!("ork-{}", BACKENDS[index])).spawn(supervise)?;
             daemon.supervisors.push((BACKENDS[index], supervisor));
             daemon.service.processor(Backend::Cpu).wait_until_tested(Instant::now() + LONGEST_TEST);
         }

@@ -78,11 +78,10 @@ impl Store {
         }
     }
 
-    fn twin(&self, generation: u64) -> Option<Arc<Weight>> {
+    fn twin(&self, first_row_hash: u64) -> Option<Arc<Weight>> {
+        let alike = (first_row_hash, 0)..=(first_row_hash, u64::MAX);
         let index = self.index.lock();
-        index
-            .range((generation, 0)..=(generation, u64::MAX))
-            .find_map(|(_, weight)| weight.upgrade())
+        index.range(alike).find_map(|(_, weight)| weight.upgrade())
     }
 }
 

@@ -137,13 +137,13 @@ unsafe extern "C" fn fill(_buffer: Handle, tensor: &Tensor, byte: u8, offset: us
 }
 
 unsafe extern "C" fn set(_: Handle, tensor: &Tensor, from: *const u8, offset: usize, len: usize) {
-    let (host, mut session) = (&plugin().ggml, plugin().session());
+    let (ggml, mut session) = (&plugin().ggml, plugin().session());
     let written = part(tensor, offset, len);
     session.before_write(written.clone());
     // SAFETY: `from` has `len` bytes.
     let bytes = unsafe { slice::from_raw_parts(from, len) };
-    let is_whole = written == host.addresses(tensor.owner());
-    let usage = host.buffer_of(tensor).map(|buffer| buffer.usage).filter(|_| is_whole);
+    let is_whole = written == ggml.addresses(tensor.owner());
+    let usage = ggml.buffer_of(tensor).map(|buffer| buffer.usage).filter(|_| is_whole);
     let is_sent = match kind_of(tensor).zip(usage) {
         // LoRA adapters come here too, in buffers that are not marked as weights. Those are just kept.
         Some((Kind::Weights, Usage::Weights)) => session.load(tensor, bytes),

@@ -81,11 +81,14 @@ fn connect(socket: Option<&PathBuf>) -> Result<Client> {
         None => Client::connect(),
     };
     client.map_err(|error| match error.kind() {
-        ErrorKind::Disconnected => {
-            anyhow!("{error}. Without systemd, add --standalone for a private daemon")
-        }
+        ErrorKind::Disconnected => suggest_standalone(&error),
         _ => error.into(),
     })
+}
+
+/// The library's own advice is to start the service, which a container cannot follow.
+pub fn suggest_standalone(error: &ork_client::Error) -> anyhow::Error {
+    anyhow!("{error}. Without systemd, add --standalone for a private daemon")
 }
 
 /// A private daemon that Ctrl-C stops in good order, since some kernels do not survive a process

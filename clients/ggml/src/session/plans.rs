@@ -27,7 +27,7 @@ pub struct Plan {
     pub refused_at: Option<Instant>,
 }
 
-/// Consecutive nodes, and the daemon's translation for them unless they are left to ggml.
+/// Consecutive nodes, and their translation for the daemon, unless they are left to ggml.
 pub struct Part {
     pub nodes: Range<usize>,
     pub translation: Option<PreparedTranslation>,

@@ -10,7 +10,7 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::{env, io};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use ork_client::Backend;
 use ork_plugin::{REQUIRE_VARIABLE, percentage};
 use ork_protocol::plain_text;
@@ -22,6 +22,7 @@ use self::llama_bench::Row;
 use self::speedup::{Speedup, median};
 use crate::args::{Compare, Global};
 use crate::run::{Ending, Launched, Launcher, supervise};
+use crate::service::suggest_standalone;
 use crate::{output, wrong_usage};
 
 /// How much of a failed program's standard error is shown.
@@ -63,9 +64,7 @@ pub fn run(global: &Global, args: &Compare) -> Result<()> {
     }
     let program = llama_bench::with_report(&args.program);
     let launcher = Launcher::new(global, &args.launch, &program)?;
-    let daemon = launcher.daemon.as_ref().map_err(|error| {
-        anyhow!("{error}. Without systemd, add --standalone for a private daemon")
-    })?;
+    let daemon = launcher.daemon.as_ref().map_err(suggest_standalone)?;
     let (mut with_ork, mut without_ork, mut last) = (Side::default(), Side::default(), None);
     // The sides swap places each round, so that a board that heats up slows both alike. Ork goes
     // first, so that reading the model from a slow disk never flatters it.
